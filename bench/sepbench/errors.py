@@ -1,0 +1,34 @@
+"""The ways in which a request or a job can end without a result."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The user's request or file is wrong. The message names the cause; the command exits 2."""
+
+
+class NotApplicable(Exception):
+    """This combination cannot work. The message says why, and what to use instead."""
+
+
+class PluginError(Exception):
+    """A plugin broke its contract, for instance by answering with the wrong shape."""
+
+
+class FalseCertificate(PluginError):
+    """A witness lies inside a ball that a deterministic certificate declared safe."""
+
+
+class BudgetExceeded(Exception):
+    """An attack asked for more queries than its budget allows."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The sentence that follows "unknown name": the nearest valid name, or else all of them."""
+    names = sorted(known)
+    by_lower = {each.lower(): each for each in names}
+    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)
+    if nearest:
+        return f"Did you mean {by_lower[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

@@ -1,0 +1,82 @@
+"""What plugins are given. Neither object holds a test point."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from sepbench.base import Model
+from sepbench.geometry import Box, Threat
+from sepbench.protocols import Classifier
+from sepbench.task import Split, Task
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The first argument of a defense or attack plugin. Tensors are on `device`; `generator` is on the CPU."""
+
+    base: Model
+    train: Split
+    unlabeled: Tensor
+    validation: Split
+    threat: Threat
+    box: Box | None
+    classes: int
+    shape: tuple[int, ...]
+    generator: torch.Generator
+
+    @classmethod
+    def of(cls, task: Task, base: Model, threat: Threat, generator: torch.Generator) -> "Setting":
+        shape = task.shape or (task.dimension,)
+        return cls(
+            base,
+            task.train,
+            task.unlabeled,
+            task.validation,
+            threat,
+            task.box,
+            task.classes,
+            shape,
+            generator,
+        )
+
+    @property
+    def dimension(self) -> int:
+        return self.train.x.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.train.x.device
+
+
+@dataclass(frozen=True)
+class Training:
+    """The first argument of a model plugin. Tensors are on `device`; `generator` is on the CPU."""
+
+    train: Split
+    validation: Split
+    box: Box | None
+    class_names: tuple[str, ...]
+    shape: tuple[int, ...]
+    generator: torch.Generator
+    own_model: Classifier | None
+    fit: Callable[[nn.Module, Callable[[torch.Generator], object]], None]
+    """`fit(module, train)` calls `train(generator)` and stores the module's weights with the results.
+
+    Where stored weights exist, on resuming or verifying, it loads them in place of training.
+    """
+    model: Callable[[str], Model]
+    """Builds another model from its spec, for a plugin that wraps one. See `ModelSpec`."""
+
+    @property
+    def classes(self) -> int:
+        return len(self.class_names)
+
+    @property
+    def dimension(self) -> int:
+        return self.train.x.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.train.x.device

@@ -1,0 +1,164 @@
+"""Specs, `name` or `name:key=value,key=value`, and their parameters validated against a plugin."""
+
+import hashlib
+import inspect
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from sepbench.errors import InputError, suggest
+from sepbench.params import NAMES_A_MODEL
+from sepbench.plugins import Plugin
+
+_RULES = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A plugin's name, or a file's, and parameters as text."""
+
+    name: str
+    params: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.name}:{format_params(self.params)}" if self.params else self.name
+
+    @classmethod
+    def parse(cls, text: str) -> "Spec":
+        if ":" in text and Path(text).is_file():
+            return cls(text)
+        name, _, rest = text.strip().partition(":")
+        params: dict[str, str] = {}
+        for item in filter(None, rest.split(",")):
+            key, equals, value = (part.strip() for part in item.partition("="))
+            if not (key and equals and value):
+                raise InputError(f"{text!r}: {item!r} is not key=value. Write name:key=value,key=value.")
+            if key in params:
+                raise InputError(f"{text!r}: {key!r} is given twice.")
+            params[key] = value
+        return cls(name.strip(), params)
+
+
+def format_value(value: object) -> str:
+    """A parameter's value as a spec writes it."""
+    if isinstance(value, tuple | list):
+        return "+".join(map(format_value, value))
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return repr(float(value)).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def format_params(params: Mapping[str, object]) -> str:
+    return ",".join(f"{key}={format_value(value)}" for key, value in params.items())
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One keyword-only parameter of a plugin."""
+
+    name: str
+    annotation: Any
+    default: Any
+
+    @property
+    def required(self) -> bool:
+        return self.default is inspect.Parameter.empty
+
+    @property
+    def names_a_model(self) -> bool:
+        return NAMES_A_MODEL in getattr(self.annotation, "__metadata__", ())
+
+    def read(self, text: str) -> Any:
+        """The value that `text` stands for. Raises pydantic's `ValidationError`."""
+        options = _alternatives(self.annotation)
+        if text.lower() == "none" and type(None) in options:
+            return None
+        for option in options:
+            if typing.get_origin(option) is typing.Literal:
+                for choice in typing.get_args(option):
+                    if format_value(choice) == text:
+                        return choice
+        many = any((typing.get_origin(option) or option) in (tuple, list) for option in options)
+        adapter: TypeAdapter[Any] = TypeAdapter(self.annotation, config=_RULES)
+        return adapter.validate_python(text.split("+") if many else text)
+
+
+def _alternatives(annotation: Any) -> list[Any]:
+    """The members of a union, stripped of their constraints."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Annotated:
+        return _alternatives(arguments[0])
+    if origin in (typing.Union, type(int | None)):
+        return [option for argument in arguments for option in _alternatives(argument)]
+    return [annotation]
+
+
+@cache
+def parameters(plugin: Plugin) -> dict[str, Parameter]:
+    """A plugin's parameters. One without an annotation takes the type of its default."""
+    found = {}
+    scope = getattr(inspect.unwrap(plugin.factory), "__globals__", {})
+    for name, each in list(inspect.signature(plugin.factory).parameters.items())[1:]:
+        annotation = each.annotation
+        if annotation is each.empty:
+            annotation = str if each.default in (each.empty, None) else type(each.default)
+        # Resolved one by one: the other annotations may name types imported only for a type checker.
+        holder = type("Holder", (), {"__annotations__": {name: annotation}})
+        resolved = typing.get_type_hints(holder, scope, {}, include_extras=True)[name]
+        found[name] = Parameter(name, resolved, each.default)
+    return found
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A plugin with a valid value for each of its parameters."""
+
+    plugin: Plugin
+    label: str
+    """The spec as the user wrote it."""
+    values: dict[str, Any]
+
+    def __call__(self, context: object) -> Any:
+        return self.plugin.factory(context, **self.values)
+
+    @property
+    def files(self) -> dict[str, Path]:
+        return {name: value for name, value in self.values.items() if isinstance(value, Path)}
+
+    @property
+    def wrapped(self) -> list[str]:
+        """The specs of the models that this one wraps."""
+        return [self.values[name] for name, each in parameters(self.plugin).items() if each.names_a_model]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def bind(plugin: Plugin, params: Mapping[str, str], label: str) -> Bound:
+    """Validate `params`, and fill in the defaults."""
+    who, known = f"{plugin.kind} {plugin.name!r}", parameters(plugin)
+    values = {name: each.default for name, each in known.items()}
+    for name, text in params.items():
+        if name not in known:
+            hint = suggest(name, known) if known else "It takes none."
+            raise InputError(f"{who} has no parameter {name!r}. {hint}")
+        try:
+            values[name] = known[name].read(text)
+        except ValidationError as error:
+            reasons = dict.fromkeys(item["msg"].removeprefix("Input ") for item in error.errors())
+            raise InputError(f"{who}: {name}={text} is not valid: {'; or '.join(reasons)}.") from None
+    for name, value in values.items():
+        if value is inspect.Parameter.empty:
+            raise InputError(f"{who} needs the parameter {name!r}, as in {plugin.name}:{name}=VALUE.")
+        if isinstance(value, Path):
+            if not value.expanduser().is_file():
+                raise InputError(f"{who}: there is no file {str(value)!r}.")
+            values[name] = value.expanduser().absolute()
+    return Bound(plugin, label, values)

@@ -1,0 +1,1 @@
+"""The defenses that partition smoothing is compared with."""
