@@ -21,9 +21,7 @@ def checked_labels(answer: object, x: Tensor, classes: int, who: str) -> Tensor:
         raise PluginError(f"{who} returned {type(answer).__name__}, not a tensor of labels.") from None
     if labels.shape != (len(x),):
         hint = " For scores, return their argmax." if labels.ndim == 2 else ""
-        raise PluginError(
-            f"{who} returned shape {tuple(labels.shape)} for {len(x)} inputs, not ({len(x)},).{hint}"
-        )
+        raise PluginError(f"{who} returned shape {tuple(labels.shape)} for {len(x)} inputs, not ({len(x)},).{hint}")
     if labels.is_floating_point() or labels.is_complex():
         raise PluginError(f"{who} returned {labels.dtype}, not integer labels.")
     labels = labels.to(x.device, torch.int64)
@@ -77,7 +75,5 @@ class Model:
         scores = self._scores(x)
         if not isinstance(scores, Tensor) or scores.shape != (len(x), self.classes):
             got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
-            raise PluginError(
-                f"the base model returned {got}, not scores of shape ({len(x)}, {self.classes})."
-            )
+            raise PluginError(f"the base model returned {got}, not scores of shape ({len(x)}, {self.classes}).")
         return scores

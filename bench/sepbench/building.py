@@ -38,16 +38,12 @@ def build_task(dataset: Bound) -> Task:
 def build_model(registry: Registry, model: Bound, task: Task, weights: Weights | None = None) -> Model:
     """The base model. Modules found in `weights` are loaded; the others are trained, and added to it."""
     stored = {} if weights is None else weights
-    seed = seed_of(
-        model.plugin.name, format_params({k: v for k, v in model.values.items() if k not in model.files})
-    )
+    seed = seed_of(model.plugin.name, format_params({k: v for k, v in model.values.items() if k not in model.files}))
     calls = count()
 
     def fit(module: nn.Module, train: Callable[[torch.Generator], object]) -> None:
         prefix = f"{seed:x}.{next(calls)}/"
-        state = {
-            name.removeprefix(prefix): value for name, value in stored.items() if name.startswith(prefix)
-        }
+        state = {name.removeprefix(prefix): value for name, value in stored.items() if name.startswith(prefix)}
         module.to(task.train.x.device)
         if state:
             module.load_state_dict(state)
@@ -75,9 +71,7 @@ def build_model(registry: Registry, model: Bound, task: Task, weights: Weights |
     with global_seed(seed):
         source = model(training)
     if not callable(source):
-        raise PluginError(
-            f"model {model.label} returned {type(source).__name__}, not a module or a classifier."
-        )
+        raise PluginError(f"model {model.label} returned {type(source).__name__}, not a module or a classifier.")
     if isinstance(source, nn.Module):
         source.to(task.train.x.device).eval().requires_grad_(False)
     return Model(source, task.classes)

@@ -121,8 +121,6 @@ def sample_ball(count: int, dimension: int, norm: float, generator: torch.Genera
         direction = torch.randn(shape, generator=generator, dtype=torch.float64)
     else:
         rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
-        direction = torch.from_numpy(
-            rng.gamma(1 / norm, size=shape) ** (1 / norm) * rng.choice((-1, 1), shape)
-        )
+        direction = torch.from_numpy(rng.gamma(1 / norm, size=shape) ** (1 / norm) * rng.choice((-1, 1), shape))
     radius = torch.rand(count, generator=generator, dtype=torch.float64) ** (1 / dimension)
     return direction * (radius / length(direction, norm)).unsqueeze(-1)

@@ -85,9 +85,7 @@ def _declare(kind: Kind, name: str, **options: Any) -> Callable[[Factory], Facto
             or kinds[0] > inspect.Parameter.POSITIONAL_OR_KEYWORD
             or (set(kinds[1:]) - {inspect.Parameter.KEYWORD_ONLY})
         ):
-            raise PluginError(
-                f"{kind} {name!r} must take one positional argument, then `*` and its parameters."
-            )
+            raise PluginError(f"{kind} {name!r} must take one positional argument, then `*` and its parameters.")
         declared.append(Plugin(kind, name, factory, **options))
         return factory
 

@@ -148,9 +148,7 @@ def _execute(file: PluginFile) -> tuple[Plugin, ...]:
     sys.modules[module.__name__] = module
     before = len(plugins.declared)
     exec(compile(file.source, file.path, "exec", dont_inherit=True), module.__dict__)
-    found = tuple(
-        plugin for plugin in plugins.declared[before:] if plugin.factory.__module__ == module.__name__
-    )
+    found = tuple(plugin for plugin in plugins.declared[before:] if plugin.factory.__module__ == module.__name__)
     for plugin in found:
         parameters(plugin)
     return found

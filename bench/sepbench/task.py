@@ -77,13 +77,9 @@ class Task:
 
     def __post_init__(self) -> None:
         splits = {"train": self.train, "validation": self.validation, "test": self.test}
-        for name, x in (
-            {name: split.x for name, split in splits.items()} | {"unlabeled": self.unlabeled}
-        ).items():
+        for name, x in ({name: split.x for name, split in splits.items()} | {"unlabeled": self.unlabeled}).items():
             if x.ndim != 2 or x.dtype != torch.float32 or x.shape[1] != self.test.x.shape[-1]:
-                raise InputError(
-                    f"{name}: inputs must be float32 of shape (n, d), got {x.dtype} {tuple(x.shape)}."
-                )
+                raise InputError(f"{name}: inputs must be float32 of shape (n, d), got {x.dtype} {tuple(x.shape)}.")
             if not len(x):
                 continue  # A file too small to split still has a separation; `require_splits` guards runs.
             low, high = (float(bound) for bound in torch.aminmax(x))
@@ -123,9 +119,7 @@ class Task:
         """The same task with its splits on `device`."""
         if self.test.x.device == torch.device(device):
             return self
-        splits = {
-            name: getattr(self, name).to(device) for name in ("train", "validation", "test", "unlabeled")
-        }
+        splits = {name: getattr(self, name).to(device) for name in ("train", "validation", "test", "unlabeled")}
         return replace(self, **splits)
 
     @classmethod
@@ -181,9 +175,7 @@ def checked_arrays(
     inputs = inputs[:, None] if inputs.ndim == 1 else inputs
     labels = labels[:, 0] if labels.shape == (len(inputs), 1) else labels
     if labels.shape != (len(inputs),):
-        raise InputError(
-            f"{names[1]}: needs one label for each of the {len(inputs)} rows, got shape {labels.shape}."
-        )
+        raise InputError(f"{names[1]}: needs one label for each of the {len(inputs)} rows, got shape {labels.shape}.")
     bad = np.argwhere(~np.isfinite(inputs))
     if len(bad):
         value = "NaN" if np.isnan(inputs[tuple(bad[0])]) else "infinite"
@@ -191,9 +183,7 @@ def checked_arrays(
     if labels.dtype.kind == "f":
         bad = np.argwhere(~np.isfinite(labels) | (labels != labels.round()))
         if len(bad):
-            raise InputError(
-                f"{names[1]}[{bad[0, 0]}] is {labels[bad[0, 0]]}: labels must be integers or text."
-            )
+            raise InputError(f"{names[1]}[{bad[0, 0]}] is {labels[bad[0, 0]]}: labels must be integers or text.")
         labels = labels.astype(np.int64)
     return inputs, labels if labels.dtype.kind in "bui" else labels.astype(str)
 
@@ -204,17 +194,13 @@ def number_labels(labels: NDArray[Any]) -> tuple[tuple[str, ...], NDArray[np.int
     if len(values) < 2:
         raise InputError(f"labels: there is a single class, {str(values[0])!r}; at least two are needed.")
     if len(values) > MAX_CLASSES:
-        raise InputError(
-            f"labels: {len(values)} classes, and the limit is {MAX_CLASSES}. Are these the labels?"
-        )
+        raise InputError(f"labels: {len(values)} classes, and the limit is {MAX_CLASSES}. Are these the labels?")
     return tuple(str(value) for value in values), codes.astype(np.int64)
 
 
 def _check_alike(train: tuple[NDArray[Any], NDArray[Any]], test: tuple[NDArray[Any], NDArray[Any]]) -> None:
     if train[0].shape[1:] != test[0].shape[1:]:
-        raise InputError(
-            f"x_test: a row has shape {test[0].shape[1:]}, but a row of x has {train[0].shape[1:]}."
-        )
+        raise InputError(f"x_test: a row has shape {test[0].shape[1:]}, but a row of x has {train[0].shape[1:]}.")
     if (train[1].dtype.kind == "U") != (test[1].dtype.kind == "U"):
         raise InputError("y_test: y and y_test must both be text or both be numbers.")
 

@@ -40,9 +40,7 @@ def _occurs(vertices: NDArray[np.int32], n: int) -> NDArray[np.bool_]:
     return np.bincount(vertices, minlength=n) > 0
 
 
-def _konig(
-    u: NDArray[np.int32], v: NDArray[np.int32], n: int
-) -> tuple[int, NDArray[np.bool_], NDArray[np.bool_]]:
+def _konig(u: NDArray[np.int32], v: NDArray[np.int32], n: int) -> tuple[int, NDArray[np.bool_], NDArray[np.bool_]]:
     """The maximum matching's size, and a minimum cover's left and right members, by Dinic's maximum flow."""
     source, sink = 2 * n, 2 * n + 1
     each = np.arange(n, dtype=np.int32)
