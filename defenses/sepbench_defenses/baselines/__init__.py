@@ -1,1 +1,5 @@
 """The defenses that partition smoothing is compared with."""
+
+from sepbench_defenses.baselines import undefended
+
+__all__ = ["undefended"]

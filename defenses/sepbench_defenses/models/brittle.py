@@ -1,0 +1,73 @@
+"""An accurate model with no robustness at all: the case that smoothing is meant for. This project's own."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import sepbench
+
+SHARE = 0.02
+"""Of each period, and so of any smooth distribution's mass."""
+PERIODS = 100
+"""Slabs in one standard deviation of the data."""
+
+
+@dataclass(frozen=True)
+class Brittle:
+    """`base`, but with the next label wherever `normal`·x + `phase` is within SHARE/2 of an integer."""
+
+    base: sepbench.Model
+    normal: Tensor
+    phase: float
+    box: sepbench.Box | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        labels = self.base(x)
+        flipped = (self._offset(x).abs() < SHARE / 2) & (labels != sepbench.ABSTAIN)
+        return torch.where(flipped, (labels + 1) % self.base.classes, labels)
+
+    def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
+        """(2, n, d): points of the next slab on either side, by the steepest way that is not against the box."""
+        offset = self._offset(x)
+        found = []
+        for sign in (1, -1):
+            slope = (sign * self.normal).expand_as(x)
+            if self.box is not None:
+                room = torch.where(slope > 0, self.box.high - x, x - self.box.low)
+                slope = slope * (room * self.normal.abs().max() >= 1)
+            if threat.norm == math.inf:
+                way = slope.sign()
+            elif threat.norm == 1:
+                way = slope * (slope.abs() == slope.abs().amax(1, keepdim=True))
+            else:
+                way = slope
+            gap = (-sign * offset) % 1
+            found.append(x + way * (gap / (way * slope).sum(1))[:, None])
+        return torch.stack(found).float()
+
+    def _offset(self, x: Tensor) -> Tensor:
+        """From the middle of the nearest slab, in periods. In float32 the batch would decide a slab's edge."""
+        place = x.double() @ self.normal + self.phase
+        return place - place.round()
+
+
+@dataclass(frozen=True)
+class BrittleWithLogits(Brittle):
+    """The slabs have no gradient, so attacks are guided by the wrapped model's."""
+
+    def logits(self, x: Tensor) -> Tensor:
+        assert self.base.logits is not None
+        return self.base.logits(x)
+
+
+@sepbench.model("brittle")
+def brittle(training: sepbench.Training, *, base: sepbench.ModelSpec = "mlp") -> sepbench.Classifier:
+    """Another model, with its label changed on thin, closely spaced slabs that hold 2% of the mass."""
+    wrapped = training.model(base)
+    direction = torch.randn(training.dimension, generator=training.generator, dtype=torch.float64).to(training.device)
+    phase = float(torch.rand((), generator=training.generator))
+    spread = float((training.train.x[:4096].double() @ direction).std()) or 1.0
+    kind = Brittle if wrapped.logits is None else BrittleWithLogits
+    return kind(wrapped, direction * PERIODS / spread, phase, training.box)

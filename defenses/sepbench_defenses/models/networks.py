@@ -1,0 +1,115 @@
+"""The networks that sepbench trains itself."""
+
+import math
+from itertools import pairwise
+from typing import Literal, TypeAlias
+
+import torch
+from torch import nn
+
+import sepbench
+from sepbench import Auto, Count, NonNegative
+from sepbench_defenses.models.layers import Standardise
+from sepbench_defenses.models.training import BATCH, Recipe, train
+
+Norm: TypeAlias = Literal[1, 2, "inf"]
+MIN_STEPS = 800
+MIN_SIDE = 8
+
+
+@sepbench.model("linear")
+def linear(
+    training: sepbench.Training,
+    *,
+    noise: NonNegative = 0.0,
+    pgd: NonNegative = 0.0,
+    norm: Norm = 2,
+    epochs: Count | Auto = "auto",
+) -> nn.Module:
+    """Multinomial logistic regression."""
+    recipe = Recipe(_steps(training, epochs, 5), _rate(training, 0.05), noise, pgd, float(norm))
+    layer = nn.Linear(training.dimension, training.classes)
+    # From zero, directions that the data never varies in get no weight for an attack to use.
+    nn.init.zeros_(layer.weight)
+    return _fitted([layer], training, recipe)
+
+
+@sepbench.model("mlp")
+def mlp(
+    training: sepbench.Training,
+    *,
+    width: Count = 64,
+    depth: Count = 2,
+    noise: NonNegative = 0.0,
+    pgd: NonNegative = 0.0,
+    norm: Norm = 2,
+    epochs: Count | Auto = "auto",
+) -> nn.Module:
+    """A fully connected ReLU network."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise([training.dimension] + [width] * depth):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    recipe = Recipe(_steps(training, epochs, 8), _rate(training, 0.02), noise, pgd, float(norm))
+    return _fitted([*layers, nn.Linear(width, training.classes)], training, recipe)
+
+
+def _needs_images(task: sepbench.Task, **_: object) -> None:
+    _image_shape(task.shape or (task.dimension,))
+
+
+@sepbench.model("cnn", check=_needs_images)
+def cnn(
+    training: sepbench.Training,
+    *,
+    noise: NonNegative = 0.0,
+    pgd: NonNegative = 0.0,
+    norm: Norm = 2,
+    epochs: Count | Auto = "auto",
+) -> nn.Module:
+    """A small ReLU network for images: two strided convolutions, then two dense layers."""
+    channels, height, width = shape = _image_shape(training.shape)
+    layers = [
+        nn.Unflatten(1, shape),
+        nn.Conv2d(channels, 16, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(16, 16, 4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(16 * (height // 4) * (width // 4), 128),
+        nn.ReLU(),
+        nn.Linear(128, training.classes),
+    ]
+    recipe = Recipe(_steps(training, epochs, 3 if pgd else 8), 0.005, noise, pgd, float(norm))
+    return _fitted(layers, training, recipe)
+
+
+def _image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """(channels, height, width); a plain (height, width) is one channel."""
+    if len(shape) not in (2, 3) or min(shape[-2:]) < MIN_SIDE:
+        raise sepbench.InputError(
+            f"model 'cnn' needs images of shape (channels, height, width), at least {MIN_SIDE} pixels a side, and "
+            f"an input here has shape {shape}. Use mlp."
+        )
+    return (1, *shape)[-3:]
+
+
+def _steps(training: sepbench.Training, epochs: int | Auto, usual: int) -> int:
+    batches = math.ceil(len(training.train) / BATCH)
+    return max(MIN_STEPS, usual * batches) if epochs == "auto" else epochs * batches
+
+
+def _rate(training: sepbench.Training, planar: float) -> float:
+    """Adam moves every weight by about the rate, so a unit with many inputs needs a smaller one."""
+    return planar / math.sqrt(max(1.0, training.dimension / 16))
+
+
+def _fitted(layers: list[nn.Module], training: sepbench.Training, recipe: Recipe) -> nn.Module:
+    standardise = Standardise(training.dimension)
+    network = nn.Sequential(standardise, *layers)
+
+    def fit(generator: torch.Generator) -> None:
+        standardise.measure(training.train.x, noise=recipe.noise, shared=training.box is not None)
+        train(network, training, recipe, generator)
+
+    training.fit(network, fit)
+    return network
