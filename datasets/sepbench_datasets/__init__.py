@@ -1,1 +1,5 @@
-"""Built-in datasets."""
+"""Built-in datasets. Importing a module registers its plugins."""
+
+from sepbench_datasets import bundled, circles, gaussians, hard, npz, spheres
+
+__all__ = ["bundled", "circles", "gaussians", "hard", "npz", "spheres"]
