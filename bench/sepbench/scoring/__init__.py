@@ -1,0 +1,1 @@
+"""The harness: it asks the defense, runs the attacks, and alone decides what counts."""

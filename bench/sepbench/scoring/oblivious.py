@@ -1,0 +1,122 @@
+"""Appendix E's protocol: each test point faces a fresh secret draw of the defense, for k queries."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from sepbench.adversary import Oblivious, Target, is_wrong
+from sepbench.building import build_defense
+from sepbench.errors import BudgetExceeded
+from sepbench.geometry import distance
+from sepbench.protocols import Classifier, Redrawable
+from sepbench.quiet import clock
+from sepbench.randomness import draw_seed, generator_for, global_seed, seed_of
+from sepbench.record import StepReport
+from sepbench.scoring.findings import Findings
+from sepbench.scoring.judge import Judge
+from sepbench.setting import Setting
+from sepbench.task import Split
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Independent draws of a defense: by `redraw` if it has one, else by building it again."""
+
+    defense: Callable[[Setting], Classifier]
+    judge: Judge
+    setting: Setting
+    seed: int
+    random: bool
+    """False if building the defense drew no random number, so that every draw is the same."""
+
+    def __call__(self, generator: torch.Generator) -> Classifier:
+        if isinstance(self.judge.classifier, Redrawable):
+            return self.judge.classifier.redraw(generator)
+        if not self.random:
+            return self.judge.classifier
+        return build_defense(self.defense, replace(self.setting, generator=generator_for(draw_seed(generator))))
+
+    def secret(self, point: int, x: Tensor) -> tuple[Judge, Tensor]:
+        """The draw that answers for one test point `x` (1, d), and its answer there."""
+        judge = replace(self.judge, classifier=self(generator_for("secret", self.seed, point)))
+        return judge, judge.labels(x)
+
+
+@dataclass
+class _Block:
+    """Answers up to k rows, one at a time, and stops at the first witness."""
+
+    judge: Judge
+    point: Split
+    setting: Setting
+    eps: float
+    k: int
+    asked: list[Tensor] = field(default_factory=list)
+    won: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        answers, box = [self.point.y[:0]], self.setting.box
+        for row in x.detach().to(self.point.x, copy=True).reshape(-1, 1, self.point.x.shape[1]):
+            if self.won or len(self.asked) == self.k:
+                raise BudgetExceeded
+            self.asked.append(row)
+            answers.append(self.judge.labels(row))
+            valid = distance(row, self.point.x, self.setting.threat.norm) <= self.eps and (not box or box.holds(row))
+            self.won = bool(valid and is_wrong(answers[-1], self.point.y, sampled=self.judge.sampled))
+        return torch.cat(answers)
+
+
+def face_oblivious(adversary: Oblivious, draws: Draws, points: Split) -> Findings:
+    """Each ε is a game of its own. A witness is stored with the queries before it, which a lazy draw remembers."""
+    setting, start, queries = draws.setting, clock(), 0
+    clean = torch.cat([draws.secret(i, x)[1] for i, x in enumerate(points.x.split(1))])
+    rows = (clean == points.y).nonzero()[:, 0]
+    homework: list[Target] = []
+
+    def draw(generator: torch.Generator) -> Target:
+        homework.append(Target(draws(generator), setting, points))
+        return homework[-1]
+
+    wins: list[tuple[int, int, list[Tensor]]] = []
+    for level, eps in enumerate(setting.threat.eps):
+        if eps == 0 or not len(rows):
+            continue
+        with global_seed(seed_of("attack", draws.seed, level)):
+            play = adversary.prepare(draw, points.x[rows], points.y[rows], eps)
+            for place, row in enumerate(rows.tolist()):
+                point = points[row : row + 1]
+                block = _Block(draws.secret(row, point.x)[0], point, setting, eps, adversary.k)
+                with suppress(BudgetExceeded):
+                    play(place, block)
+                queries += len(block.asked)
+                if block.won:
+                    wins.append((row, level, block.asked))
+        queries += sum(target.queries for target in homework)
+        homework.clear()
+
+    def numbers(values: list[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int64)
+
+    arrays = {
+        "clean": clean,
+        "witness": torch.cat([points.x[:0], *(asked[-1] for _, _, asked in wins)]),
+        "witness_point": numbers([row for row, _, _ in wins]),
+        "witness_level": numbers([level for _, level, _ in wins]),
+        "witness_step": numbers([0] * len(wins)),
+        "lead_in": torch.cat([points.x[:0], *(query for _, _, asked in wins for query in asked[:-1])]),
+        "lead_in_witness": numbers([i for i, (_, _, asked) in enumerate(wins) for _ in asked[:-1]]),
+    }
+    found = tuple(arrays["witness_level"].bincount(minlength=len(setting.threat.eps)).tolist())
+    report = StepReport(
+        name="oblivious",
+        access="black-box",
+        reason="",
+        tried=len(rows),
+        queries=queries,
+        seconds=clock() - start,
+        alone=found,
+    )
+    return Findings(arrays, (report,), len(rows), found, implied=(0,) * len(found))

@@ -1,0 +1,104 @@
+"""A run's folder: a record for each job, and the weights of its base models.
+
+Files are written atomically and there is no index, so any number of runs may share a folder.
+"""
+
+import fcntl
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from sepbench.errors import InputError
+from sepbench.files import PARTIAL, write_atomic
+from sepbench.record import Damaged, Job, Record
+
+_ABANDONED_AFTER_S = 3600
+
+
+@dataclass(frozen=True)
+class Contents:
+    records: list[Record]
+    damaged: list[str]
+    """A message for each file that could not be read."""
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def path_of(self, job: Job, *, failed: bool = False) -> Path:
+        """Failures are kept apart, so that one never overwrites a result."""
+        return self.folder / ("failures" if failed else "records") / f"{job.slot}.npz"
+
+    def read(self) -> Contents:
+        """Every record, oldest first. Raises `NewerFormat`."""
+        records, damaged = [], []
+        for path in sorted([*self.folder.glob("records/*.npz"), *self.folder.glob("failures/*.npz")]):
+            try:
+                records.append(Record.decode(path.read_bytes(), str(path)))
+            except Damaged as error:
+                damaged.append(str(error))
+            except FileNotFoundError:
+                continue  # Another run has just mended this failure.
+        return Contents(sorted(records, key=lambda record: record.header.stamp), damaged)
+
+    def read_existing(self) -> Contents:
+        contents = self.read()
+        if not (contents.records or contents.damaged):
+            raise InputError(f"{self.folder} holds no records. Give the --out folder of `sepbench run`.")
+        return contents
+
+    def write(self, record: Record) -> Record:
+        """Store `record` as the latest word on its job."""
+        header = record.header.model_copy(update={"stamp": time.time()})
+        record, failed = Record(header, record.arrays), header.outcome == "failed"
+        write_atomic(self.path_of(header.job, failed=failed), record.encode())
+        if not failed:
+            self.path_of(header.job, failed=True).unlink(missing_ok=True)
+        return record
+
+    def read_weights(self, key: str) -> bytes | None:
+        """A model's safetensors file, or None. Its name ends in its checksum. Raises `Damaged`."""
+        for path in sorted(self.folder.glob(f"models/{key}-*.safetensors")):
+            data = path.read_bytes()
+            if path != self._weights_path(key, data):
+                raise Damaged(f"{path} is damaged: its checksum does not match")
+            return data
+        return None
+
+    def write_weights(self, key: str, data: bytes) -> None:
+        path = self._weights_path(key, data)
+        write_atomic(path, data)
+        for other in set(self.folder.glob(f"models/{key}-*.safetensors")) - {path}:
+            other.unlink(missing_ok=True)
+
+    def _weights_path(self, key: str, data: bytes) -> Path:
+        return self.folder / "models" / f"{key}-{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs from writing the tables meanwhile, and clear away what killed runs left."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / ".lock").open("ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            for path in [*self.folder.glob(f".*{PARTIAL}"), *self.folder.glob(f"*/.*{PARTIAL}")]:
+                try:
+                    if path.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
+                        path.unlink()
+                except FileNotFoundError:
+                    continue  # Another run has just finished writing it.
+            yield
+
+
+def current(records: Sequence[Record]) -> list[Record]:
+    """Of one folder's records, oldest first, those that no edit of a plugin file or of the data outdates."""
+    latest = {name: digest for record in records for name, digest in record.header.job.versions.items()}
+    by_slot = {record.header.job.slot: record for record in records}
+    return [
+        record
+        for record in records
+        if by_slot[record.header.job.slot] is record and record.header.job.versions.items() <= latest.items()
+    ]
