@@ -1,5 +1,5 @@
 """Built-in datasets. Importing a module registers its plugins."""
 
-from sepbench_datasets import bundled, circles, gaussians, hard, npz, spheres
+from sepbench_datasets import bundled, circles, gaussians, hard, images, npz, spheres, table
 
-__all__ = ["bundled", "circles", "gaussians", "hard", "npz", "spheres"]
+__all__ = ["bundled", "circles", "gaussians", "hard", "images", "npz", "spheres", "table"]
