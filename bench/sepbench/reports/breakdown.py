@@ -1,0 +1,92 @@
+"""What each attack finds on its own, and at what cost, summed over seeds and ε."""
+
+import math
+
+import pandas as pd
+
+from sepbench.reports import markdown as md
+from sepbench.reports import wording
+from sepbench.reports.standings import Contest, Row, adversary_of, grouped
+
+FOOLBOX = frozenset({"pgd", "fmn", "ddn", "carlini-wagner", "deepfool", "ead", "hop-skip-jump", "boundary"})
+ALL_SEEDS = -1
+
+_IDENTITY = ("dataset", "norm", "adversary", "adversary_params", "defense", "params", "model", "attack")
+_PER_EPS = ("n", "first", "sample", "alone", "together")
+_PER_JOB = ("tried", "queries", "seconds")
+
+
+def totals(attacks: pd.DataFrame) -> pd.DataFrame:
+    """`attacks` with one row per defense and attack: `seed` is −1 and `eps` empty. Summing twice changes nothing."""
+    summed = []
+    for rows in grouped(attacks.to_dict("records"), lambda row: tuple(row[name] for name in _IDENTITY)).values():
+        jobs = {row["record"]: row for row in rows}.values()
+        summed.append(
+            rows[0]
+            | {"seed": ALL_SEEDS, "eps": math.nan, "record": "", "reason": max(row["reason"] for row in rows)}
+            | {name: sum(row[name] for row in rows) for name in _PER_EPS}
+            | {name: sum(row[name] for row in jobs) for name in _PER_JOB}
+        )
+    return pd.DataFrame(summed, columns=attacks.columns).astype(attacks.dtypes)
+
+
+class Breakdown:
+    """The per-attack tables of each contest, from `totals`."""
+
+    def __init__(self, summed: pd.DataFrame) -> None:
+        self._rows = grouped(summed.to_dict("records"), lambda row: (row["dataset"], row["norm"], adversary_of(row)))
+
+    def of(self, contest: Contest) -> str:
+        rows = self._rows.get((contest.dataset, contest.norm, contest.adversary), [])
+        if contest.oblivious or not rows:
+            return ""
+        return md.folded(
+            "What each attack finds on its own",
+            "Every attack is run by itself on a sample of correctly classified points. Each cell is its share of "
+            "the points that any attack broke there, summed over ε and seeds; n/a where it could not run.",
+            _finds(rows),
+            _costs(rows),
+        )
+
+
+def _share(row: Row | None) -> str:
+    if row is None or (row["reason"] and not row["alone"] and not row["queries"]):
+        return "n/a"
+    return f"{math.floor(100 * row['alone'] / row['together'])}%" if row["together"] else wording.NOTHING
+
+
+def _finds(rows: list[Row]) -> str:
+    names = list(dict.fromkeys(row["attack"] for row in rows))
+    body = []
+    for _, steps in sorted(grouped(rows, lambda row: (row["defense"], row["params"], row["model"])).items()):
+        by_name = {row["attack"]: row for row in steps}
+        foolbox = [row for row in steps if row["attack"] in FOOLBOX]
+        best = max(foolbox, key=lambda row: (row["alone"], row["queries"]), default=None)
+        body.append(
+            [
+                md.code(steps[0]["label"]),
+                md.code(steps[0]["model"]),
+                f"{steps[0]['together']:,}",
+                f"**{_share(best)}**" if best else "",
+                *(_share(by_name.get(name)) for name in names),
+            ]
+        )
+    return md.table(["Defense", "Model", "Broken:", "Best of Foolbox:", *(f"{md.code(n)}:" for n in names)], body)
+
+
+def _costs(rows: list[Row]) -> str:
+    body = []
+    for name, steps in grouped(rows, lambda row: row["attack"]).items():
+        tried, queries, seconds = (math.fsum(row[column] for row in steps) for column in _PER_JOB)
+        body.append(
+            [
+                md.code(name),
+                md.text(steps[0]["access"]),
+                f"{sum(row['first'] for row in steps):,}",
+                wording.figure(queries / tried if tried else math.nan),
+                wording.figure(1000 * seconds / tried if tried else math.nan),
+                " ".join(md.text(reason) for reason in sorted({row["reason"] for row in steps} - {""})[:2]),
+            ]
+        )
+    header = ["Attack", "Access", "First to break:", "Queries per point:", "ms per point:", "Where it did not run"]
+    return md.table(header, body)

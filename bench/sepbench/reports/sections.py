@@ -1,0 +1,135 @@
+"""The Markdown sections that a run's report and the leaderboard's pages share."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from sepbench.reports import markdown as md
+from sepbench.reports import wording
+from sepbench.reports.standings import Board, Contest, Entry, adversary_of, grouped, is_strong
+from sepbench.scoring.flags import MEANINGS
+
+OBLIVIOUS = (
+    "This adversary never sees the defense's random bits, which are redrawn every k queries. It is a weaker threat "
+    "model, ranked on its own, and the floor holds in expectation only."
+)
+NAMED_ATTACKS = "Only the named attacks ran here, so these figures may flatter a defense."
+
+_COLUMNS = {
+    "Rank": "By the certified bound: one more than the number of rows whose 95% interval lies wholly below. "
+    "`=` marks a tie. A row without a trusted certificate has none.",
+    "Risk": "Error on clean points. An abstention is an error.",
+    "Adv. risk": "Share of points that some attack broke: a lower bound. The mean over seeds, ± their standard "
+    "deviation, then the 95% interval.",
+    "Certified": "Share of points not proven correct on the whole ball: an upper bound.",
+    "By attack": "The same ranking on adv. risk. It shows where a row would stand if no better attack existed.",
+    "Ratio": "Adv. risk over the floor Ŝ(2ε), which no classifier beats on these points. Absent where Ŝ is 0.",
+    "µs/query": "Time per query, warm and batched.",
+    "Status": "`exact`: the two bounds meet. `bracketed`: the truth lies between them. `attack only`: no certificate.",
+}
+
+
+def who(entry: Entry) -> str:
+    return f"{md.code(entry.label)} on {md.code(entry.model)}"
+
+
+def contest_heading(contest: Contest, every: Sequence[Contest]) -> str:
+    """The threat model, and the hash of the test points where a dataset has several sets of them."""
+    several = len({other.points_digest for other in every if other.dataset == contest.dataset}) > 1
+    return md.text(wording.threat(contest) + (f" ({contest.points_digest[:8]})" if several else ""))
+
+
+def boards(contest: Contest, every: Sequence[Contest]) -> str:
+    """A table for each ε. Rows of named attacks stand beside what the strong adversary found."""
+    strong: dict[tuple[float, tuple[str, str, str]], Entry] = {}
+    note = OBLIVIOUS if contest.oblivious else ""
+    if not contest.oblivious and not is_strong(contest.adversary):
+        note = NAMED_ATTACKS
+        rivals = [other for other in every if other.ground == contest.ground and is_strong(other.adversary)]
+        strong = {(b.eps, entry.identity): entry for other in rivals for b in other.boards for entry in b.entries}
+    return md.join(note, *(_board(board, strong) for board in contest.boards))
+
+
+def _board(board: Board, strong: dict[tuple[float, tuple[str, str, str]], Entry]) -> str:
+    certificates = any(entry.certified for entry in board.entries)
+    winners = board.winners
+    rows = []
+    for entry in board.entries:
+        rival = strong.get((board.eps, entry.identity))
+        rank = str(entry.rank or wording.NOTHING)
+        rows.append(
+            [
+                (f"**{rank}**" if entry in winners else rank) if certificates else "",
+                md.code(entry.label),
+                md.code(entry.model),
+                wording.mean(entry.risk),
+                f"{wording.mean_and_spread(entry.attacked)} ({wording.interval(entry.attacked)})".replace(" ", "\xa0"),
+                wording.mean(rival.attacked) if rival else "",
+                wording.mean(entry.certified) if certificates else "",
+                str(entry.attack_rank or wording.NOTHING),
+                wording.figure(entry.ratio) if board.floor else "",
+                wording.figure(entry.query_us),
+                ", ".join((entry.status, *map(md.code, entry.flags))),
+            ]
+        )
+    header = ["Rank:", "Defense", "Model", "Risk:", "Adv. risk:", "Strong adversary:", "Certified:", "By attack:"]
+    hopeless = all(entry.attacked.mean >= board.chance for entry in board.entries)
+    remark = " No row does better than a constant answer." if hopeless else ""
+    caption = f"**ε = {board.eps:g}**, floor {wording.floor(board)}.{remark}"
+    return md.join(caption, md.table([*header, "Ratio:", "µs/query:", "Status"], rows))
+
+
+def about_dataset(results: pd.DataFrame) -> str:
+    """One paragraph on the dataset that all of `results` share."""
+    if results.empty:
+        return ""
+    row = results.iloc[0]
+    facts = f"{wording.counted(row['dimension'], 'dimension')}, {row['classes']} classes. Units of ε: {row['units']}."
+    return md.text(f"{row['dataset_description']} {facts}")
+
+
+def defenses(every: Sequence[Contest], results: pd.DataFrame) -> str:
+    """Each defense's own description, with the values that were chosen for it on validation data."""
+    descriptions = dict(zip(results["defense"], results["description"], strict=True))
+    entries = [entry for contest in every for board in contest.boards for entry in board.entries]
+    rows = [
+        [md.code(group[0].label), md.text(descriptions[name]), ", ".join(map(md.code, filter(None, params.split(","))))]
+        for (name, params), group in sorted(grouped(entries, lambda entry: (entry.defense, entry.params)).items())
+    ]
+    return md.table(["Defense", "What it is", "Parameters"], rows)
+
+
+def skipped(jobs: pd.DataFrame, *, with_dataset: bool) -> str:
+    """Failed and inapplicable jobs, one row for those of a defense that share a reason."""
+    groups = grouped(jobs.to_dict("records"), lambda row: (row["outcome"], row["dataset"], row["label"], row["reason"]))
+    rows = [
+        [
+            "**failed**" if outcome == "failed" else md.text(outcome),
+            md.code(dataset) if with_dataset else "",
+            md.code(label),
+            ", ".join(map(md.code, sorted({row["model"] for row in group}))),
+            ", ".join(sorted({md.text(f"{wording.norm_symbol(row['norm'])} {adversary_of(row)}") for row in group})),
+            str(len(group)),
+            md.text(reason),
+        ]
+        for (outcome, dataset, label, reason), group in sorted(groups.items())
+    ]
+    return md.table(["Outcome", "Dataset", "Defense", "Model", "Threat", "Jobs:", "Reason"], rows)
+
+
+def legend(results: pd.DataFrame) -> str:
+    """The columns, and the flags that occur in `results`."""
+    flags = sorted({flag.partition(":")[0] for flags in results["flags"] for flag in flags.split(";") if flag})
+    return md.join(
+        md.table(["Column", "Meaning"], _COLUMNS.items()),
+        md.table(["Flag", "Meaning"], ([md.code(flag), md.text(MEANINGS.get(flag, ""))] for flag in flags)),
+    )
+
+
+def provenance(runs: pd.DataFrame) -> str:
+    """The command, version and hardware of each run."""
+    rows = [
+        [md.code(run["command"]), md.text(run["version"]), md.text(run["hardware"]), md.text(run["libraries"])]
+        for run in runs.to_dict("records")
+    ]
+    return md.table(["Command", "sepbench", "Hardware", "Libraries"], sorted({tuple(row) for row in rows}))

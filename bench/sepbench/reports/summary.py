@@ -1,0 +1,94 @@
+"""Who wins where, and how far from the floor: the first screen of a report."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import pandas as pd
+
+from sepbench.reports import markdown as md
+from sepbench.reports import wording
+from sepbench.reports.sections import who
+from sepbench.reports.standings import Board, Contest, is_strong
+
+WHICH_EPS = (
+    "Each dataset is shown at the smallest ε where the floor is above zero and some row still beats a constant "
+    "answer; failing that, at the largest ε where one does."
+)
+
+
+def winners(contests: Sequence[Contest], name: Callable[[str], str]) -> str:
+    """One row for each contest, at its headline ε. `name` writes a dataset's name in Markdown."""
+    several_norms = len({contest.norm for contest in contests}) > 1
+    rows = []
+    for contest in contests:
+        board = contest.headline
+        rows.append(
+            [
+                name(contest.dataset) + ("" if is_strong(contest.adversary) else f", {md.code(contest.adversary)}"),
+                (f"{wording.norm_symbol(contest.norm)}\xa0" if several_norms else "") + f"{board.eps:g}",
+                wording.percent(board.floor),
+                *_proven(board),
+                _challenger(board),
+            ]
+        )
+    eps = "ε" if several_norms or not contests else f"ε\xa0in\xa0{wording.norm_symbol(contests[0].norm)}"
+    return md.table(
+        ["Dataset", f"{eps}:", "Floor:", "Winner", "Certified:", "Over floor:", "Lower, but unproven"], rows
+    )
+
+
+def _proven(board: Board) -> list[str]:
+    if not board.winners:
+        certificates = any(entry.proven for entry in board.entries)
+        return ["none proven better than a constant" if certificates else "none: no certificate", "", ""]
+    best, *tied = board.winners
+    assert best.certified is not None
+    excess = f"{100 * (best.certified.mean - board.floor):+.1f}"
+    return [who(best) + (f", tied\xa0with\xa0{len(tied)}" if tied else ""), wording.mean(best.certified), excess]
+
+
+def _challenger(board: Board) -> str:
+    """The row that attacks broke least, where that is clearly less than the winner's bound."""
+    entry, bound = board.least_broken, board.winners[0].certified if board.winners else None
+    if entry is None or (bound and entry.attacked.high >= bound.low):
+        return ""
+    return f"{who(entry)}, {wording.mean(entry.attacked)}"
+
+
+def oblivious_leaders(contests: Sequence[Contest], name: Callable[[str], str]) -> str:
+    """One row for each oblivious contest. These have no winners, since nothing in them is proven."""
+    rows = []
+    for contest in contests:
+        board, entry = contest.headline, contest.headline.least_broken
+        tied = sum(other.attack_rank is not None and other.attack_rank.place == 1 for other in board.entries) - 1
+        rows.append(
+            [
+                name(contest.dataset),
+                md.code(contest.adversary),
+                f"{wording.norm_symbol(contest.norm)}\xa0{board.eps:g}",
+                wording.percent(board.floor),
+                who(entry) + (f", tied\xa0with\xa0{tied}" if tied else "") if entry else "none better than a constant",
+                wording.mean(entry.attacked) if entry else "",
+            ]
+        )
+    return md.table(["Dataset", "Adversary", "ε:", "Floor:", "Least broken", "Adv. risk:"], rows)
+
+
+def tally(contests: Sequence[Contest]) -> str:
+    """How often each defense is in first place, on any base model, over every ε that has a winner."""
+    entered, shared, alone = Counter[str](), Counter[str](), Counter[str]()
+    for board in (board for contest in contests for board in contest.boards if board.winners):
+        first = {entry.label for entry in board.winners}
+        entered.update({entry.label for entry in board.entries})
+        (shared if len(first) > 1 else alone).update(first)
+    order = sorted(entered, key=lambda label: (-(alone[label] + shared[label]) / entered[label], label))
+    rows = [
+        [md.code(label), *map(str, (alone[label], shared[label], entered[label] - alone[label] - shared[label]))]
+        for label in order
+    ]
+    return md.table(["Defense", "First alone:", "Tied for first:", "Behind or unproven:"], rows)
+
+
+def failures(skipped: pd.DataFrame) -> str:
+    failed = int((skipped["outcome"] == "failed").sum())
+    return f"**{wording.counted(failed, 'job')} failed**, and these tables lack their rows." if failed else ""

@@ -1,0 +1,70 @@
+"""How numbers and threat models are written, the same in every format."""
+
+import math
+
+from sepbench.reports.standings import Board, Contest, Entry, Rate
+
+NOTHING = "–"
+
+HOW_TO_READ = (
+    "The true adversarial risk lies between what attacks found and what a certificate allows, and no classifier "
+    "gets below the floor Ŝ(2ε). Rows rank by the certified bound, so a weak attack never makes a winner. "
+    "Ranks with = are ties within the 95% intervals."
+)
+
+
+def plain(text: str) -> str:
+    """`text` on one line, without characters that steer a terminal or reorder a page."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
+
+
+def percent(share: float, sign: str = "%") -> str:
+    """A share to one decimal, never rounded onto 0 or 100 from between them."""
+    if math.isnan(share):
+        return NOTHING
+    text = f"{100 * share:.1f}"
+    if text in ("0.0", "100.0") and 0 < share < 1:
+        text = "<0.1" if share < 0.5 else ">99.9"
+    return text + sign
+
+
+def mean(rate: Rate | None, sign: str = "%") -> str:
+    return percent(rate.mean, sign) if rate else NOTHING
+
+
+def mean_and_spread(rate: Rate | None) -> str:
+    return f"{mean(rate)} ±{100 * rate.spread:.1f}" if rate and rate.spread >= 0.0005 else mean(rate)
+
+
+def interval(rate: Rate) -> str:
+    return f"{100 * rate.low:.1f}–{100 * rate.high:.1f}"
+
+
+def figure(value: float) -> str:
+    """About three significant digits, without an exponent."""
+    if math.isnan(value):
+        return NOTHING
+    return f"{value:,.0f}" if value >= 99.95 or value == 0 else f"{value:.{1 if value >= 9.995 else 2}f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def norm_symbol(norm: str) -> str:
+    return "ℓ∞" if norm == "inf" else f"ℓ{norm}"
+
+
+def threat(contest: Contest) -> str:
+    """`ℓ2, strong, 500 points`."""
+    return f"{norm_symbol(contest.norm)}, {contest.adversary}, {counted(contest.n, 'point')}"
+
+
+def floor(board: Board) -> str:
+    """`Ŝ(2ε) = 2.0%, closed form 2.3%`."""
+    known = "" if math.isnan(board.closed_form) else f", closed form {percent(board.closed_form)}"
+    return f"Ŝ(2ε) = {percent(board.floor)}{known}"
+
+
+def status(entry: Entry) -> str:
+    return ", ".join((entry.status, *entry.flags))
