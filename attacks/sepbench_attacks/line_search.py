@@ -1,0 +1,85 @@
+"""Searches along the lines from a point to data of other classes."""
+
+import math
+
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench import Setting, Split, Step
+from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension, found
+from sepbench_attacks.steepest import steepest
+
+POOL = 2048
+"""How many test points, and as many training points, serve as destinations."""
+_MAX_LINES = 64
+
+
+@sepbench.attack("line-search")
+def line_search(setting: Setting, *, budget: Budget = "auto") -> Step:
+    """Walks toward data of other classes, near and far, and bisects at the first wrong answer."""
+    return plan(setting).step(setting, budget)
+
+
+def plan(setting: Setting) -> Plan:
+    usual, sampled = by_dimension(setting, 300, 300, 140), by_dimension(setting, 60, 40, 16)
+    return Plan("line-search", _search, usual, sampled, minimal=True)
+
+
+def pool(probe: Probe) -> Split:
+    """The labelled data that an attack knows."""
+    parts = probe.target.points[:POOL], probe.setting.train[:POOL]
+    return Split(torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts]))
+
+
+def destinations(probe: Probe, count: int) -> Tensor:
+    """(count, n, d) data of other classes: the nearest few in ℓ2, then ever more distant ones."""
+    data = pool(probe)
+    centre = data.x[0].double()
+    same = probe.y[:, None] == data.y
+    order = torch.cdist(probe.x - centre, data.x - centre).masked_fill(same, math.inf).argsort(dim=1, stable=True)
+    last = ((~same).sum(1, keepdim=True) - 1).clamp(min=0)
+    turn = torch.arange(count, device=probe.x.device)
+    ranks = turn + ((last + 1) ** (turn / count).square()).long() - 1
+    return data.x[order.gather(1, torch.minimum(ranks, last)).T]
+
+
+def starting_points(probe: Probe, lines: int, steps: int) -> Tensor:
+    """(n, d) errors near the boundary at any distance, or NaN, for `lines`·(2 + `steps`) queries a point.
+
+    Data of other classes comes first; where the target gets none of it wrong, noise of growing size does.
+    """
+    ends = destinations(probe, lines)
+    wrong = probe.wrong(ends)
+    lost = ~wrong.any(0)
+    if lost.any():
+        sizes = probe.setting.threat.reach * torch.logspace(0, 3, lines, device=ends.device)
+        ends[:, lost] = probe.valid(probe.x[lost] + (sizes[:, None] * probe.normal(lines, "starts"))[:, None])
+        wrong[:, lost] = probe[lost].wrong(ends[:, lost])
+    line, row = wrong.nonzero().T
+    ends[line, row] = probe[row].bisect(ends[line, row], steps)
+    return probe.nearest(ends, wrong)
+
+
+def _search(probe: Probe, eps: float) -> Tensor:
+    steps = min(8, probe.budget // 8)
+    lines = min(_MAX_LINES, math.isqrt(2 * (probe.budget - steps)), probe.budget)
+    stops = (probe.budget - steps) // lines
+    scored = probe.radii(eps)[-stops:]
+    between = stops - len(scored)
+    radii = sorted({*scored, *(eps * (stop + 0.5) / between for stop in range(between))})
+
+    toward = destinations(probe, lines) - probe.x
+    # Straight lines waste the corners of an ℓ∞ ball, and the tips of an ℓ1 ball.
+    toward[1::2] = steepest(probe.x, toward[1::2], eps, probe.norm, probe.setting.box)
+    toward /= sepbench.length(toward, probe.norm)[..., None].clamp(min=1e-30)
+
+    best = probe.nothing()
+    for radius in radii:
+        rows = (~found(best)).nonzero()[:, 0]
+        if not len(rows):
+            break
+        best[rows] = probe[rows].first(probe.valid(probe.x[rows] + radius * (1 - 1e-6) * toward[:, rows]))
+    rows = found(best)
+    best[rows] = probe[rows].bisect(best[rows], steps)
+    return best

@@ -1,0 +1,53 @@
+"""Conflict midpoints: of two points of different classes within 2ε, one is wrong at their midpoint (Lemma 1)."""
+
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench import Setting, Step
+from sepbench_attacks.probe import BLOCK, Budget, Plan, Probe, found
+
+
+@sepbench.attack("midpoints")
+def midpoints(setting: Setting, *, budget: Budget = "auto") -> Step:
+    """Tries the midpoint to each conflicting test point, so that no conflict is left among the survivors."""
+    return plan(setting).step(setting, budget)
+
+
+def plan(setting: Setting) -> Plan:
+    return Plan("midpoints", _search, usual=100_000, sampled=100_000, width=4)
+
+
+def _search(probe: Probe, eps: float) -> Tensor:
+    """Each point tries its partners in groups that double in size, until one breaks it."""
+    rows, partners, turns = _conflicts(probe, eps)
+    best, begin = probe.nothing(), 0
+    while begin < probe.budget:
+        end = min(2 * begin + 1, probe.budget)
+        due = ((turns >= begin) & (turns < end) & ~found(best)[rows]).nonzero()[:, 0]
+        if not len(due):
+            break
+        for edges in due.split(max(1, BLOCK // (4 * probe.dimension))):
+            edges = edges[~found(best)[rows[edges]]]
+            ends = probe[rows[edges]]
+            middle = ends.within((ends.x.double() + probe.target.points.x[partners[edges]].double()) / 2, eps)
+            hits = ends.wrong(middle).nonzero()[:, 0]
+            broken, counts = rows[edges[hits]].unique_consecutive(return_counts=True)
+            best[broken] = middle[hits[counts.cumsum(0) - counts]]
+        begin = end
+    return best
+
+
+def _conflicts(probe: Probe, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Each conflict as a row of the probe, a row of all points, and its turn among that row's conflicts."""
+    points, keys = probe.target.points, []
+    for label in probe.y.unique():
+        others = (points.y != label).nonzero()[:, 0]
+        for own in (probe.y == label).nonzero()[:, 0].split(max(1, BLOCK // len(points))):
+            both = torch.cat([probe.x[own], points.x[others]])
+            side = (torch.arange(len(both), device=both.device) >= len(own)).long()
+            edges = torch.from_numpy(sepbench.conflicts(both, side, eps, probe.norm)).long().to(both.device)
+            keys.append(own[edges[:, 0]] * len(points) + others[edges[:, 1] - len(own)])
+    ordered = torch.cat(keys).sort().values
+    rows = ordered // len(points)
+    return rows, ordered % len(points), torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)

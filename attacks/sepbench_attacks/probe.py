@@ -1,0 +1,157 @@
+"""One call of an attack: its points, its share of queries and its random bits.
+
+Every built-in attack gives each point the same random numbers and plans its queries per point, so that a
+point's result does not depend on the other points of its batch.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench import Auto, Count, Setting, Step, Target
+
+Budget: TypeAlias = Count | Auto
+BLOCK = 2**22
+"""How many numbers a tensor of candidates may hold."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Points `x` (n, d) with labels `y` (n,), each of which may cost `budget` queries of `target`."""
+
+    target: Target
+    setting: Setting
+    x: Tensor
+    y: Tensor
+    budget: int
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Probe":
+        return replace(self, x=self.x[rows], y=self.y[rows])
+
+    @property
+    def norm(self) -> float:
+        return self.setting.threat.norm
+
+    @property
+    def dimension(self) -> int:
+        return self.x.shape[1]
+
+    def radii(self, largest: float) -> list[float]:
+        """The positive values of ε that are scored, ascending. Coming nearer than the first gains nothing.
+
+        The harness shows plugins a threat that is a hair wider; the `largest` ε, as it is passed, undoes that.
+        """
+        threat = self.setting.threat
+        return [largest * (eps / threat.reach) for eps in threat.eps if eps > 0] or [largest]
+
+    def generator(self, *parts: int | str) -> torch.Generator:
+        return sepbench.generator_for(self.seed, *parts)
+
+    def normal(self, count: int, *parts: int | str) -> Tensor:
+        """(count, d) standard normal numbers that depend on the seed and `parts` alone."""
+        return torch.randn(count, self.dimension, generator=self.generator(*parts)).to(self.x.device)
+
+    def valid(self, z: Tensor) -> Tensor:
+        """`z` as an input that the classifier can be given: float32, and inside the box."""
+        box = self.setting.box
+        return z.float() if box is None else z.float().clamp(box.low, box.high)
+
+    def within(self, z: Tensor, eps: float | Tensor) -> Tensor:
+        """`z` (..., n, d) pulled into the box and the ε-ball, as the harness measures them."""
+        return sepbench.shrink(self.x, z, eps, self.norm, self.setting.box)
+
+    def wrong(self, z: Tensor) -> Tensor:
+        """Whether each of the valid inputs `z` (..., n, d) fools the target."""
+        return self.target.fooled(z, self.y)
+
+    def distance(self, z: Tensor) -> Tensor:
+        """(..., n) float64 distances from `x`; infinite for a row of NaN."""
+        return sepbench.distance(z, self.x, self.norm).nan_to_num(math.inf, math.inf)
+
+    def nothing(self) -> Tensor:
+        """(n, d) NaN: no candidate for any point."""
+        return torch.full_like(self.x, math.nan)
+
+    def nearest(self, z: Tensor, wrong: Tensor | None = None) -> Tensor:
+        """(n, d): of the candidates `z` (k, n, d) that are `wrong` (k, n), the nearest; NaN if there is none."""
+        distance = self.distance(z)
+        least, index = (distance if wrong is None else distance.masked_fill(~wrong, math.inf)).min(0)
+        return pick(z, index).masked_fill(least.isinf()[:, None], math.nan)
+
+    def nearer(self, a: Tensor, b: Tensor) -> Tensor:
+        """Row by row, the nearer of two (n, d) candidates."""
+        return torch.where((self.distance(b) < self.distance(a))[:, None], b, a)
+
+    def first(self, z: Tensor) -> Tensor:
+        """(n, d): the first of the valid inputs `z` (k, n, d) that fools the target; NaN if none does."""
+        hit, index = self.wrong(z).max(0)
+        return pick(z, index).masked_fill(~hit[:, None], math.nan)
+
+    def bisect(self, z: Tensor, steps: int) -> Tensor:
+        """Move the errors `z` (..., n, d) toward `x`, at `steps` queries each. They stay errors."""
+        right = self.x.expand_as(z)
+        for _ in range(steps):
+            middle = torch.lerp(right, z, 0.5)
+            wrong = self.wrong(middle)[..., None]
+            right, z = torch.where(wrong, right, middle), torch.where(wrong, middle, z)
+        return z
+
+
+def pick(z: Tensor, index: Tensor) -> Tensor:
+    """Row `index[i]` of `z` (k, n, ...) for each point i."""
+    return z[index, torch.arange(len(index), device=index.device)]
+
+
+def found(z: Tensor) -> Tensor:
+    """Which rows of `z` (..., d) hold a candidate."""
+    return ~z[..., 0].isnan()
+
+
+Search: TypeAlias = Callable[[Probe, float], Tensor]
+"""Maps a probe and ε > 0 to candidates (n, d) or (k, n, d), within the probe's budget."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An attack and its queries per point and call: `usual`, or `sampled` against a `Sampled` defense.
+
+    `width` is how many candidates per point the search holds at once, which sets how many points go together.
+    """
+
+    name: str
+    search: Search
+    usual: int
+    sampled: int
+    access: Literal["white-box", "gradient", "black-box"] = "black-box"
+    minimal: bool = False
+    width: int = 64
+
+    def step(self, setting: Setting, budget: Budget = "auto", effort: float = 1.0) -> Step:
+        """The attack under an explicit `budget`, or else under `effort` times its own."""
+        usual, sampled = (
+            math.ceil(effort * queries) if budget == "auto" else budget for queries in (self.usual, self.sampled)
+        )
+        seed = sepbench.seed_of(setting.generator.initial_seed(), self.name)
+
+        def attack(target: Target, x: Tensor, y: Tensor, eps: float) -> Tensor:
+            probe = Probe(target, setting, x.detach(), y.long(), sampled if target.sampled else usual, seed)
+            if not len(x) or eps == 0:
+                return probe.nothing()
+            rows = max(1, BLOCK // (self.width * x.shape[1]))
+            return torch.cat([self.search(probe[at : at + rows], eps) for at in range(0, len(x), rows)], -2)
+
+        return Step(self.name, attack, self.access, self.minimal, max(usual, sampled))
+
+
+def by_dimension(setting: Setting, low: int, middle: int, high: int) -> int:
+    """A figure for inputs of up to 4, up to 128, or more dimensions, where a query costs far more."""
+    return low if setting.dimension <= 4 else middle if setting.dimension <= 128 else high

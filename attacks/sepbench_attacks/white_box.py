@@ -1,0 +1,23 @@
+"""The defense's own search for its errors."""
+
+from torch import Tensor
+
+import sepbench
+from sepbench import Count, NotApplicable, Searchable, Setting, Step, Target
+
+
+@sepbench.attack("white-box")
+def white_box(setting: Setting, *, budget: Count = 1000) -> Step:
+    """The candidates that the defense itself offers, such as an exact search of its cells.
+
+    The search asks no queries; `budget` caps the candidates per point.
+    """
+
+    def attack(target: Target, x: Tensor, y: Tensor, eps: float) -> Tensor:
+        if not isinstance(target.classifier, Searchable):
+            raise NotApplicable("the defense offers no `candidates`; use a gradient or a decision-based attack")
+        candidates = target.classifier.candidates(x.clone(), y.clone(), setting.threat)
+        # Anything malformed goes to the harness as it is, which names the fault.
+        return candidates[:budget] if isinstance(candidates, Tensor) and candidates.ndim == 3 else candidates
+
+    return Step("white-box", attack, "white-box", minimal=True, budget=budget)
