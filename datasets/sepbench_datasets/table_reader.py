@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from sepbench import InputError, suggest
 MAX_BYTES = 200_000_000
 SEPARATORS = ",;\t"
 _LARGEST = float(np.finfo(np.float32).max)
+_MISSING = ("na", "n/a", "nan", "null", "none", "?")
 _NUMERAL = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
 
 Decimal: TypeAlias = Literal["point", "comma"]
@@ -49,7 +51,7 @@ def read_table(path: Path, label: str | None = None, decimal: Decimal = "point")
     """Passes over blank rows, empty columns and one-cell titles above the header, and nothing else."""
     if (size := path.stat().st_size) > MAX_BYTES:
         raise InputError(f"the file has {size:,} bytes, and the limit is {MAX_BYTES:,}. Save a subsample.")
-    values, labels = array("d"), []
+    values, labels, lines = array("d"), [], dict[str, int]()
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = _rows(file)
@@ -60,13 +62,14 @@ def read_table(path: Path, label: str | None = None, decimal: Decimal = "point")
                 _check_shape(line, cells, header, unnamed)
                 values.extend([_number(cells[column], decimal, line, header, column) for column in features])
                 labels.append(cells[header.label])
+                lines.setdefault(labels[-1], line)
     except UnicodeDecodeError:
         raise InputError("the file is not UTF-8 text. Save it as CSV UTF-8.") from None
     if not labels:
         raise InputError(f"there are no rows below the header on line {header.line}.")
     x = np.frombuffer(values).reshape(len(labels), -1)
     _refuse_row_numbers(x, header)
-    names = _class_names(set(labels), header)
+    names = _class_names(lines, header)
     places = {name: place for place, name in enumerate(names)}
     return Table(x, np.array([places[name] for name in labels], dtype=np.int64), names)
 
@@ -147,7 +150,7 @@ def _number(text: str, decimal: Decimal, line: int, header: _Header, column: int
     elif _NUMERAL.fullmatch(text):
         fault = f"{text!r} has a comma. If it is a decimal comma, add :decimal=comma to the file's name."
     else:
-        fault = f"{text[:40]!r} is not a finite number."
+        fault = f"{text[:40]!r} is not a finite number, as every feature must be."
         if not header.by_name:
             fault += " If this column holds the labels, name it with --label."
     raise InputError(f"line {line}, column {header.names[column]!r}: {fault}")
@@ -161,19 +164,25 @@ def _refuse_row_numbers(x: NDArray[np.float64], header: _Header) -> None:
             raise InputError(f"column {name!r} seems to be a row index. Remove it, or rename it if it is a feature.")
 
 
-def _class_names(labels: set[str], header: _Header) -> tuple[str, ...]:
-    """The labels as written: in order of value if all are numbers, and otherwise as text."""
-    column = f"column {header.names[header.label]!r}"
-    if len(labels) < 2:
-        raise InputError(f"{column} has a single class, {min(labels)!r}; at least two are needed.")
-    if not all(map(_NUMERAL.fullmatch, labels)):
-        return tuple(sorted(labels))
-    values = {name: float(name.replace(",", ".")) for name in sorted(labels)}
-    for name, value in values.items():
-        if (whole := re.sub(r"[.,]0*$", "", name)) != name and whole in labels:
-            raise InputError(f"{column} has both the labels {whole!r} and {name!r}. Write each class one way.")
-        if not header.by_name and not value.is_integer():
-            raise InputError(
-                f"the last {column} holds {name}, which looks like no label. Name the labels with --label."
-            )
-    return tuple(sorted(values, key=values.__getitem__))
+def _class_names(lines: dict[str, int], header: _Header) -> tuple[str, ...]:
+    """The labels as written, by value if all are numbers. `lines` gives a line on which each one stands."""
+
+    def fault(name: str, problem: str) -> InputError:
+        return InputError(f"line {lines[name]}, column {header.names[header.label]!r}: {name[:40]!r} {problem}")
+
+    numbers = {name: float(name.replace(",", ".")) for name in sorted(lines) if _NUMERAL.fullmatch(name)}
+    counted = len(numbers) == len(lines) - 1 > 1 and all(name == f"{value:.0f}" for name, value in numbers.items())
+    seen: dict[str, str] = {}
+    for name in lines:
+        if len(lines) < 2:
+            raise fault(name, "is the single class; at least two are needed.")
+        if any(unicodedata.category(character) == "Cc" for character in name):
+            raise fault(name, "holds a line break or another control character. Check the quotation marks.")
+        if counted and name.casefold() in _MISSING:
+            raise fault(name, "among numbered classes is a missing label. Remove the row, or rename the class.")
+        plain = re.sub(r"[.,]0*$", "", name) if name in numbers else unicodedata.normalize("NFC", name)
+        if seen.setdefault(plain, name) != name:
+            raise fault(name, f"is also written {seen[plain]!r}. Write each class one way.")
+        if not header.by_name and not numbers.get(name, 0.0).is_integer():
+            raise fault(name, "looks like a feature. Name the column of labels with --label.")
+    return tuple(sorted(numbers, key=numbers.__getitem__) if len(numbers) == len(lines) else sorted(lines))

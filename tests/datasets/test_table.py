@@ -1,0 +1,116 @@
+import pytest
+
+from sepbench import InputError, load_task
+from sepbench_datasets.table_reader import MAX_BYTES
+
+CLEAN = "a,label,b\n1.5,NA,-2\n3,café,4e2\n5,NA,6\n7,café,1234\n"
+VALUES = [[1.5, -2], [3, 400], [5, 6], [7, 1234]]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def load(text, options="", name="t.csv", encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        task = load_task(f"{tmp_path / name}{options}")
+        return task.rows.x.tolist(), [task.class_names[label] for label in task.rows.y]
+
+    return load
+
+
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,\n  \n"),
+    "title": "Measurements\n\n" + CLEAN,
+    "padded title": '"Measurements, 2024",,\n,,\n' + CLEAN,
+    "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "letter case": CLEAN.replace("label", "LABEL"),
+    "spaces": CLEAN.replace(",", " , "),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "quoted": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
+    "numbered columns": CLEAN.replace("a,label,b", "0,label,1"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_ordinary_forms_give_the_clean_result(read, form):
+    assert read(FORMS[form]) == (VALUES, ["NA", "café", "NA", "café"])
+
+
+def test_tsv_and_decimal_commas(read):
+    text = CLEAN.replace(",", "\t").replace(".", ",")
+    assert read(text, ":decimal=comma", "T.TSV")[0] == VALUES
+
+
+def test_labels_stay_as_written(read):
+    assert read("a,b\n1,01\n2,1\n3,NA\n4,True\n")[1] == ["01", "1", "NA", "True"]
+
+
+def test_numbered_classes_are_in_numeric_order(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n1,10\n2,2\n3,-1\n")
+    assert load_task(str(tmp_path / "t.csv")).class_names == ("-1", "2", "10")
+
+
+def test_the_label_column_can_be_named(read):
+    assert read("Kind,a\n0,1\n1,2\n", ":label=kind") == ([[1], [2]], ["0", "1"])
+
+
+def test_scaling_is_asked_for(tmp_path):
+    (tmp_path / "t.csv").write_text("a,b\n" + "".join(f"{100 + i},{i % 2}\n" for i in range(20)))
+    task = load_task(f"{tmp_path / 't.csv'}:scale=minmax")
+    assert (task.train.x.min(), task.train.x.max(), len(task.rows)) == (0, 1, 20)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (CLEAN.replace("\n5,NA", "\n\n,NA"), "", "line 5, column 'a': the value is missing"),
+        (CLEAN.replace("4e2", "n/a"), "", "line 3, column 'b': 'n/a' is not a finite number"),
+        (CLEAN.replace("4e2", "nan"), "", "line 3, column 'b': 'nan' is not a finite number"),
+        (CLEAN.replace("4e2", "4_0"), "", "line 3, column 'b': '4_0' is not a finite number"),
+        (CLEAN.replace("4e2", "4e40"), "", "line 3, column 'b': 4e40 is too large"),
+        (CLEAN.replace("\n5,NA", "\n5,"), "", "line 4, column 'label': the label is missing"),
+        (CLEAN.replace("1.5", "1,5"), "", "line 2 has 4 cells, but the header on line 1 has 3"),
+        (CLEAN + "Source: survey\n", "", "line 6 has 1 cells"),
+        (CLEAN + CLEAN, "", "line 6, column 'a'"),
+        (CLEAN.replace(",", ";").replace(".", ","), "", "line 2, column 'a'.*decimal=comma"),
+        (CLEAN.replace(",", ";"), ":decimal=comma", "'1.5' has a point"),
+        (CLEAN.replace("3,café", '3,"café'), "", "line 3: .*quotation marks"),
+        (CLEAN.replace("3,café", '3,"café').replace("NA,6", 'NA",6'), "", "holds a line break"),
+        (CLEAN.replace("3,café", "3,cafe\u0301"), "", "Write each class one way"),
+        (CLEAN, ":label=lable", "no column 'lable'. Did you mean 'label'"),
+        (CLEAN.replace("a,label", "Label,label"), "", "2 columns are called 'label'"),
+        ("1,2,x\n3,4,y\n5,6,x\n", "", "header seems to be missing"),
+        ("1,,\n3,4,y\n5,6,x\n", "", "header seems to be missing"),
+        ("1,2,0\n3,4,1\n5,6,0\n", ":label=2", "header seems to be missing"),
+        (",a,label\n0,1,x\n1,2,y\n", "", "column 1 has a value on line 2 but no name"),
+        ("Id,a,label\n1,1,x\n2,2,y\n", "", "'Id' seems to be a row index"),
+        ("kind,a\nx,1\ny,2\n", "", "name it with --label"),
+        ("kind,a\n0,1.5\n1,2.5\n", "", "looks like a feature"),
+        ("a,label\n1,0\n2,1\n3,1.0\n", "", "line 4, column 'label': '1.0' is also written '1'"),
+        ("a,label\n1,0\n2,1\n3,NaN\n", "", "line 4, column 'label': 'NaN' among numbered classes"),
+        ("a,label\n1,x\n2,x\n", "", "single class"),
+        ("a,label\n", "", "no rows below the header"),
+        ("", "", "no columns"),
+    ],
+)
+def test_faults_are_named(read, text, options, message):
+    with pytest.raises(InputError, match=message):
+        read(text, options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_other_encodings_are_refused(read, encoding):
+    with pytest.raises(InputError, match="not UTF-8"):
+        read(CLEAN, encoding=encoding)
+
+
+def test_a_large_file_is_refused_unread(tmp_path):
+    with (tmp_path / "t.csv").open("wb") as file:
+        file.truncate(MAX_BYTES + 1)
+    with pytest.raises(InputError, match="limit is 200,000,000"):
+        load_task(str(tmp_path / "t.csv"))
