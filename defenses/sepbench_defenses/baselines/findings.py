@@ -1,0 +1,59 @@
+"""A search that proves some points safe and finds errors near others, run once for both purposes."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+import sepbench
+
+
+def widened(eps: float) -> float:
+    """The radius to prove so that the closed ball of `eps` is safe, with the harness's allowance for rounding."""
+    return eps * (1 + 2e-4)
+
+
+def room_around(x: Tensor, reach: float | Tensor, box: sepbench.Box | None) -> tuple[Tensor, Tensor]:
+    """The least and greatest step of each coordinate of float64 `x`, within `reach` and the box."""
+    low, high = (-math.inf, math.inf) if box is None else (box.low, box.high)
+    return (low - x).clamp(min=-reach), (high - x).clamp(max=reach)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """A proven `radius` (n,) float64, and a `candidate` error (n, d) float32, NaN where there is none."""
+
+    radius: Tensor
+    candidate: Tensor
+
+    @classmethod
+    def empty(cls, x: Tensor) -> "Findings":
+        return cls(x.new_zeros(len(x), dtype=torch.float64), torch.full_like(x, math.nan, dtype=torch.float32))
+
+
+Search = Callable[[Tensor, Tensor, sepbench.Threat], Findings]
+
+
+@dataclass(eq=False)
+class Searcher:
+    """`Certifier` and `Searchable` from one `search`. Candidates for points just certified cost nothing."""
+
+    search: Search
+    _last: dict[tuple[sepbench.Threat, bytes, int], Tensor] = field(default_factory=dict)
+
+    def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
+        found = self.search(x, y, threat) if len(x) else Findings.empty(x)
+        self._last = dict(zip(_keys(x, y, threat), found.candidate, strict=True))
+        return sepbench.Certificate(found.radius)
+
+    def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
+        keys = _keys(x, y, threat)
+        if not all(key in self._last for key in keys):
+            self.certify(x, y, threat)
+        return torch.stack([self._last[key] for key in keys]) if keys else torch.empty_like(x)
+
+
+def _keys(x: Tensor, y: Tensor, threat: sepbench.Threat) -> list[tuple[sepbench.Threat, bytes, int]]:
+    return [(threat, row.tobytes(), label) for row, label in zip(x.detach().cpu().numpy(), y.tolist(), strict=True)]

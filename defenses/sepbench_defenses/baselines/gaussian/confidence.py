@@ -1,0 +1,52 @@
+"""The statistics of smoothing. Radii are in ℓ2, in units of σ."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import NDArray
+
+FIRST_STAGE = 16
+
+
+def stages(n: int, alpha: float) -> list[tuple[int, float]]:
+    """(samples so far, chance of error) at each look at the votes. The chances add up to `alpha`.
+
+    The last look gets half, since it alone decides the largest radius that can be certified.
+    """
+    early = [FIRST_STAGE * 2**k for k in range(n.bit_length()) if FIRST_STAGE * 2**k <= n * 2 // 3]
+    return [(size, alpha / 2 / len(early)) for size in early] + [(n, alpha / 2)]
+
+
+def lower_radius(hits: NDArray[np.int64], n: int, alpha: float) -> NDArray[np.float64]:
+    """Φ⁻¹ of the one-sided Clopper–Pearson lower bound on a class's probability. Negative below one half."""
+    from scipy import special
+
+    distinct, place = np.unique(hits, return_inverse=True)
+    lower = np.where(distinct > 0, special.betaincinv(distinct.clip(min=1), n - distinct + 1, alpha), 0.0)
+    radius: NDArray[np.float64] = special.ndtri(lower)[place]
+    return radius
+
+
+def upper_radius(hits: NDArray[np.int64], n: int, alpha: float) -> NDArray[np.float64]:
+    """Φ⁻¹ of the matching upper bound."""
+    return -lower_radius(n - hits, n, alpha)
+
+
+def largest_radius(n: int, alpha: float) -> float:
+    """What `n` unanimous votes certify."""
+    return -NormalDist().inv_cdf(-math.expm1(math.log(alpha) / n))
+
+
+def samples_needed(radius: float, alpha: float) -> float:
+    """The fewest unanimous votes that certify `radius`; infinite if that is beyond all use."""
+    miss = math.erfc(radius / math.sqrt(2)) / 2
+    return math.floor(math.log(alpha) / math.log1p(-miss)) + 1 if miss > 1e-15 else math.inf
+
+
+def is_decided(first: NDArray[np.int64], second: NDArray[np.int64], alpha: float) -> NDArray[np.bool_]:
+    """PREDICT's two-sided binomial test between the counts of the two leading classes."""
+    from scipy import special
+
+    decided: NDArray[np.bool_] = 2 * special.bdtr(second, first + second, 0.5) <= alpha
+    return decided

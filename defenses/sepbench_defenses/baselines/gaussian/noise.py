@@ -1,0 +1,100 @@
+"""The base model's votes at x + z, for a bank of noise z that all points share."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+import torch
+from torch import Tensor, nn
+
+import sepbench
+from sepbench_defenses.baselines.gaussian.confidence import FIRST_STAGE
+from sepbench_defenses.baselines.network import RESHAPING, is_plain, leaves
+from sepbench_defenses.models.layers import Standardise
+
+BLOCK = 1024
+"""The most samples drawn from one seed."""
+KEPT = 2**25
+"""Numbers of a bank that stay in memory. Later blocks are drawn again each time."""
+BATCH = 2**18
+"""Numbers in one batch of noisy copies, so that it stays in the processor's cache."""
+
+
+@dataclass(frozen=True)
+class Voter:
+    """The base model as `tail(head(x))`, where the head is affine, so head(x + z) = head(x) + Wz.
+
+    The noise then goes through the head once, and not once for each point. Without a tail the model is a black box.
+    """
+
+    base: sepbench.Model
+    head: nn.Module
+    tail: nn.Module | None
+    anchor: Tensor
+    """(1, d), amid the data, where Wz = head(anchor + z) − head(anchor) loses no more to rounding than x + z."""
+
+    @classmethod
+    def of(cls, base: sepbench.Model, example: Tensor) -> "Voter":
+        parts = list(leaves(base.source)) if isinstance(base.source, nn.Module) else []
+        head = list(takewhile(lambda part: is_plain(part, (Standardise, nn.Linear, *RESHAPING)), parts))
+        if not any(isinstance(part, nn.Linear) for part in head):
+            return cls(base, nn.Identity(), None, torch.zeros_like(example))
+        return cls(base, nn.Sequential(*head), nn.Sequential(*parts[len(head) :]), example)
+
+    def lift(self, noise: Tensor) -> Tensor:
+        """Wz for each row z."""
+        lifted: Tensor = noise if self.tail is None else self.head(self.anchor + noise) - self.head(self.anchor)
+        return lifted
+
+    def scores(self, h: Tensor) -> Tensor:
+        if self.tail is None:
+            assert self.base.logits is not None
+            return self.base.logits(h)
+        self.base.count(len(h))
+        scores: Tensor = self.tail(h)
+        return scores
+
+    def votes(self, h: Tensor, lifted: Tensor) -> Tensor:
+        """(n, classes + 1) counts over `lifted` noise at each row of `h` = head(x). Column 0 counts abstentions."""
+        counts = torch.zeros(len(h), self.base.classes + 1, dtype=torch.int64, device=h.device)
+        rows = max(1, (BATCH if h.is_cpu else 64 * BATCH) // lifted.numel())
+        for part, tally in zip(h.split(rows), counts.split(rows), strict=True):
+            copies = (part[:, None] + lifted).flatten(0, 1)
+            labels = self.base(copies) if self.tail is None else self.scores(copies).max(1).indices
+            labels = labels.view(len(part), len(lifted)) - sepbench.ABSTAIN
+            tally.scatter_add_(1, labels, torch.ones_like(labels))
+        return counts
+
+
+@dataclass(frozen=True)
+class Bank:
+    """An endless sequence of N(0, σ²I) samples, lifted by `voter`. Sample i depends on `seed` and i alone."""
+
+    voter: Voter
+    sigma: float
+    seed: int
+    _kept: dict[int, Tensor] = field(default_factory=dict)
+
+    def votes(self, h: Tensor, start: int, stop: int) -> Tensor:
+        """`Voter.votes` over the samples from `start` to `stop`."""
+        return torch.stack([self.voter.votes(h, block) for block in self.blocks(start, stop)]).sum(0)
+
+    def blocks(self, start: int, stop: int) -> Iterator[Tensor]:
+        """The samples from `start` to `stop`. Blocks start small, so that a few samples cost little."""
+        begin = 0
+        while begin < stop:
+            size = min(max(begin, FIRST_STAGE), BLOCK)
+            if begin + size > start:
+                yield self._block(begin, size)[max(0, start - begin) : stop - begin]
+            begin += size
+
+    def _block(self, begin: int, size: int) -> Tensor:
+        if begin in self._kept:
+            return self._kept[begin]
+        anchor = self.voter.anchor
+        noise = torch.randn(size, anchor.shape[1], generator=sepbench.generator_for(self.seed, begin))
+        with torch.no_grad():
+            block = self.voter.lift(noise.mul_(self.sigma).to(anchor.device))
+        if (begin + size) * block[0].numel() <= KEPT:
+            self._kept[begin] = block
+        return block

@@ -1,0 +1,116 @@
+"""The smoothed classifier g(x) = argmax_c P[f(x + z) = c], z ~ N(0, σ²I), through Monte Carlo tests."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench_defenses.baselines.findings import widened
+from sepbench_defenses.baselines.gaussian import confidence
+from sepbench_defenses.baselines.gaussian.noise import Bank, Voter
+
+GIVE_UP = 0.01
+"""The chance, at each stage, of dropping a radius that the remaining samples could have certified."""
+
+
+@dataclass(frozen=True)
+class Smoothed:
+    """PREDICT and CERTIFY on up to `n` samples. Each answer and each radius is wrong with chance at most `alpha`."""
+
+    voter: Voter
+    sigma: float
+    n: int
+    alpha: float
+    full: bool
+    seed: int
+    tuned: Mapping[str, float | int]
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor) -> Tensor:
+        """The leading class as soon as a stage separates it from the second, or `ABSTAIN` if none does."""
+        h = self.voter.head(x)
+        labels = torch.full((len(x),), sepbench.ABSTAIN, device=x.device)
+        rows = torch.arange(len(x), device=x.device)
+        counts, done = rows.new_zeros(len(x), self.voter.base.classes + 1), 0
+        for size, alpha in confidence.stages(self.n, self.alpha):
+            if not len(rows):
+                break
+            counts, done = counts + self._bank.votes(h[rows], done, size), size
+            top, classes = counts.topk(2)
+            first, second = top.cpu().numpy().T
+            decided = torch.from_numpy(confidence.is_decided(first, second, alpha)).to(x.device)
+            labels[rows[decided]] = classes[decided, 0] + sepbench.ABSTAIN
+            rows, counts = rows[~decided], counts[~decided]
+        return labels
+
+    @torch.no_grad()
+    def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
+        """σ·Φ⁻¹(p), for a lower bound p on the chance that f answers y, converted from ℓ2 to the threat's norm.
+
+        The bounds of all stages hold together, so one `alpha` covers every ε. As y is known beforehand, no samples go
+        to guessing the class. A point stops once no ε lies between its lower and upper bound.
+        """
+        unit = self.sigma / sepbench.norm_ratio(threat.norm, 2, x.shape[1])
+        stages = [(self.n, self.alpha)] if self.full else confidence.stages(self.n, self.alpha)
+        goals = np.array([widened(eps) / unit for eps in threat.eps if eps])
+        goals = goals[goals <= confidence.largest_radius(*stages[-1])]
+        h = self.voter.head(x)
+        radius, hits, rows, done = np.zeros(len(x)), np.zeros(len(x), dtype=np.int64), np.arange(len(x)), 0
+        for size, alpha in stages:
+            if not len(rows):
+                break
+            votes = self._bank.votes(h[rows], done, size).gather(1, y[rows, None] - sepbench.ABSTAIN)
+            hits[rows], done = hits[rows] + votes[:, 0].cpu().numpy(), size
+            radius[rows] = np.maximum(radius[rows], confidence.lower_radius(hits[rows], size, alpha))
+            hope = confidence.upper_radius(hits[rows], size, GIVE_UP)
+            rows = rows[((radius[rows, None] < goals) & (goals <= hope[:, None])).any(1)]
+        return sepbench.Certificate(torch.from_numpy(radius * unit).to(x.device), self.alpha)
+
+    def stand_in(self) -> sepbench.Classifier:
+        return self._frozen
+
+    def redraw(self, generator: torch.Generator) -> "Smoothed":
+        return replace(self, seed=sepbench.draw_seed(generator))
+
+    def chosen(self) -> Mapping[str, float | int]:
+        return self.tuned
+
+    @cached_property
+    def _bank(self) -> Bank:
+        return Bank(self.voter, self.sigma, self.seed)
+
+    @cached_property
+    def _frozen(self) -> "Frozen":
+        bank = Bank(self.voter, self.sigma, sepbench.seed_of(self.seed, "frozen"))
+        half = torch.cat(list(bank.blocks(0, Frozen.PAIRS)))
+        return Frozen(self.voter, torch.cat([half, -half, torch.zeros_like(half[:1])]))
+
+
+@dataclass(frozen=True)
+class SmoothedWithLogits(Smoothed):
+    def logits(self, x: Tensor) -> Tensor:
+        return self._frozen.logits(x)
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """Smoothing over a few fixed samples, for attacks: opposite pairs and zero, exact on a binary linear model."""
+
+    PAIRS = 8
+
+    voter: Voter
+    lifted: Tensor
+
+    @torch.no_grad()
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.voter.votes(self.voter.head(x), self.lifted)[:, 1:].argmax(1)
+
+    def logits(self, x: Tensor) -> Tensor:
+        """The logarithm of the mean softmax over the noise (Salman et al. 2019)."""
+        scores = self.voter.scores((self.voter.head(x)[:, None] + self.lifted).flatten(0, 1))
+        return scores.log_softmax(1).unflatten(0, (len(x), len(self.lifted))).logsumexp(1) - math.log(len(self.lifted))

@@ -1,0 +1,107 @@
+"""The `pruned-nn` defense: the classifier from the proof of Lemma 7, built on training data."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench import Auto, Count, NonNegative
+from sepbench_defenses.baselines.findings import Findings, Searcher
+from sepbench_defenses.baselines.nearest.approach import approach
+from sepbench_defenses.baselines.nearest.sites import Sites
+from sepbench_defenses.baselines.nearest.voronoi import Voronoi
+from sepbench_defenses.baselines.splitting import MAX_DIMENSION, by_radius, split_and_bound
+from sepbench_defenses.baselines.tuning import merit, validation_sample
+
+AUTO_POINTS = 4000
+AUTO_EDGES = 500_000
+
+
+@dataclass(frozen=True)
+class PrunedNeighbour:
+    sites: Sites
+    searcher: Searcher
+    tuned: Mapping[str, float | int]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.sites(x)
+
+    def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate | None:
+        return self.searcher.certify(x, y, threat) if threat.norm == self.sites.norm else None
+
+    def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
+        if threat.norm != self.sites.norm:
+            return Findings.empty(x).candidate
+        return self.searcher.candidates(x, y, threat)
+
+    def chosen(self) -> Mapping[str, float | int]:
+        return self.tuned
+
+    def statistics(self, x: Tensor) -> Mapping[str, float]:
+        return {"kept_points": len(self.sites.y)}
+
+
+@sepbench.defense("pruned-nn")
+def pruned_nn(
+    setting: sepbench.Setting, *, eps: NonNegative | Auto = "auto", points: Count | Auto = "auto"
+) -> sepbench.Classifier:
+    """Nearest neighbour after dropping a minimum vertex cover of the training conflicts; uses labels, not the model.
+
+    Kept points of different classes are more than 2·`eps` apart. At most `points` training points are drawn.
+    """
+    order = torch.randperm(len(setting.train), generator=setting.generator)
+    data = setting.train[order[: AUTO_POINTS if points == "auto" else points].to(setting.device)]
+    prune = partial(_prune_what_fits if points == "auto" else _prune_all, data, setting.threat.norm)
+    radius, (sites, used) = _tune(prune, setting) if eps == "auto" else (eps, prune(eps))
+    tuned = {name: value for name, given, value in (("eps", eps, radius), ("points", points, used)) if given == "auto"}
+    search = Voronoi(sites, setting.box).search if sites.norm == 2 else partial(_bracket, sites, setting.box)
+    return PrunedNeighbour(sites, Searcher(search), tuned)
+
+
+def _prune(data: sepbench.Split, norm: float, eps: float, **limit: int) -> tuple[Sites, int]:
+    cover = sepbench.vertex_cover(sepbench.conflicts(data.x, data.y, eps, norm, **limit), len(data))
+    kept = data[torch.from_numpy(~cover.members).to(data.y.device)]
+    return Sites(kept.x.double(), kept.y, norm), len(data)
+
+
+def _prune_all(data: sepbench.Split, norm: float, eps: float) -> tuple[Sites, int]:
+    try:
+        return _prune(data, norm, eps)
+    except sepbench.TooDense:
+        raise sepbench.NotApplicable(
+            f"the conflict graph of {len(data):,} training points at eps={eps:g} does not fit in memory. "
+            "Use pruned-nn:points=auto, or a smaller eps."
+        ) from None
+
+
+def _prune_what_fits(data: sepbench.Split, norm: float, eps: float) -> tuple[Sites, int]:
+    """Halve the data until its conflict graph is quick to match."""
+    try:
+        return _prune(data, norm, eps, max_edges=AUTO_EDGES)
+    except sepbench.TooDense:
+        return _prune_what_fits(data[: len(data) // 2], norm, eps)
+
+
+def _tune(prune: Callable[[float], tuple[Sites, int]], setting: sepbench.Setting) -> tuple[float, tuple[Sites, int]]:
+    """Prune at 0 and at each ε of the threat, and keep the best by a quick bound on the radius."""
+    sample = validation_sample(setting)
+
+    def score(trial: tuple[float, tuple[Sites, int]]) -> float:
+        sites = trial[1][0]
+        if sites.norm == 2:
+            radius = Voronoi(sites, None).lower_bounds(sample.x.double(), sample.y, 4).amin(1)
+        else:
+            radius = sites.radius(sample.x.double(), sample.y, sites.norm)
+        return merit(sites(sample.x) == sample.y, radius, setting.threat)
+
+    return max(((eps, prune(eps)) for eps in sorted({0.0, *setting.threat.eps})), key=score)
+
+
+def _bracket(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Findings:
+    found = approach(sites, box, x, y, threat)
+    if x.shape[1] > MAX_DIMENSION:
+        return found
+    return split_and_bound(by_radius(sites.radius), sites, x, y, threat, box, found)

@@ -1,0 +1,82 @@
+"""The nearest-neighbour rule, and the bound that the triangle inequality puts on its radius."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import sepbench
+
+BLOCK = 2**19
+"""Distances held at once."""
+TREE_DIMENSION = 8
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Labelled points, float64 (m, d). A query gets the label of the nearest in ℓ`norm`, whatever its batch."""
+
+    x: Tensor
+    y: Tensor
+    norm: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[1] <= TREE_DIMENSION:
+            nearest = self._tree.query(x.detach().cpu().numpy(), p=self.norm)[1]
+            return self.y[torch.from_numpy(nearest).to(x.device)]
+        return torch.cat([self.y[self._order(part).argmin(1)] for part in x.detach().split(self.rows_at_once)])
+
+    @property
+    def rows_at_once(self) -> int:
+        return max(32, BLOCK // len(self.x))
+
+    def distances(self, x: Tensor) -> Tensor:
+        """(n, m) float64, within `tolerance`."""
+        if self.norm != 2:
+            return self._order(x)
+        return (self._order(x) + (x - self.x[0]).square().sum(1, keepdim=True)).clamp_(min=0).sqrt_()
+
+    def radius(self, x: Tensor, y: Tensor, norm: float) -> Tensor:
+        """(n,): half of what the nearest site of another class is farther than the nearest of class `y`."""
+        own = torch.full_like(y, math.inf, dtype=torch.float64)
+        other = own.clone()
+        for label, (sites, tree) in self._classes.items():
+            if tree is None:
+                nearest = torch.cat([sites.distances(part).amin(1) for part in x.split(sites.rows_at_once)])
+            else:
+                nearest = torch.from_numpy(tree.query(x.cpu().numpy(), p=norm)[0]).to(x.device)
+            own, other = nearest.where(y == label, own), nearest.minimum(other).where(y != label, other)
+        return ((other - own) / 2 - self.tolerance).clamp(min=0)
+
+    @cached_property
+    def tolerance(self) -> float:
+        """More than float64 loses in a distance near the data; in ℓ2, cancellation costs half of the digits."""
+        return (1e-7 if self.norm == 2 else 1e-12) * float(sepbench.length(self.x - self.x[0], self.norm).max())
+
+    def _order(self, x: Tensor) -> Tensor:
+        """(n, m) values that rise with distance."""
+        sepbench.checkpoint()
+        if self.norm != 2:
+            return torch.cdist(x.double(), self.x, p=self.norm)
+        sizes, centred = self._centred
+        return torch.addmm(sizes, x - self.x[0], centred, alpha=-2)
+
+    @cached_property
+    def _centred(self) -> tuple[Tensor, Tensor]:
+        # Measured from a site, data on a binary grid stays on it, so its ties stay exact.
+        centred = self.x - self.x[0]
+        return centred.square().sum(1), centred.T.contiguous()
+
+    @cached_property
+    def _tree(self) -> Any:
+        from scipy.spatial import KDTree
+
+        return KDTree(self.x.cpu().numpy())
+
+    @cached_property
+    def _classes(self) -> dict[int, tuple["Sites", Any]]:
+        parts = {c: Sites(self.x[self.y == c], self.y[self.y == c], self.norm) for c in self.y.unique().tolist()}
+        return {c: (part, part._tree if self.x.shape[1] <= TREE_DIMENSION else None) for c, part in parts.items()}

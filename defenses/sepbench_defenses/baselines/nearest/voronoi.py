@@ -1,0 +1,159 @@
+"""The exact distance to an error of the ℓ2 nearest-neighbour rule.
+
+A rival site z wins where it is nearer than each site s of the right class. With δ = x' − x that is the half-space
+2(z − s)·δ ≥ ‖z − x‖² − ‖s − x‖², so each rival's region is a polyhedron, and the box adds more faces to it.
+Rivals are refined best first, adding violated faces, until the one with the least lower bound is feasible.
+"""
+
+import heapq
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+import sepbench
+from sepbench_defenses.baselines.findings import Findings, room_around, widened
+from sepbench_defenses.baselines.nearest.sites import TREE_DIMENSION, Sites
+
+Array = NDArray[np.float64]
+MAX_SOLVES = 400
+"""For one point. The least lower bound at that moment is still a certificate."""
+FACES_ADDED = 8
+
+
+@dataclass(frozen=True)
+class Voronoi:
+    sites: Sites
+    box: sepbench.Box | None
+
+    def lower_bounds(self, x: Tensor, y: Tensor, faces: int) -> Tensor:
+        """(n, m): no step shorter than this makes a site of another class the nearest; infinite for class `y`.
+
+        It is the distance to the farthest of the site's bisectors with the `faces` nearest sites of class `y`.
+        """
+        squares = self.sites.distances(x).square_()
+        own = self.sites.y == y[:, None]
+        near, which = squares.where(own, math.inf).topk(min(faces, squares.shape[1]), largest=False)
+        bounds = torch.zeros_like(squares)
+        for k in range(near.shape[1]):
+            apart = self.sites.distances(self.sites.x[which[:, k]]).add_(self.sites.tolerance + 1e-300)
+            bounds = bounds.maximum((squares - near[:, k, None]) / (2 * apart))
+        return bounds.masked_fill_(own, math.inf)
+
+    def search(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Findings:
+        """The distance to the nearest error, up to the largest ε, and that error."""
+        found, reach = Findings.empty(x), widened(threat.reach)
+        sites, labels = self.sites.x.cpu().numpy(), self.sites.y.cpu().numpy()
+        for rows in torch.arange(len(x), device=x.device).split(self.sites.rows_at_once):
+            points = x[rows].double()
+            bounds = self.lower_bounds(points, y[rows], 4)
+            if x.shape[1] <= TREE_DIMENSION:
+                bounds = bounds.maximum(self._cell_bounds(points))
+            limits = (points, *room_around(points, math.inf, self.box), bounds)
+            for row, point, low, high, bound in zip(rows.tolist(), *(t.cpu().numpy() for t in limits), strict=True):
+                sepbench.checkpoint()
+                own = sites[labels == int(y[row])] - point
+                radius, step = _nearest_error(sites, point, own, bound, low, high, reach) if len(own) else (0.0, None)
+                found.radius[row] = min(reach, max(0.0, radius * (1 - 1e-9) - self.sites.tolerance))
+                if step is not None:
+                    found.candidate[row] = torch.from_numpy(point + step)
+        return found
+
+    def _cell_bounds(self, x: Tensor) -> Tensor:
+        """Like `lower_bounds`, from each site's own neighbours. In few dimensions that rules out most rivals."""
+        squares = self.sites.distances(x).square_()
+        bounds = torch.zeros_like(squares)
+        for apart, neighbour in zip(*self._neighbours, strict=True):
+            bounds = bounds.maximum((squares - squares[:, neighbour]) / (2 * apart))
+        return bounds
+
+    @cached_property
+    def _neighbours(self) -> tuple[Tensor, Tensor]:
+        """(k, m) distances to each site's nearest sites, and their numbers."""
+        k = min(9, len(self.sites.x))
+        parts = [self.sites.distances(p).topk(k, largest=False) for p in self.sites.x.split(self.sites.rows_at_once)]
+        apart = torch.cat([part.values for part in parts]).T
+        # Sites that nearly coincide have no bisector worth trusting.
+        apart = apart.where(apart > 1000 * self.sites.tolerance, math.inf)
+        return apart, torch.cat([part.indices for part in parts]).T
+
+
+def _nearest_error(
+    sites: Array, point: Array, own: Array, bounds: Array, low: Array, high: Array, reach: float
+) -> tuple[float, Array | None]:
+    """A lower bound on the distance to an error, and the step to that error if it is within `reach`."""
+    near = np.flatnonzero(bounds <= reach)
+    queue = sorted(zip(bounds[near].tolist(), near.tolist(), strict=True))
+    regions: dict[int, _Region] = {}
+    sizes = np.einsum("ij,ij->i", own, own)
+    for _ in range(MAX_SOLVES):
+        if not queue or queue[0][0] > reach:
+            return math.inf, None
+        bound, rival = queue[0]
+        if rival not in regions:
+            regions[rival] = _Region(sites[rival] - point, own, sizes, low, high)
+        region = regions[rival]
+        if not region.tighten():
+            return bound, region.inside(2.0**-22 * float(np.linalg.norm(np.abs(point) + bound)))
+        heapq.heapreplace(queue, (max(bound, region.bound), rival))
+    return queue[0][0], None
+
+
+class _Region:
+    """The steps that bring a point nearer to `rival` than to all of `own`, known by a growing set of faces.
+
+    `step` is the shortest that satisfies those faces, and `bound` a proven lower bound on its length.
+    """
+
+    def __init__(self, rival: Array, own: Array, sizes: Array, low: Array, high: Array) -> None:
+        self.rival, self.own, self.low, self.high = rival, own, low, high
+        self.gaps = (rival @ rival - sizes) / 2
+        self.normals, self.levels = np.empty((0, len(rival))), np.empty(0)
+        self.step, self.bound = np.zeros(len(rival)), 0.0
+        self.scale = float(np.linalg.norm(rival)) or 1.0
+
+    def tighten(self) -> bool:
+        """Add faces that `step` violates and solve again. False if there are none, or the solver fails."""
+        from scipy.optimize import nnls
+
+        missing = self._missing(self.step)
+        worst = np.argsort(-missing)[:FACES_ADDED]
+        worst = worst[missing[worst] > 1e-10 * self.scale**2]
+        clipped = self.step.clip(self.low, self.high)
+        walls = np.flatnonzero(np.abs(clipped - self.step) > 1e-10 * self.scale)
+        if not len(worst) and not len(walls):
+            return False
+        faces = self.rival - self.own[worst]
+        lengths = np.linalg.norm(faces, axis=1)
+        inward = np.zeros((len(walls), len(self.step)))
+        inward[np.arange(len(walls)), walls] = np.sign(clipped - self.step)[walls]
+        self.normals = np.concatenate([self.normals, faces / lengths[:, None], inward])
+        self.levels = np.concatenate([self.levels, self.gaps[worst] / lengths, inward @ clipped])
+
+        # Least-distance programming through non-negative least squares (Lawson and Hanson 1974, chapter 23).
+        target = np.append(np.zeros(len(self.step)), 1.0)
+        try:
+            weights = nnls(np.vstack([self.normals.T, self.levels / self.scale]), target)[0]
+        except RuntimeError:
+            return False
+        # Any non-negative mixture of the faces is a half-space that holds the region, so the solver is not trusted.
+        normal, level = weights @ self.normals, float(weights @ self.levels)
+        size = float(np.linalg.norm(normal)) + 1e-12 * float(weights.sum()) + 1e-300
+        self.bound, self.step = level / size, normal * (level / size / size)
+        return True
+
+    def inside(self, hair: float) -> Array:
+        """`step`, moved toward the rival until it is `hair` inside each face, so that it survives rounding."""
+        lengths = np.linalg.norm(self.rival - self.own, axis=1)
+        short, depth = self._missing(self.step) + hair * lengths, lengths**2 / 2
+        share = float((short.clip(min=0) / (short.clip(min=0) + (depth - hair * lengths).clip(min=1e-300))).max())
+        return (self.step + share * (self.rival - self.step)).clip(self.low, self.high)
+
+    def _missing(self, step: Array) -> Array:
+        """By how much `step` fails each bisector."""
+        missing: Array = self.gaps - self.rival @ step + self.own @ step
+        return missing
