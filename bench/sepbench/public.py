@@ -1,6 +1,7 @@
 """Every public name. `sepbench` serves them on first use."""
 
 from sepbench.adversary import Attack, Cascade, Oblivious, Player, Step, Target
+from sepbench.api import benchmark, evaluate
 from sepbench.base import Model
 from sepbench.building import Built, build, load_task
 from sepbench.cache import cache_folder
@@ -74,6 +75,7 @@ __all__ = [
     "Training",
     "Tuned",
     "attack",
+    "benchmark",
     "build",
     "cache_folder",
     "checkpoint",
@@ -84,6 +86,7 @@ __all__ = [
     "draw_seed",
     "dual_norm",
     "estimate_separation",
+    "evaluate",
     "generator_for",
     "global_seed",
     "length",

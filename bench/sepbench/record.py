@@ -166,6 +166,7 @@ class Header(Frozen):
     origin: Origin
     outcome: Literal["done", "not applicable", "failed"]
     reason: str = ""
+    trace: str = ""
     about: About | None = None
     score: Score | None = None
     train_s: float = 0.0

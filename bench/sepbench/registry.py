@@ -4,7 +4,7 @@ import hashlib
 import sys
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
@@ -42,7 +42,10 @@ class Registry:
     is an error at once if a file declares it, and otherwise when it is used.
     """
 
-    def __init__(self, files: Iterable[PluginFile | Path | str] = ()) -> None:
+    def __init__(
+        self, files: Iterable[PluginFile | Path | str] = (), locate: Callable[[Path], Path] = Path.expanduser
+    ) -> None:
+        self._locate = locate
         installed, broken = _installed()
         self.broken = dict(broken)
         self._plugins = list(installed)
@@ -83,13 +86,17 @@ class Registry:
             raise InputError(message + "".join(f" {k} failed to load: {v}" for k, v in self.broken.items()))
         return matches[0]
 
+    def find(self, kind: Kind, name: str) -> Plugin:
+        """The plugin that reads files named like `name`, or else the one called `name`."""
+        readers = (plugin for plugin in self.all(kind) if name.lower().endswith(plugin.suffixes))
+        return next(readers, None) or self.get(kind, name)
+
     def bind(self, kind: Kind, spec: Spec | str) -> Bound:
-        """The plugin that `spec` names, by its name or by a file's suffix, with validated parameters."""
+        """The plugin that `spec` names, with validated parameters."""
         spec = Spec.parse(spec) if isinstance(spec, str) else spec
-        for plugin in self.all(kind):
-            if plugin.suffixes and spec.name.lower().endswith(plugin.suffixes):
-                return bind(plugin, {"path": spec.name} | spec.params, str(spec))
-        return bind(self.get(kind, spec.name), spec.params, str(spec))
+        plugin = self.find(kind, spec.name)
+        path = {} if spec.name == plugin.name else {"path": spec.name}
+        return bind(plugin, path | spec.params, str(spec), self._locate)
 
     def source_digest(self, plugin: Plugin) -> str:
         """A hash of the code behind `plugin`: its file, or its whole top-level package."""

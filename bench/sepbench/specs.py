@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -122,13 +122,16 @@ class Bound:
     label: str
     """The spec as the user wrote it."""
     values: dict[str, Any]
+    files: dict[str, tuple[str, Path]]
+    """For each parameter that names a file: the path as given, and where the file is."""
 
     def __call__(self, context: object) -> Any:
         return self.plugin.factory(context, **self.values)
 
     @property
-    def files(self) -> dict[str, Path]:
-        return {name: value for name, value in self.values.items() if isinstance(value, Path)}
+    def params(self) -> str:
+        """Every parameter, defaults included, as a spec writes them."""
+        return format_params(self.values | {name: given for name, (given, _) in self.files.items()})
 
     @property
     def wrapped(self) -> list[str]:
@@ -141,8 +144,8 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def bind(plugin: Plugin, params: Mapping[str, str], label: str) -> Bound:
-    """Validate `params`, and fill in the defaults."""
+def bind(plugin: Plugin, params: Mapping[str, str], label: str, locate: Callable[[Path], Path]) -> Bound:
+    """Validate `params`, and fill in the defaults. `locate` finds a file from its path as given."""
     who, known = f"{plugin.kind} {plugin.name!r}", parameters(plugin)
     values = {name: each.default for name, each in known.items()}
     for name, text in params.items():
@@ -154,11 +157,13 @@ def bind(plugin: Plugin, params: Mapping[str, str], label: str) -> Bound:
         except ValidationError as error:
             reasons = dict.fromkeys(item["msg"].removeprefix("Input ") for item in error.errors())
             raise InputError(f"{who}: {name}={text} is not valid: {'; or '.join(reasons)}.") from None
+    files = {}
     for name, value in values.items():
         if value is inspect.Parameter.empty:
             raise InputError(f"{who} needs the parameter {name!r}, as in {plugin.name}:{name}=VALUE.")
         if isinstance(value, Path):
-            if not value.expanduser().is_file():
+            values[name] = locate(value).absolute()
+            if not values[name].is_file():
                 raise InputError(f"{who}: there is no file {str(value)!r}.")
-            values[name] = value.expanduser().absolute()
-    return Bound(plugin, label, values)
+            files[name] = (str(value), values[name])
+    return Bound(plugin, label, values, files)

@@ -131,7 +131,18 @@ def _frame(name: str, rows: list[Row]) -> pd.DataFrame:
     frame = pd.DataFrame(rows, columns=list(columns)).astype(columns)
     if name == "runs":
         return frame.drop_duplicates().sort_values(["command", "run"], ignore_index=True)
-    order = ["dataset", "oblivious", "norm", "model", "defense", "params", "adversary", "adversary_params", "eps", "seed"]
+    order = [
+        "dataset",
+        "oblivious",
+        "norm",
+        "model",
+        "defense",
+        "params",
+        "adversary",
+        "adversary_params",
+        "eps",
+        "seed",
+    ]
     return frame.sort_values([column for column in order if column in columns], kind="stable", ignore_index=True)
 
 

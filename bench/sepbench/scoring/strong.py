@@ -1,7 +1,6 @@
 """The label-aware protocol: one fixed classifier, certified first and then attacked."""
 
 from sepbench.adversary import Cascade, Target
-from sepbench.geometry import Threat
 from sepbench.scoring.cascade import counts_by_level, run_cascade
 from sepbench.scoring.certificates import prove
 from sepbench.scoring.diagnostics import attack_flags
@@ -14,7 +13,7 @@ from sepbench.task import Split
 
 
 def face_strong(cascade: Cascade, judge: Judge, setting: Setting, points: Split, seed: int) -> Findings:
-    threat: Threat = setting.threat
+    threat = setting.threat
     clean = judge.labels(points.x)
     correct = clean == points.y
     proof = prove(judge.classifier, points, correct, threat)

@@ -35,7 +35,7 @@ def slack(x: Tensor, eps: float, norm: float) -> Tensor:
 
 def conflicts(x: Tensor, y: Tensor, eps: float, norm: float, max_edges: int = MAX_EDGES) -> NDArray[np.int32]:
     """(m, 2) row numbers (i, j) with y[i] < y[j] and ‖x[i] − x[j]‖ ≤ 2ε, ties included."""
-    _refuse_early(x, y, eps, norm, max_edges)
+    refuse_if_dense(x, y, eps, norm, max_edges)
     found, count = [np.empty((0, 2), dtype=np.int32)], 0
     for edges in _edge_blocks(x, y, eps, norm):
         count += len(edges)
@@ -45,7 +45,8 @@ def conflicts(x: Tensor, y: Tensor, eps: float, norm: float, max_edges: int = MA
     return np.concatenate(found)
 
 
-def _refuse_early(x: Tensor, y: Tensor, eps: float, norm: float, max_edges: int) -> None:
+def refuse_if_dense(x: Tensor, y: Tensor, eps: float, norm: float, max_edges: int = MAX_EDGES) -> None:
+    """Raise `TooDense` at once if a random thousand of the points show that the graph cannot fit."""
     if len(x) <= _BLOCK or len(x) ** 2 / 2 <= max_edges:
         return
     rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[: _BLOCK // 2].to(x.device)

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+SUITE ?= quick
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: bench test lint speed leaderboard
+
+bench: $(VENV)/.installed
+	$(BIN)/sepbench run $(SUITE) --out runs/$(basename $(notdir $(SUITE)))
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest --numprocesses auto --dist worksteal
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+speed: $(VENV)/.installed-peers
+	$(BIN)/sepbench speed
+
+leaderboard: $(VENV)/.installed
+	$(BIN)/sepbench run full --out runs/full
+	$(BIN)/sepbench run images --out runs/images
+	rm -rf leaderboard
+	$(BIN)/sepbench claims --out leaderboard/claims
+	$(BIN)/sepbench leaderboard runs/full runs/images --out leaderboard
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[$*]"
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,161 @@
+"""Scoring in the caller's own process, for notebooks and tests. Each call returns rows of `results.csv`."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor, nn
+
+from sepbench import plugins
+from sepbench.adapters import adapt
+from sepbench.base import Model
+from sepbench.building import build_model, load_task
+from sepbench.errors import InputError, NotApplicable
+from sepbench.geometry import Box, Threat, parse_norm
+from sepbench.plugins import Kind, Plugin
+from sepbench.protocols import Classifier
+from sepbench.registry import Registry
+from sepbench.setting import Setting
+from sepbench.specs import Bound, bind
+from sepbench.task import Split, Task, checked_arrays
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+Factory = Callable[..., Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Details:
+    """The per-attack breakdown, the rows that did not apply, and the per-point arrays by a row's `record`."""
+
+    attacks: "DataFrame"
+    skipped: "DataFrame"
+    arrays: dict[str, dict[str, NDArray[Any]]]
+
+    def __deepcopy__(self, memo: object) -> "Details":
+        return self  # pandas deep-copies `attrs` at every operation.
+
+
+def benchmark(
+    dataset: str | Task,
+    defense: str | Factory = "undefended",
+    *,
+    eps: float | Sequence[float],
+    model: str | Model | nn.Module | Classifier | None = None,
+    attacks: str | Sequence[str | Factory] = ("strong",),
+    norm: float | str = 2,
+    points: int = 500,
+    seed: int = 0,
+    device: str = "cpu",
+    registry: Registry | None = None,
+) -> "DataFrame":
+    """Score one defense as `sepbench run` would, without workers or a results folder.
+
+    `defense` and each attack are specs or plugin factories. `model` is a spec, a module from flat inputs to
+    scores, or a classifier. The result's `attrs["details"]` is a `Details`.
+    Raises `NotApplicable` if no row applies.
+    """
+    from sepbench.record import Job, StoredSpec
+    from sepbench.running.plan import adversaries, check_task, identify, run_check
+    from sepbench.running.work import record_job
+    from sepbench.tables import tables_of
+
+    registry = registry or Registry()
+    threat = Threat(parse_norm(norm), tuple(np.atleast_1d(np.asarray(eps, dtype=float)).tolist()))
+    if points < 1:
+        raise InputError(f"points: expected a whole number of at least 1, got {points!r}.")
+    guard = _bound(registry, "defense", defense)
+    named = [_bound(registry, "attack", attack) for attack in ([attacks] if isinstance(attacks, str) else attacks)]
+    if not named:
+        raise InputError("attacks: give at least one.")
+    task = (dataset if isinstance(dataset, Task) else load_task(dataset, registry)).to(device)
+    check_task(task, [threat], points)
+    run_check(guard, threat, task.dimension)
+    model = task.model if model is None else model
+    base = _base(registry, model, task)
+    labels = (dataset if isinstance(dataset, str) else "arrays", model if isinstance(model, str) else "given")
+    unstored = StoredSpec(name="", params={})
+    records = []
+    for lineup in adversaries(named):
+        job = Job(
+            identity=identify(*labels, guard, lineup, threat.norm, seed),
+            dataset=unstored,
+            model=unstored,
+            defense=unstored,
+            attacks=(),
+            eps=threat.eps,
+            points=points,
+            device=device,
+        )
+        records.append(record_job(job, task, base, guard, lineup, "sepbench.benchmark"))
+    tables = tables_of(records)
+    if tables.results.empty:
+        raise NotApplicable("; ".join(tables.skipped.reason))
+    arrays = {record.header.job.slot: record.arrays for record in records if record.arrays}
+    tables.results.attrs["details"] = Details(tables.attacks, tables.skipped, arrays)
+    return tables.results
+
+
+def evaluate(
+    classifier: Any,
+    x: ArrayLike | Tensor,
+    y: ArrayLike | Tensor,
+    *,
+    eps: float | Sequence[float],
+    norm: float | str = 2,
+    box: tuple[float, float] | None = None,
+    attacks: str | Sequence[str | Factory] = ("strong",),
+    seed: int = 0,
+    device: str = "cpu",
+) -> "DataFrame":
+    """Score a finished classifier on all of `x` (n, ...) and `y` (n,), with a row for each ε.
+
+    `classifier` is one of:
+    - a `torch.nn.Module` from inputs shaped like `x` to scores, whose column i stands for label i. It is copied.
+    - an estimator with `predict`, which is given flat NumPy arrays.
+    - a function from a float32 tensor shaped like `x` to labels like those of `y`.
+    - an object with any of sepbench's optional protocols, which is given flat tensors and integer labels.
+    """
+    inputs, labels = checked_arrays(x, y)
+    source, names, codes = adapt(classifier, inputs, labels, device)
+    data = Split(torch.from_numpy(inputs.reshape(len(inputs), -1).copy()).float(), torch.from_numpy(codes))
+    task = Task(data, data, data, data.x, names, box and Box(*box), inputs.shape[1:])
+    defense: str | Factory = "undefended" if isinstance(source, nn.Module) else _as_given(source)
+    return benchmark(
+        task, defense, eps=eps, model=source, attacks=attacks, norm=norm, points=len(data), seed=seed, device=device
+    )
+
+
+def _as_given(classifier: Classifier) -> Factory:
+    def classifier_as_given(setting: Setting) -> Classifier:
+        """The classifier as it was given."""
+        return classifier
+
+    classifier_as_given.__name__ = getattr(classifier, "__name__", type(classifier).__name__)
+    return classifier_as_given
+
+
+def _bound(registry: Registry, kind: Kind, given: str | Factory) -> Bound:
+    if isinstance(given, str):
+        return registry.bind(kind, given)
+    declared = (plugin for plugin in reversed(plugins.declared) if plugin.factory is given and plugin.kind == kind)
+    plugin = next(declared, None) or Plugin(kind, getattr(given, "__name__", kind), given)
+    return bind(plugin, {}, plugin.name, Path.expanduser)
+
+
+def _base(registry: Registry, model: str | Model | nn.Module | Classifier, task: Task) -> Model:
+    from sepbench.running.plan import run_check
+
+    if isinstance(model, str):
+        bound = registry.bind("model", model)
+        run_check(bound, task)
+        return build_model(registry, bound, task)
+    if isinstance(model, nn.Module):
+        model = copy.deepcopy(model).to(task.test.x.device).eval().requires_grad_(False)
+    return model if isinstance(model, Model) else Model(model, task.classes)

@@ -1,0 +1,157 @@
+"""The commands and their flags. Each imports what it needs when called, so that `--help` is quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from sepbench import __version__
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Plugins = Annotated[list[Path] | None, Option("--plugin", metavar="FILE.py", help="Load plugins from a file. Repeats.")]
+Norm = Annotated[str | None, Option(metavar="1|2|inf", help="The norm in which ε is measured.  [default: 2]")]
+Label = Annotated[str | None, Option(metavar="COLUMN", help="A table's labels.  [default: label, else the last]")]
+Scale = Annotated[str | None, Option(metavar="none|minmax|standard", help="Rescale a table's features.")]
+Device = Annotated[str, Option(metavar="D", help="cpu, cuda or cuda:N.")]
+Out = Annotated[Path, Option(metavar="DIR", help="Where to write.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"sepbench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(_: Annotated[bool, Option("--version", callback=_version, help="Show the version.")] = False) -> None:
+    """Adversarial risk, bracketed between witnesses and certificates, above the floor S(2ε).
+
+    A SPEC is name or name:key=value,key=value. `sepbench list` shows the names and their parameters.
+    """
+
+
+@app.command()
+def run(
+    out: Out,
+    suite: Annotated[str | None, Argument(help="A built-in suite or a TOML file.  [default: quick]")] = None,
+    dataset: Annotated[list[str] | None, Option(metavar="SPEC", help="A dataset, or a .npz, .csv or .tsv.")] = None,
+    model: Annotated[list[str] | None, Option(metavar="SPEC", help="A base model.  [default: the task's]")] = None,
+    defense: Annotated[list[str] | None, Option(metavar="SPEC", help="A defense. Repeats; adds to a suite's.")] = None,
+    attack: Annotated[list[str] | None, Option(metavar="SPEC", help="An attack. Repeats.  [default: strong]")] = None,
+    norm: Norm = None,
+    eps: Annotated[list[float] | None, Option(metavar="E", help="An attack budget. Repeats.")] = None,
+    points: Annotated[int | None, Option(metavar="N", help="Test points, at most.  [default: 500]")] = None,
+    seeds: Annotated[int | None, Option(metavar="N", help="Seeds for each defense.  [default: 1]")] = None,
+    label: Label = None,
+    scale: Scale = None,
+    plugin: Plugins = None,
+    jobs: Annotated[int | None, Option(min=1, metavar="N", help="Processes.  [default: one a core, up to 8]")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")] = None,
+    device: Device = "cpu",
+    time_limit: Annotated[float, Option(metavar="SECONDS", help="For each job and each training.")] = 3600,
+) -> None:
+    """Score defenses and write a leaderboard. Repeat the command to resume."""
+    from sepbench.cli.request import Request
+    from sepbench.cli.run import run_command
+
+    keys = {"dataset": dataset, "model": model, "defense": defense, "attack": attack, "norm": norm, "eps": eps}
+    request = Request(suite, keys | {"points": points, "seeds": seeds}, {"label": label, "scale": scale}, plugin or [])
+    raise typer.Exit(run_command(request, out, device, jobs, scheduler, time_limit))
+
+
+@app.command()
+def separation(
+    dataset: Annotated[str, Argument(help="A dataset's SPEC, or a .npz, .csv or .tsv file.")],
+    eps: Annotated[list[float], Option(metavar="E", help="An attack budget. Repeats.")],
+    norm: Norm = None,
+    as_json: Annotated[bool, Option("--json", help="Print a list of {eps, n, lower, upper}.")] = False,
+    points: Annotated[int | None, Option(min=1, metavar="N", help="Use a random subsample of this size.")] = None,
+    label: Label = None,
+    scale: Scale = None,
+    plugin: Plugins = None,
+    device: Device = "cpu",
+) -> None:
+    """Estimate S(2ε), the adversarial risk that no classifier can beat."""
+    from sepbench.cli.separation import separation_command
+
+    options = {"label": label, "scale": scale}
+    separation_command(dataset, options, eps, norm or "2", points, plugin or [], device, as_json=as_json)
+
+
+@app.command()
+def leaderboard(folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders.")], out: Out) -> None:
+    """Merge runs into Markdown pages, plots, an HTML page, CSV and LaTeX."""
+    from sepbench.errors import InputError
+    from sepbench.reports.site import write_leaderboard
+    from sepbench.tables import load_tables
+
+    if (out / "records").exists():
+        raise InputError(f"--out {out} is a run's folder, whose tables this would replace. Choose another.")
+    write_leaderboard(load_tables(folders), out, claims=(out / "claims" / "README.md").exists())
+    typer.echo(f"Wrote {out / 'README.md'} and {out / 'index.html'}")
+
+
+@app.command()
+def verify(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run's folder.")],
+    plugin: Plugins = None,
+    trust: Annotated[bool, Option("--trust", help="Run the plugin and model files that the records name.")] = False,
+    device: Device = "cpu",
+) -> None:
+    """Rebuild each defense, recheck its witnesses and certificates, and recompute the tables."""
+    from sepbench.cli.verify import verify_command
+
+    raise typer.Exit(verify_command(folder, plugin or [], device, trust=trust))
+
+
+@app.command()
+def claims(
+    out: Out,
+    only: Annotated[list[str] | None, Option(metavar="NAME", help="Run just this experiment. Repeats.")] = None,
+) -> None:
+    """Check the paper's claims by experiment."""
+    from sepbench.claims.page import write_claims
+
+    for finding in write_claims(out, only or (), on_start=lambda title: typer.echo(f"{title} ...", err=True)):
+        typer.echo(f"{'holds        ' if finding.holds else 'does not hold'}  {finding.title}")
+    typer.echo(f"Wrote {out / 'README.md'}")
+
+
+@app.command()
+def speed(
+    only: Annotated[list[str] | None, Option(metavar="NAME", help="Run just this measurement. Repeats.")] = None,
+    device: Device = "cpu",
+) -> None:
+    """Measure sepbench's speed beside its peers, and how it grows with the job."""
+    from sepbench.cli.request import checked_device
+    from sepbench.speed.report import print_speed
+
+    print_speed(only or (), checked_device(device))
+
+
+@app.command("list")
+def list_plugins(plugin: Plugins = None) -> None:
+    """Show every plugin with its parameters, and the built-in suites."""
+    from sepbench.authoring.commands import list_command
+
+    list_command(plugin or [], Console())
+
+
+@app.command()
+def new(kind: Annotated[str, Argument(help="defense, attack, dataset or model.")], name: str) -> None:
+    """Write NAME.py, a working plugin to start from."""
+    from sepbench.authoring.scaffold import new_plugin
+
+    path = new_plugin(kind, name, Path())
+    typer.echo(f"Wrote {path}. Next: sepbench check {path}")
+
+
+@app.command()
+def check(target: Annotated[str, Argument(metavar="NAME-OR-FILE.py")], plugin: Plugins = None) -> None:
+    """Run the conformance checks on a plugin."""
+    from sepbench.authoring.commands import check_command
+
+    raise typer.Exit(check_command(target, plugin or [], Console()))

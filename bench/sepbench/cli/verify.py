@@ -1,0 +1,50 @@
+"""`sepbench verify`."""
+
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import track
+
+from sepbench import __version__
+from sepbench.cli.request import checked_device
+from sepbench.running.work import configure
+from sepbench.store import Store
+from sepbench.tables import row_owners, tables_of
+from sepbench.verify.rebuild import Rebuilder
+from sepbench.verify.reports import table_discrepancies
+
+
+def verify_command(folder: Path, plugins: list[Path], device: str, *, trust: bool) -> int:
+    store, console = Store(folder), Console(stderr=True)
+    contents = store.read_existing()
+    configure(checked_device(device))
+    rebuilder = Rebuilder(store, plugins, device, trust=trust)
+    shown = {id(record): record for record, _ in row_owners(contents.records).values() if record.header.score}
+    records = sorted(
+        shown.values(), key=lambda record: (record.header.job.identity.dataset, record.header.job.model_key)
+    )
+    problems = 0
+
+    def report(message: str) -> None:
+        nonlocal problems
+        problems += 1
+        print(f"mismatch: {message}", flush=True)
+
+    for message in contents.damaged:
+        report(message)
+    for record in track(records, "records", console=console, transient=True, disable=not console.is_terminal):
+        for message in rebuilder.check(record):
+            report(f"{record.header.job.title} ({store.path_of(record.header.job).name}): {message}")
+    same_release = all(record.header.origin.version == __version__ for record in contents.records)
+    try:
+        for message in table_discrepancies(tables_of(contents.records), folder, same_release=same_release):
+            report(message)
+    except (IndexError, KeyError, ValueError) as error:
+        report(f"the tables cannot be recomputed from these records: {error}")
+    witnesses = sum(len(record.arrays.get("witness", ())) for record in records)
+    print(
+        f"{problems} mismatches."
+        if problems
+        else f"Verified {len(records)} records, {witnesses:,} witnesses and the tables."
+    )
+    return int(problems > 0)

@@ -1,0 +1,1 @@
+"""From a suite to records: planning, isolated workers, and the loop that stores their results."""

@@ -1,0 +1,1 @@
+"""Rechecks a run's folder without trusting what is written in it."""
