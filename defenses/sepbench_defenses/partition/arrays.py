@@ -1,0 +1,85 @@
+"""Array arithmetic shared by the partitions. Geometry runs in NumPy float64, whatever the model's device."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+import sepbench
+
+Floats: TypeAlias = NDArray[np.floating[Any]]
+Ints: TypeAlias = NDArray[np.integer[Any]]
+Mask: TypeAlias = NDArray[np.bool_]
+
+BLOCK = 2**20
+"""The most numbers that a temporary array should hold."""
+
+
+def blocks(rows: int, width: int) -> Iterator[slice]:
+    """Slices of `range(rows)`, each small enough that its rows of `width` numbers fit in a `BLOCK`."""
+    step = max(1, BLOCK // max(1, width))
+    for start in range(0, rows, step):
+        sepbench.checkpoint()
+        yield slice(start, min(rows, start + step))
+
+
+def length(v: Floats, p: float) -> Floats:
+    """ℓp length along the last axis. A row's result does not depend on the other rows."""
+    result: Floats
+    if p == 2:
+        result = np.sqrt(np.einsum("...i,...i->...", v, v))
+    elif p == 1:
+        result = np.einsum("...i->...", np.abs(v))
+    elif p == math.inf:
+        result = np.abs(np.moveaxis(v, -1, 0), order="C").max(0)
+    else:
+        top = np.maximum(length(v, math.inf), 1e-300)  # Keeps high powers in range.
+        result = top * np.einsum("...i->...", np.abs(v / top[..., None]) ** p) ** (1 / p)
+    return result
+
+
+def distances(a: Floats, b: Floats, p: float) -> Floats:
+    """(len(a), len(b)) ℓp distances. Accurate to about 1e-8 of the points' spread, so not for deciding cells."""
+    from scipy.spatial.distance import cdist
+
+    if p != 2 or a.shape[1] < 12 or not len(a):
+        named = {1.0: "cityblock", 2.0: "euclidean", math.inf: "chebyshev"}
+        result: Floats = cdist(a, b, named[p]) if p in named else cdist(a, b, "minkowski", p=p)
+        return result
+    a, b = a - a[0], b - a[0]
+    squares = np.einsum("ij,ij->i", a, a)[:, None] + np.einsum("ij,ij->i", b, b) - 2 * (a @ b.T)
+    result = np.sqrt(np.maximum(squares, 0))
+    return result
+
+
+def uniform_in_ball(count: int, dimension: int, p: float, rng: np.random.Generator) -> Floats:
+    """(count, dimension) points uniform in the unit ℓp ball (Barthe, Guédon, Mendelson and Naor 2005)."""
+    shape = (count, dimension)
+    if p == math.inf:
+        return rng.uniform(-1, 1, shape)
+    # The second form has density ∝ exp(−|t|^p), and does not underflow for large p.
+    raw = (
+        rng.standard_normal(shape)
+        if p == 2
+        else rng.gamma(1 + 1 / p, size=shape) ** (1 / p) * rng.uniform(-1, 1, shape)
+    )
+    points: Floats = raw * (rng.random(count) ** (1 / dimension) / length(raw, p))[:, None]
+    return points
+
+
+def ranks_within(counts: Ints) -> Ints:
+    """0, …, counts[0] − 1, then 0, …, counts[1] − 1, and so on."""
+    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def firsts(groups: Ints) -> Ints:
+    """Where each run of equal values starts."""
+    return np.flatnonzero(np.diff(groups, prepend=groups[:1] - 1))
+
+
+def least_of_each(groups: Ints, values: Floats) -> Ints:
+    """The place of the least value in each group."""
+    order = np.lexsort((values, groups))
+    return order[firsts(groups[order])]

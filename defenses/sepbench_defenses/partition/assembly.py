@@ -1,0 +1,76 @@
+"""Puts a random partition and a scheme together, whichever they are."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from math import isqrt
+from typing import Literal
+
+import numpy as np
+import torch
+
+import sepbench
+from sepbench_defenses.partition.arrays import Floats, Ints
+from sepbench_defenses.partition.classifier import Family, PartitionSmoothing, Recipe, Voters
+from sepbench_defenses.partition.frame import Frame
+from sepbench_defenses.partition.tuning import certified_risk, choose_diameter, oblivious_risk
+from sepbench_defenses.partition.votes import Ballot
+
+_TUNING_WORK = 2 * 10**10
+"""Tuning uses so few unlabeled points that their number squared, times the dimension, stays below this."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """The parameters that all partition defenses share."""
+
+    scheme: Literal["A", "B"]
+    diameter: float | Literal["auto"]
+    project: int | None
+    votes: int | Literal["auto"]
+    unlabeled: int | None
+    fallback: bool
+
+
+def assemble(
+    setting: sepbench.Setting,
+    options: Options,
+    family_for: Callable[[float, Floats], Family],
+    p: float,
+    chosen: Mapping[str, float | int | str],
+) -> PartitionSmoothing:
+    """A cold classifier. `family_for(diameter, unlabeled points)` is the random partition, with cells in ℓp."""
+    shuffle, seed = (sepbench.draw_seed(setting.generator) for _ in range(2))
+    rows = np.random.default_rng(shuffle).permutation(len(setting.unlabeled))[: options.unlabeled]
+    sample = setting.unlabeled[torch.from_numpy(rows).to(setting.device)]
+    frame = Frame(setting.dimension)
+    if options.project is not None:
+        frame = Frame.principal(sample.cpu().numpy(), options.project)
+
+    def ask(z: Floats) -> Ints:
+        return setting.base(torch.from_numpy(frame.lift(z).astype(np.float32)).to(setting.device)).cpu().numpy()
+
+    voters = Voters(
+        frame.coordinates(sample.cpu().numpy()),
+        setting.base(sample).cpu().numpy() if options.scheme == "A" else None,
+        ask if options.scheme == "B" or options.fallback else None,
+        Ballot.hoeffding(len(rows), setting.classes)
+        if options.votes == "auto"
+        else Ballot(options.votes, options.votes, setting.classes),
+    )
+
+    @lru_cache(maxsize=8)
+    def recipe(diameter: float, size: int) -> Recipe:
+        fewer = replace(
+            voters, points=voters.points[:size], labels=voters.labels if voters.labels is None else voters.labels[:size]
+        )
+        return Recipe(frame, family_for(diameter, fewer.points), fewer, setting.box)
+
+    chosen = dict(chosen) | ({"votes": voters.ballot.votes} if options.votes == "auto" else {})
+    diameter = options.diameter
+    if diameter == "auto":
+        size = min(len(rows), isqrt(_TUNING_WORK // frame.dimension))
+        score = (oblivious_risk if setting.threat.oblivious else certified_risk)(setting, seed)
+        diameter = choose_diameter(lambda trial: recipe(trial, size), score, voters.points, p, setting.threat)
+        chosen["diameter"] = diameter
+    return PartitionSmoothing(replace(recipe(diameter, len(rows)), chosen=chosen), seed)

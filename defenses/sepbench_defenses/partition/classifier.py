@@ -1,0 +1,137 @@
+"""Partition smoothing: g(x) is the base model's plurality over the cell of x."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench_defenses.partition.arrays import Floats, Ints
+from sepbench_defenses.partition.carving import BallCarving
+from sepbench_defenses.partition.cells import OUTSIDE, Partition
+from sepbench_defenses.partition.frame import Frame
+from sepbench_defenses.partition.schemes import EMPTY, CellLabels, SchemeA, SchemeB, number_cells
+from sepbench_defenses.partition.search import Findings, Searcher
+from sepbench_defenses.partition.table import distinct
+from sepbench_defenses.partition.votes import Ballot
+
+Family: TypeAlias = Callable[[np.random.Generator], Partition]
+"""A random partition: draws one of its outcomes."""
+
+
+def as_array(x: Tensor) -> Floats:
+    return x.detach().cpu().numpy().astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Voters:
+    """Who votes in a cell. Scheme A needs `labels`, the base model's for `points`; Scheme B needs `ask`."""
+
+    points: Floats
+    """The unlabeled sample in the frame's coordinates, shuffled."""
+    labels: Ints | None
+    ask: Callable[[Floats], Ints] | None
+    ballot: Ballot
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the draws of one defense share."""
+
+    frame: Frame
+    family: Family
+    voters: Voters
+    box: sepbench.Box | None
+    chosen: Mapping[str, float | int | str] = field(default_factory=dict)
+
+
+class PartitionSmoothing:
+    """One draw of a recipe. It offers every optional protocol but `Differentiable` and `Sampled`."""
+
+    def __init__(self, recipe: Recipe, seed: int) -> None:
+        self.recipe = recipe
+        self.partition = recipe.family(np.random.default_rng(seed))
+        voters = recipe.voters
+        self._labels = CellLabels(
+            self.partition,
+            None if voters.labels is None else SchemeA(self.partition, voters.points, voters.labels, voters.ballot),
+            None if voters.ask is None else SchemeB(self.partition, voters.ask, voters.ballot, seed),
+        )
+        self._searcher = Searcher(self.partition, self._labels, recipe.frame, recipe.box, self.predict)
+        self._searched: tuple[sepbench.Threat, dict[bytes, int], Findings] | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(self.predict(as_array(x))).to(x.device)
+
+    def predict(self, x: Floats) -> Ints:
+        """The labels of float64 inputs."""
+        return self._labels(self._locate(x))
+
+    def search(self, x: Floats, y: Ints, threat: sepbench.Threat, *, thorough: bool = True) -> Findings:
+        """Certificates and witnesses. Those of the last thorough search are reused for any subset of its points."""
+        if not thorough:
+            return self._searcher.search(x, y, threat, thorough=False)
+        names = [row.tobytes() for row in np.column_stack([x, y])]
+        if self._searched is not None:
+            last, places, findings = self._searched
+            if last == threat and all(name in places for name in names):
+                rows = [places[name] for name in names]
+                return Findings(findings.radius[rows], findings.witness[rows])
+        findings = self._searcher.search(x, y, threat, thorough=True)
+        self._searched = threat, {name: row for row, name in enumerate(names)}, findings
+        return findings
+
+    def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate | None:
+        """The largest ε of the threat within which every cell is proven to have label y."""
+        if self.partition.stateful:
+            return None
+        return sepbench.Certificate(torch.tensor(self.search(as_array(x), y.cpu().numpy(), threat).radius).to(x.device))
+
+    def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
+        """For each point, an input of another label within the least ε of the threat at which one was found."""
+        if self.partition.stateful:
+            return torch.full_like(x, torch.nan)
+        return torch.tensor(self.search(as_array(x), y.cpu().numpy(), threat).witness).to(x)
+
+    def redraw(self, generator: torch.Generator) -> "PartitionSmoothing":
+        return PartitionSmoothing(self.recipe, sepbench.draw_seed(generator))
+
+    def cells(self, x: Tensor) -> Tensor:
+        keys = self._locate(as_array(x))
+        return torch.from_numpy(np.where(keys[:, 0] == OUTSIDE, -1, distinct(keys)[1])).to(x.device)
+
+    def padding(self, x: Tensor, norm: float) -> Tensor:
+        frame = self.recipe.frame
+        return torch.from_numpy(self.partition.padding(frame.coordinates(as_array(x)), frame, norm)).to(x.device)
+
+    def chosen(self) -> Mapping[str, float | int | str]:
+        return self.recipe.chosen
+
+    def statistics(self, x: Tensor) -> Mapping[str, float]:
+        """The shares of `x` `outside` all cells and, for Scheme A, in `empty` ones; and the number of `cells`.
+
+        That is the size of the net for ball carving, and otherwise counts the cells that hold unlabeled data.
+        """
+        keys = self._locate(as_array(x))
+        inside = keys[:, 0] != OUTSIDE
+        figures = {"outside": float((~inside).sum() / max(1, len(x)))}
+        if self._labels.a is not None:
+            cells, place = distinct(keys[inside])
+            figures["empty"] = float((self._labels.a(cells)[place] == EMPTY).sum() / max(1, len(x)))
+        if isinstance(self.partition, BallCarving):
+            figures["cells"] = len(self.partition.order)
+        elif not self.partition.stateful:
+            figures["cells"] = len(number_cells(self.partition, self.recipe.voters.points)[0])
+        return figures
+
+    def _locate(self, x: Floats) -> Ints:
+        """Keys for inputs. One that holds a NaN or an infinity is in no cell."""
+        if np.isfinite(x).all():
+            return self.partition.locate(self.recipe.frame.coordinates(x))
+        keys = np.full((len(x), self.partition.width), OUTSIDE)
+        finite = np.isfinite(x).all(1)
+        keys[finite] = self._locate(x[finite])
+        return keys

@@ -1,0 +1,154 @@
+"""The three partition defenses, each with Scheme A or B. docs/partition-smoothing.md describes every parameter."""
+
+import math
+from functools import partial
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field
+
+import sepbench
+from sepbench import Auto, Count, Positive
+from sepbench_defenses.partition.arrays import Floats
+from sepbench_defenses.partition.assembly import Options, assemble
+from sepbench_defenses.partition.carving import BallCarving
+from sepbench_defenses.partition.classifier import Family
+from sepbench_defenses.partition.cube import Cubes
+from sepbench_defenses.partition.lattice import MAX_LATTICES, Lattices, lattices_needed
+from sepbench_defenses.partition.lazy import LazyBalls
+from sepbench_defenses.partition.lookup import Indexer, Lookup
+from sepbench_defenses.partition.net import greedy_net, patience_for
+from sepbench_defenses.partition.sampling import Sampler
+
+Order: TypeAlias = Annotated[float, Field(ge=1)] | Literal["inf", "auto"]
+Spacing: TypeAlias = Annotated[float, Field(ge=2)] | Auto
+Votes: TypeAlias = Annotated[int, Field(ge=1, le=100_000)] | Auto
+
+_EXACT_SPACING = 4.0
+_CHEAP_LATTICES = 64
+
+
+def _check(threat: sepbench.Threat, dimension: int, **params: Any) -> None:
+    """Refuse parameters that would have no effect."""
+    if params["fallback"] and params["scheme"] == "B":
+        raise sepbench.InputError("fallback: only Scheme A has empty cells to fall back from. Use scheme=A.")
+    if params.get("patience", "auto") != "auto" and params["net"] != "online":
+        raise sepbench.InputError("patience: only the online net stops early. Use net=online.")
+
+
+@sepbench.defense("cube", check=_check)
+def cube(
+    setting: sepbench.Setting,
+    *,
+    scheme: Literal["A", "B"] = "A",
+    diameter: Positive | Auto = "auto",
+    project: Count | None = None,
+    votes: Votes = "auto",
+    unlabeled: Count | None = None,
+    fallback: bool = False,
+    p: Order = "auto",
+) -> sepbench.Classifier:
+    """Partition smoothing: the base model's plurality over each cell of a randomly shifted grid."""
+    order, chosen = _order(p, setting, project)
+
+    def family_for(size: float, points: Floats) -> Family:
+        return partial(Cubes.draw, points.shape[1], size, order)
+
+    return assemble(setting, Options(scheme, diameter, project, votes, unlabeled, fallback), family_for, order, chosen)
+
+
+@sepbench.defense("ball-carving", check=_check)
+def ball_carving(
+    setting: sepbench.Setting,
+    *,
+    scheme: Literal["A", "B"] = "A",
+    diameter: Positive | Auto = "auto",
+    project: Count | None = None,
+    votes: Votes = "auto",
+    unlabeled: Count | None = None,
+    fallback: bool = False,
+    sampler: Sampler = "rejection",
+    net: Literal["greedy", "online"] = "greedy",
+    patience: Count | Auto = "auto",
+    lookup: Lookup = "auto",
+) -> sepbench.Classifier:
+    """Partition smoothing: the base model's plurality over cells carved by balls around unlabeled data."""
+    chosen: dict[str, float | int | str] = {}
+    if net == "online" and patience == "auto":
+        errors = int((setting.base(setting.validation.x) != setting.validation.y).sum())
+        chosen["patience"] = patience = patience_for(max(1, errors) / len(setting.validation))
+    limit = math.inf if net == "greedy" else float(patience)
+
+    def family_for(size: float, points: Floats) -> Family:
+        centres = greedy_net(points, size / 4, Indexer.suited_to(points, lookup), limit)
+        return partial(BallCarving.draw, centres, size, sampler)
+
+    return assemble(setting, Options(scheme, diameter, project, votes, unlabeled, fallback), family_for, 2, chosen)
+
+
+@sepbench.defense("lipschitz", check=_check)
+def lipschitz(
+    setting: sepbench.Setting,
+    *,
+    scheme: Literal["A", "B"] = "A",
+    diameter: Positive | Auto = "auto",
+    project: Count | None = None,
+    votes: Votes = "auto",
+    unlabeled: Count | None = None,
+    fallback: bool = False,
+    p: Order = "auto",
+    sampler: Sampler = "rejection",
+    construction: Literal["auto", "lattice", "lazy"] = "auto",
+    spacing: Spacing = "auto",
+) -> sepbench.Classifier:
+    """Partition smoothing: the base model's plurality over cells carved by balls placed uniformly in space."""
+    order, chosen = _order(p, setting, project)
+    dimension = project or setting.dimension
+    if construction == "auto":
+        chosen["construction"] = construction = "lazy" if setting.threat.oblivious else "lattice"
+    if construction == "lazy":
+        _require_lazy(setting.threat, sampler)
+    elif spacing == "auto":
+        cheap = lattices_needed(dimension, order, _EXACT_SPACING) <= _CHEAP_LATTICES
+        chosen["spacing"] = spacing = _EXACT_SPACING if cheap else 2.0
+    if construction == "lattice":
+        _require_lattices(dimension, order, float(spacing))
+
+    def family_for(size: float, points: Floats) -> Family:
+        if construction == "lazy":
+            return partial(LazyBalls, dimension, size, order)
+        if order == math.inf and spacing == 2:  # The first lattice's balls already tile space.
+            return partial(Cubes.draw, dimension, size, order)
+        return partial(Lattices.draw, dimension, size, order, float(spacing), sampler)
+
+    return assemble(setting, Options(scheme, diameter, project, votes, unlabeled, fallback), family_for, order, chosen)
+
+
+def _order(p: Order, setting: sepbench.Setting, project: int | None) -> tuple[float, dict[str, float | int | str]]:
+    """The norm in which cells are measured, and the record of it if it was left to us."""
+    if p != "auto":
+        return float(p), {}
+    order = setting.threat.norm if project is None else 2.0  # A projection respects ℓ2 alone.
+    return order, {"p": "inf" if order == math.inf else order}
+
+
+def _require_lazy(threat: sepbench.Threat, sampler: Sampler) -> None:
+    if not threat.oblivious:
+        raise sepbench.NotApplicable(
+            "the lazy partition depends on the queries made, so it cannot face an adversary who knows the "
+            "partition. Use --attack oblivious, or construction=lattice."
+        )
+    if sampler != "rejection":
+        raise sepbench.NotApplicable(
+            "hit-and-run needs all the balls around a cell, which the lazy partition never draws. "
+            "Use sampler=rejection, or construction=lattice."
+        )
+
+
+def _require_lattices(dimension: int, p: float, spacing: float) -> None:
+    needed = lattices_needed(dimension, p, spacing)
+    if needed > MAX_LATTICES:
+        amount = f"about {needed:.2g}" if needed < 1e300 else "over 1e+300"
+        raise sepbench.NotApplicable(
+            f"in {dimension} dimensions a point would need {amount} lattices of ℓ{p:g} balls, and the limit is "
+            f"{MAX_LATTICES}. Use project=k, or the lazy construction with --attack oblivious."
+        )

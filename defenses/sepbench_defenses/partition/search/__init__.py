@@ -1,0 +1,5 @@
+"""Label-aware certificates and witnesses, from one computation. This project's own extension of the paper."""
+
+from sepbench_defenses.partition.search.searcher import Findings, Searcher
+
+__all__ = ["Findings", "Searcher"]

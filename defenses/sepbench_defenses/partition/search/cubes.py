@@ -1,0 +1,103 @@
+"""The exact search for the cube partition: look at the label of every cell within reach."""
+
+import numpy as np
+
+from sepbench_defenses.partition.arrays import Floats, Ints, firsts, least_of_each, length
+from sepbench_defenses.partition.cube import Cubes
+from sepbench_defenses.partition.grid import integer_points
+from sepbench_defenses.partition.schemes import CellLabels
+from sepbench_defenses.partition.search.inquiry import Inquiry
+from sepbench_defenses.partition.search.programs import enter_cube, programs_allowed
+
+_FACES = 4
+
+
+def cell_limit(dimension: int, *, thorough: bool) -> int:
+    """The most cells looked at for one point. In few dimensions, points share their cells, so it is higher."""
+    limit = 16384 if dimension <= 3 else 1024 if dimension <= 8 else 128 if dimension <= 128 else 32
+    return limit if thorough else limit // 16
+
+
+def search_cubes(inquiry: Inquiry, cubes: Cubes, labels: CellLabels) -> None:
+    """Decide every point that has no more cells within reach than the limit."""
+    reach = inquiry.reach
+    if inquiry.thorough and cubes.width > 3:
+        _cross_nearest_faces(inquiry, cubes)
+    rows = np.flatnonzero(inquiry.undecided)
+    # Cell v is the unit cube about v in these units.
+    at, slack = cubes.position(reach.z[rows]) - 0.5, 0.5 + reach.tolerance / cubes.side + 1e-12
+    (radius, p), (low, high) = reach.outline, reach.extent
+    found, keys, crowded = integer_points(
+        at,
+        at + low[rows] / cubes.side - slack,
+        at + high[rows] / cubes.side + slack,
+        radius=radius / cubes.side,
+        p=p,
+        slack=slack,
+        groups=np.arange(len(rows)),
+        limit=cell_limit(cubes.width, thorough=inquiry.thorough),
+    )
+    wrong = labels(keys) != inquiry.y[rows[found]]
+    points = rows[found[wrong]]
+    corners = cubes.corner(keys[wrong]) - reach.z[points]
+    if reach.frame.axes is not None:
+        possible = _possible(inquiry, points, corners, cubes.side)
+        points, corners = points[possible], corners[possible]
+    inquiry.safe[np.setdiff1d(rows[~crowded], points)] = True
+    if not inquiry.thorough:
+        return
+
+    hair = _hair(inquiry, cubes)[points, None]
+    changes = np.clip(0, corners + hair, corners + cubes.side - hair)
+    gaps = length(changes, p)
+    nearest = least_of_each(points, gaps)
+    inquiry.offer(points[nearest], reach.toward(points[nearest], changes[nearest]))
+    if reach.frame.axes is not None:
+        for row in np.intersect1d(points, np.flatnonzero(inquiry.undecided)):
+            own = np.flatnonzero(points == row)
+            _solve(inquiry, row, corners[own[np.argsort(gaps[own])]], cubes.side)
+
+
+def _hair(inquiry: Inquiry, cubes: Cubes) -> Floats:
+    """How far into a cell each point must step, to be there still after rounding to float32."""
+    reach = inquiry.reach
+    size = length(np.abs(reach.x) + reach.eps, np.inf if reach.frame.axes is None else 2)
+    return np.minimum(cubes.side / 4, 2.0**-22 * size)
+
+
+def _cross_nearest_faces(inquiry: Inquiry, cubes: Cubes) -> None:
+    """Try the cells across the nearest few faces. It finds witnesses where there are too many cells to list."""
+    reach = inquiry.reach
+    inside, hair = cubes.position(reach.z) % 1 * cubes.side, _hair(inquiry, cubes)[:, None]
+    changes = np.hstack([-inside - hair, cubes.side - inside + hair])
+    gaps = np.where(np.abs(changes) <= np.abs(np.hstack(reach.extent)), np.abs(changes), np.inf)
+    for face in np.argsort(gaps, axis=1)[:, :_FACES].T:
+        rows = np.flatnonzero(inquiry.undecided & np.isfinite(gaps[np.arange(len(face)), face]))
+        change = np.zeros((len(rows), cubes.width))
+        change[np.arange(len(rows)), face[rows] % cubes.width] = changes[rows, face[rows]]
+        inquiry.offer(rows, reach.toward(rows, change))
+
+
+def _possible(inquiry: Inquiry, points: Ints, corners: Floats, side: float) -> Ints:
+    """The cells not ruled out by the plane through their nearest point."""
+    reach = inquiry.reach
+    nearest = np.clip(0, corners, corners + side)
+    gaps = length(nearest, 2)
+    directions = nearest / np.maximum(gaps, 1e-300)[:, None]
+    starts = firsts(points)
+    bounds = [reach.support(points[i], part) for i, part in zip(starts, np.split(directions, starts)[1:], strict=True)]
+    return np.flatnonzero(np.concatenate([np.empty(0), *bounds]) >= gaps - reach.tolerance)
+
+
+def _solve(inquiry: Inquiry, row: int, corners: Floats, side: float) -> None:
+    """Settle one point under a projection, by a convex program for each cell of another label."""
+    allowed = programs_allowed(inquiry.reach)
+    safe = len(corners) <= allowed
+    for corner in corners[:allowed]:
+        outcome = enter_cube(inquiry.reach, row, corner, corner + side)
+        safe &= outcome.impossible
+        if outcome.move is not None:
+            inquiry.offer(np.array([row]), outcome.move[None])
+            if inquiry.broken[row]:
+                return
+    inquiry.safe[row] = safe

@@ -1,0 +1,69 @@
+"""Walks up the threat's ε, and hands the points still standing to the search that suits the partition."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+import sepbench
+from sepbench_defenses.partition.arrays import Floats, Ints, blocks
+from sepbench_defenses.partition.cells import Carved, Partition
+from sepbench_defenses.partition.cube import Cubes
+from sepbench_defenses.partition.frame import Frame
+from sepbench_defenses.partition.schemes import CellLabels
+from sepbench_defenses.partition.search.cubes import search_cubes
+from sepbench_defenses.partition.search.inquiry import Inquiry, Reach
+from sepbench_defenses.partition.search.regions import search_regions, solve_regions
+from sepbench_defenses.partition.search.subdivision import subdivide
+
+_SUBDIVIDE_FIRST = 3
+_SUBDIVIDE_LAST = 6
+
+
+@dataclass(frozen=True)
+class Findings:
+    radius: Floats
+    """(n,) the largest ε of the threat within which the label is proven, or 0."""
+    witness: Floats
+    """(n, d) float32 values of an input with another label, or NaN."""
+
+
+@dataclass(frozen=True)
+class Searcher:
+    partition: Partition
+    labels: CellLabels
+    frame: Frame
+    box: sepbench.Box | None
+    predict: Callable[[Floats], Ints]
+
+    def search(self, x: Floats, y: Ints, threat: sepbench.Threat, *, thorough: bool) -> Findings:
+        """A search that is not `thorough` is as sound, but gives up sooner and seeks no witnesses."""
+        standing = self.predict(x) == y
+        radius, witness = np.zeros(len(x)), np.where(standing[:, None], np.nan, x)
+        for eps in filter(None, threat.eps):
+            todo = np.flatnonzero(standing)
+            for part in blocks(len(todo), 4096 if self.frame.dimension <= 128 else 16384):
+                rows = todo[part]
+                reach = Reach(x[rows], eps, threat.norm, self.box, self.frame)
+                inquiry = Inquiry(reach, y[rows], self.predict, thorough=thorough)
+                self._decide(inquiry)
+                radius[rows[inquiry.safe]], witness[rows] = eps, inquiry.witness
+                standing[rows] = ~inquiry.broken if thorough else inquiry.safe
+        return Findings(radius, witness)
+
+    def _decide(self, inquiry: Inquiry) -> None:
+        partition, reach = self.partition, inquiry.reach
+        if isinstance(partition, Cubes):
+            search_cubes(inquiry, partition, self.labels)
+            return
+        assert isinstance(partition, Carved)
+        near = partition.nearby(reach.z, reach.radius(partition.p) + 2 * reach.tolerance + 2e-11 * partition.radius)
+        if self.frame.dimension <= _SUBDIVIDE_FIRST:
+            subdivide(inquiry, partition, near, self.labels)
+            if not inquiry.thorough:
+                return
+        for around in search_regions(inquiry, partition, near, self.labels):
+            if partition.p == 2:
+                solve_regions(inquiry, partition.radius, around)
+        if _SUBDIVIDE_FIRST < self.frame.dimension <= _SUBDIVIDE_LAST and inquiry.thorough:
+            subdivide(inquiry, partition, near, self.labels)
