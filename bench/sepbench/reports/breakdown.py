@@ -60,7 +60,7 @@ def _finds(rows: list[Row]) -> str:
     body = []
     for _, steps in sorted(grouped(rows, lambda row: (row["defense"], row["params"], row["model"])).items()):
         by_name = {row["attack"]: row for row in steps}
-        foolbox = [row for row in steps if row["attack"] in FOOLBOX]
+        foolbox = [row for row in steps if row["attack"].partition(":")[0] in FOOLBOX]
         best = max(foolbox, key=lambda row: (row["alone"], row["queries"]), default=None)
         body.append(
             [

@@ -7,26 +7,12 @@ import pandas as pd
 from sepbench.reports import markdown as md
 from sepbench.reports import wording
 from sepbench.reports.standings import Board, Contest, Entry, adversary_of, grouped, is_strong
-from sepbench.scoring.flags import MEANINGS
 
 OBLIVIOUS = (
     "This adversary never sees the defense's random bits, which are redrawn every k queries. It is a weaker threat "
     "model, ranked on its own, and the floor holds in expectation only."
 )
 NAMED_ATTACKS = "Only the named attacks ran here, so these figures may flatter a defense."
-
-_COLUMNS = {
-    "Rank": "By the certified bound: one more than the number of rows whose 95% interval lies wholly below. "
-    "`=` marks a tie. A row without a trusted certificate has none.",
-    "Risk": "Error on clean points. An abstention is an error.",
-    "Adv. risk": "Share of points that some attack broke: a lower bound. The mean over seeds, ± their standard "
-    "deviation, then the 95% interval.",
-    "Certified": "Share of points not proven correct on the whole ball: an upper bound.",
-    "By attack": "The same ranking on adv. risk. It shows where a row would stand if no better attack existed.",
-    "Ratio": "Adv. risk over the floor Ŝ(2ε), which no classifier beats on these points. Absent where Ŝ is 0.",
-    "µs/query": "Time per query, warm and batched.",
-    "Status": "`exact`: the two bounds meet. `bracketed`: the truth lies between them. `attack only`: no certificate.",
-}
 
 
 def who(entry: Entry) -> str:
@@ -119,10 +105,10 @@ def skipped(jobs: pd.DataFrame, *, with_dataset: bool) -> str:
 
 def legend(results: pd.DataFrame) -> str:
     """The columns, and the flags that occur in `results`."""
-    flags = sorted({flag.partition(":")[0] for flags in results["flags"] for flag in flags.split(";") if flag})
+    flags = wording.flag_meanings(results["flags"])
     return md.join(
-        md.table(["Column", "Meaning"], _COLUMNS.items()),
-        md.table(["Flag", "Meaning"], ([md.code(flag), md.text(MEANINGS.get(flag, ""))] for flag in flags)),
+        md.table(["Column", "Meaning"], wording.COLUMN_MEANINGS.items()),
+        md.table(["Flag", "Meaning"], ([md.code(flag), md.text(meaning)] for flag, meaning in flags.items())),
     )
 
 

@@ -78,6 +78,10 @@ class Entry:
         return self.defense, self.params, self.model
 
     @property
+    def flagged(self) -> bool:
+        return not HARMLESS_FLAGS.issuperset(self.flags)
+
+    @property
     def proven(self) -> Rate | None:
         """The certified bound, unless a flag casts doubt on it."""
         return None if FLAGS_AGAINST_PROOF.intersection(self.flags) else self.certified
@@ -86,7 +90,7 @@ class Entry:
     def credible(self) -> Rate | None:
         """What attacks found, unless a flag casts doubt on it and no proof has closed the bracket."""
         settled = self.status == "exact" and self.proven is not None
-        return self.attacked if settled or HARMLESS_FLAGS.issuperset(self.flags) else None
+        return self.attacked if settled or not self.flagged else None
 
 
 @dataclass(frozen=True)

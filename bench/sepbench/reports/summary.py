@@ -7,12 +7,14 @@ import pandas as pd
 
 from sepbench.reports import markdown as md
 from sepbench.reports import wording
-from sepbench.reports.sections import who
+from sepbench.reports.sections import OBLIVIOUS, who
 from sepbench.reports.standings import Board, Contest, is_strong
 
-WHICH_EPS = (
-    "Each dataset is shown at the smallest ε where the floor is above zero and some row still beats a constant "
-    "answer; failing that, at the largest ε where one does."
+ABOUT_WINNERS = (
+    "*Over floor* is the winner's certified bound minus Ŝ(2ε), in points. *Lower, but unproven* names a row that "
+    "attacks broke clearly less often, but whose certificate is loose or missing. The ε shown is the smallest at which "
+    "the floor is above zero and some row still beats a constant answer, or else the largest at which one does. "
+    "Each dataset's page has every ε, and says in which units it is."
 )
 
 
@@ -71,7 +73,8 @@ def oblivious_leaders(contests: Sequence[Contest], name: Callable[[str], str]) -
                 wording.mean(entry.attacked) if entry else "",
             ]
         )
-    return md.table(["Dataset", "Adversary", "ε:", "Floor:", "Least broken", "Adv. risk:"], rows)
+    table = md.table(["Dataset", "Adversary", "ε:", "Floor:", "Least broken", "Adv. risk:"], rows)
+    return table and md.join(f"{OBLIVIOUS} Nothing here is certified, so nothing wins.", table)
 
 
 def tally(contests: Sequence[Contest]) -> str:
@@ -86,7 +89,8 @@ def tally(contests: Sequence[Contest]) -> str:
         [md.code(label), *map(str, (alone[label], shared[label], entered[label] - alone[label] - shared[label]))]
         for label in order
     ]
-    return md.table(["Defense", "First alone:", "Tied for first:", "Behind or unproven:"], rows)
+    table = md.table(["Defense", "First alone:", "Tied for first:", "Behind or unproven:"], rows)
+    return table and md.join("Over every dataset, norm and ε that has a winner, on a defense's best base model.", table)
 
 
 def failures(skipped: pd.DataFrame) -> str:

@@ -1,8 +1,10 @@
 """How numbers and threat models are written, the same in every format."""
 
 import math
+from collections.abc import Iterable
 
-from sepbench.reports.standings import Board, Contest, Entry, Rate
+from sepbench.reports.standings import Board, Contest, Rate
+from sepbench.scoring.flags import MEANINGS
 
 NOTHING = "–"
 
@@ -11,6 +13,18 @@ HOW_TO_READ = (
     "gets below the floor Ŝ(2ε). Rows rank by the certified bound, so a weak attack never makes a winner. "
     "Ranks with = are ties within the 95% intervals."
 )
+COLUMN_MEANINGS = {
+    "Rank": "By the certified bound: one more than the number of rows whose 95% interval lies wholly below. "
+    "An = marks a tie. A row without a trusted certificate has none.",
+    "Risk": "Error on clean points. An abstention is an error.",
+    "Adv. risk": "Share of points that some attack broke: a lower bound. The mean over seeds, ± their standard "
+    "deviation, then the 95% interval.",
+    "Certified": "Share of points not proven correct on the whole ball: an upper bound.",
+    "By attack": "Where a row would stand by adv. risk, if no better attack existed. A flagged row has no such rank.",
+    "Ratio": "Adv. risk over the floor Ŝ(2ε), which no classifier beats on these points. Absent where Ŝ is 0.",
+    "µs/query": "Time per query, warm and batched.",
+    "Status": "Exact: the two bounds meet. Bracketed: the truth lies between them. Attack only: no certificate.",
+}
 
 
 def plain(text: str) -> str:
@@ -66,5 +80,7 @@ def floor(board: Board) -> str:
     return f"Ŝ(2ε) = {percent(board.floor)}{known}"
 
 
-def status(entry: Entry) -> str:
-    return ", ".join((entry.status, *entry.flags))
+def flag_meanings(column: Iterable[str]) -> dict[str, str]:
+    """The kinds of flag that occur in a `flags` column, each with its sentence."""
+    kinds = {flag.partition(":")[0] for flags in column for flag in flags.split(";") if flag}
+    return {kind: MEANINGS.get(kind, "") for kind in sorted(kinds)}

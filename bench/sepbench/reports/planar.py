@@ -1,0 +1,68 @@
+"""A planar task as each defense sees it: cells, decisions, test points and witnesses."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgb
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from numpy.typing import NDArray
+
+from sepbench.reports import style, wording
+from sepbench.reports.panels import caption, panels
+from sepbench.reports.standings import Contest
+from sepbench.tables import Picture
+
+# The first two differ in lightness as well as hue.
+_CLASS_COLOURS = np.array([to_rgb(style.COLOURS[i]) for i in (0, 4, 2, 3, 1, 5)])
+_TINTS = 1 - 0.38 * (1 - _CLASS_COLOURS)
+_CLASSES_IN_LEGEND = 4
+
+
+def planar_plot(contest: Contest, pictures: Mapping[str, Picture]) -> bytes | None:
+    """A panel for each row at the headline ε, from its first seed. None if no row has a picture."""
+    board = contest.headline
+    entries = [entry for entry in board.entries if entry.records[0] in pictures]
+    if not entries:
+        return None
+    entries.sort(key=lambda entry: (entry.model, entry.identity))
+    classes = np.unique(pictures[entries[0].records[0]].y)[:_CLASSES_IN_LEGEND]
+    keys: list[Any] = [Patch(color=_TINTS[c % len(_TINTS)], label=f"answers class {c}") for c in classes]
+    keys += [
+        Patch(facecolor="white", edgecolor=style.FLOOR, label="abstains"),
+        Line2D([], [], color=style.FLOOR, linewidth=0.6, label="edge of a cell"),
+        Line2D([], [], color=style.FLOOR, marker="o", markersize=2.5, linestyle="", label="test point"),
+        Line2D([], [], color="black", marker="x", linewidth=0.7, label="witness, tied to its point"),
+    ]
+    title = f"{contest.dataset}: {wording.threat(contest)}, ε = {board.eps:g}, seed 0"
+    with style.styled():
+        figure, axes = panels(len(entries), title, keys, height=1.85)
+        for ax, entry in zip(axes, entries, strict=True):
+            ax.set_title(f"{caption(entry.label)}\n{caption(f'on {entry.model}')}", fontsize=8, pad=3)
+            _draw(ax, pictures[entry.records[0]], board.eps)
+        return style.png(figure)
+
+
+def _draw(ax: Axes, picture: Picture, eps: float) -> None:
+    ax.imshow(_image(picture), extent=picture.extent, origin="lower", interpolation="nearest")
+    for label in np.unique(picture.y):
+        colour, marker = 0.75 * _CLASS_COLOURS[label % len(_TINTS)], style.MARKERS[label % len(style.MARKERS)]
+        ax.plot(*picture.x[picture.y == label].T, color=colour, marker=marker, markersize=1.2, linestyle="")
+    counts = picture.witness_eps <= eps
+    witnesses, points = picture.witness[counts], picture.x[picture.witness_point[counts]]
+    ax.add_collection(LineCollection(list(np.stack([points, witnesses], 1)), colors="black", linewidths=0.5))
+    ax.plot(*witnesses.T, color="black", marker="x", markersize=3, markeredgewidth=0.6, linestyle="")
+    ax.set(xticks=(), yticks=(), xlim=picture.extent[:2], ylim=picture.extent[2:])
+    ax.spines[:].set(visible=True, color=style.FLOOR, linewidth=0.5)
+
+
+def _image(picture: Picture) -> NDArray[np.float64]:
+    """(h, w, 3) colours: a tint for each class, white for abstention, and darker where the cell changes."""
+    image: NDArray[np.float64] = np.where(picture.labels[..., None] < 0, 1.0, _TINTS[picture.labels % len(_TINTS)])
+    if (cells := picture.cells) is not None:
+        edge = (np.diff(cells, axis=0, prepend=cells[:1]) != 0) | (np.diff(cells, axis=1, prepend=cells[:, :1]) != 0)
+        image[edge] *= 0.8
+    return image
