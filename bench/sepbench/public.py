@@ -2,6 +2,7 @@
 
 from sepbench.adversary import Attack, Cascade, Oblivious, Player, Step, Target
 from sepbench.api import benchmark, evaluate
+from sepbench.authoring.checks import conformance_checks
 from sepbench.base import Model
 from sepbench.building import Built, build, load_task
 from sepbench.cache import cache_folder
@@ -80,6 +81,7 @@ __all__ = [
     "cache_folder",
     "checkpoint",
     "conflicts",
+    "conformance_checks",
     "dataset",
     "defense",
     "distance",

@@ -6,6 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sepbench.reports import wording
 from sepbench.reports.layout import Chapter
+from sepbench.reports.plain import plain
 from sepbench.reports.standings import STATUSES, adversary_of
 from sepbench.tables import Tables
 
@@ -14,7 +15,7 @@ def html_page(tables: Tables, chapters: Sequence[Chapter]) -> bytes:
     environment = Environment(
         loader=PackageLoader("sepbench.reports"),
         autoescape=True,
-        finalize=lambda value: wording.plain(value) if type(value) is str else value,
+        finalize=lambda value: plain(value) if type(value) is str else value,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

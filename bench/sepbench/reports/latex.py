@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sepbench.reports import wording
 from sepbench.reports.layout import Chapter
+from sepbench.reports.plain import plain
 from sepbench.reports.standings import Contest, Entry
 
 _PREAMBLE = r"""% Written by `sepbench leaderboard`. Needs \usepackage{booktabs}.
@@ -26,7 +27,7 @@ _ESCAPES = {
 
 def escape(text: str) -> str:
     """`text` as LaTeX prints it. A character that pdfLaTeX may lack is written as its code point."""
-    return "".join(_ESCAPES.get(c, c if c.isascii() else f"U+{ord(c):04X}") for c in wording.plain(text))
+    return "".join(_ESCAPES.get(c, c if c.isascii() else f"U+{ord(c):04X}") for c in plain(text))
 
 
 def latex_tables(chapters: Sequence[Chapter]) -> bytes:

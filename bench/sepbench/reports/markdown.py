@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from sepbench.reports.wording import plain
+from sepbench.reports.plain import plain
 
 # Punctuation that can start markup, an entity, GitHub's maths, an emoji or an automatic link.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#@]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )", re.IGNORECASE)

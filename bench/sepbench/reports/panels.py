@@ -7,7 +7,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from sepbench.reports.wording import plain
+from sepbench.reports.plain import plain
 
 _WIDTH = 8.4
 _LEGEND_COLUMNS = 4

@@ -6,6 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from sepbench.reports import wording
+from sepbench.reports.plain import plain
 from sepbench.reports.standings import Contest, contests
 from sepbench.scoring.flags import MEANINGS
 from sepbench.tables import Tables
@@ -21,7 +22,7 @@ def print_table(tables: Tables, console: Console) -> None:
     flags = sorted({flag for c in every for board in c.boards for entry in board.entries for flag in entry.flags})
     for contest in every:
         title = f"{contest.dataset}: {wording.threat(contest)}; units of ε: {contest.units}"
-        console.print(Text(f"\n{wording.plain(title)}", style="bold"), soft_wrap=True)
+        console.print(Text(f"\n{plain(title)}", style="bold"), soft_wrap=True)
         table = _table(contest, flags, roomy=console.width >= _ROOMY or not console.is_terminal)
         if not console.is_terminal:
             table.width = console.measure(table, options=console.options.update_width(_UNLIMITED)).maximum
@@ -29,7 +30,7 @@ def print_table(tables: Tables, console: Console) -> None:
     if every:
         console.print(Text(f"\nRates are in percent. {wording.HOW_TO_READ}", style="dim"))
     for number, flag in enumerate(flags, 1):
-        console.print(Text(wording.plain(f"!{number} {flag}: {MEANINGS.get(flag.partition(':')[0], '')}")))
+        console.print(Text(plain(f"!{number} {flag}: {MEANINGS.get(flag.partition(':')[0], '')}")))
 
 
 def _table(contest: Contest, flags: list[str], *, roomy: bool) -> Table:
@@ -47,8 +48,8 @@ def _table(contest: Contest, flags: list[str], *, roomy: bool) -> Table:
             marks = "".join(f" !{flags.index(flag) + 1}" for flag in entry.flags)
             cells = (
                 str(entry.rank or wording.NOTHING),
-                wording.plain(entry.label),
-                wording.plain(entry.model),
+                plain(entry.label),
+                plain(entry.model),
                 *(wording.mean(rate, sign="") for rate in (entry.risk, entry.attacked, entry.certified)),
                 wording.figure(entry.ratio),
                 wording.figure(entry.query_us),

@@ -27,11 +27,6 @@ COLUMN_MEANINGS = {
 }
 
 
-def plain(text: str) -> str:
-    """`text` on one line, without characters that steer a terminal or reorder a page."""
-    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
-
-
 def percent(share: float, sign: str = "%") -> str:
     """A share to one decimal, never rounded onto 0 or 100 from between them."""
     if math.isnan(share):

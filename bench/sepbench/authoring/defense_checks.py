@@ -1,0 +1,116 @@
+"""The optional protocols of a defense. Each function is a check of its name, skipped where it is not offered."""
+
+import torch
+from scipy.special import bdtrc
+
+from sepbench.adversary import Cascade, ask
+from sepbench.authoring.classifier_checks import answers
+from sepbench.authoring.trial import POINTS, Trial, require
+from sepbench.errors import FalseCertificate, NotApplicable
+from sepbench.geometry import length, norm_name, sample_ball, shrink
+from sepbench.protocols import Certifier, Differentiable, Logits, Measured, Partitioned, Redrawable, Searchable, Tuned
+from sepbench.randomness import generator_for
+from sepbench.scoring.certificates import prove
+from sepbench.scoring.judge import Judge
+from sepbench.scoring.ledger import shaped
+from sepbench.scoring.lineup import line_up
+from sepbench.scoring.strong import face_strong
+
+_BAD_LUCK = 1e-3
+_DIRECTIONS = 64
+
+
+def certificate(trial: Trial) -> None:
+    """The strong adversary attacks every certified point, in each norm that has a certificate."""
+    if not isinstance(trial.classifier, Certifier):
+        raise NotApplicable("no certify method")
+    ground = trial.ground
+
+    def attack(norm: float) -> None:
+        points, setting, judge = ground.points, ground.setting(norm), Judge(trial.fresh(norm), ground.task.classes)
+        proof = prove(judge.classifier, points, judge.labels(points.x) == points.y, setting.threat)
+        if proof is None or not (proof.radius > 0).any():
+            raise NotApplicable("it certifies no point here")
+        cascade = line_up([trial.registry.bind("attack", f"strong:audit={POINTS}")], setting, POINTS, seed=0)
+        assert isinstance(cascade, Cascade)
+        try:
+            findings = face_strong(cascade, judge, setting, points, seed=0)
+        except FalseCertificate as error:
+            raise AssertionError(f"in ℓ{norm_name(norm)}, {error}.") from None
+        if "certificate-broken" in findings.flags:
+            claimed = proof.radius > 0
+            broken = int((claimed & (findings.arrays["radius"] == 0)).sum())
+            require(
+                not broken or bdtrc(broken - 1, int(claimed.sum()), proof.alpha) > _BAD_LUCK,
+                f"in ℓ{norm_name(norm)}, {broken} certificates were broken: too many for alpha={proof.alpha:g}.",
+            )
+
+    trial.in_each_norm(attack)
+
+
+def gradients(trial: Trial) -> None:
+    if not isinstance(trial.classifier, Differentiable):
+        raise NotApplicable("no logits method")
+    require_gradients(trial, trial.classifier.logits)
+
+
+def require_gradients(trial: Trial, logits: Logits) -> None:
+    x, classes = trial.probes[:POINTS].clone().requires_grad_(), trial.ground.task.classes
+    with torch.enable_grad():
+        scores = logits(x)
+        require(scores.shape == (len(x), classes), f"logits has shape {tuple(scores.shape)}, not {len(x), classes}.")
+        require(scores.requires_grad, "torch cannot differentiate its logits. Is the input detached?")
+        (gradient,) = torch.autograd.grad(scores[:, 0].sum(), x, materialize_grads=True)
+    require(gradient.isfinite().all() and gradient.any(), "the gradient of its logits is zero or not finite.")
+
+
+def candidates(trial: Trial) -> None:
+    if not isinstance(trial.classifier, Searchable):
+        raise NotApplicable("no candidates method")
+    points = trial.ground.points
+    shaped(trial.classifier.candidates(points.x, points.y, trial.ground.threat(trial.norm)), points.x, "candidates")
+    require(torch.equal(points.x, trial.ground.points.x), "candidates changed its input in place.")
+
+
+def cells(trial: Trial) -> None:
+    """A cell has one label, and a ball smaller than a point's padding stays in its cell."""
+    classifier, x, task = trial.classifier, trial.ground.points.x, trial.ground.task
+    if not isinstance(classifier, Partitioned):
+        raise NotApplicable("no cells and padding methods")
+    padding = classifier.padding(x.clone(), trial.norm)
+    require(padding.shape == (len(x),), f"padding has shape {tuple(padding.shape)}, not ({len(x)},).")
+    radius = 0.99 * padding.clamp(0, float(length(x - x[0], trial.norm).max()))
+    steps = sample_ball(_DIRECTIONS * len(x), task.dimension, trial.norm, generator_for("cells")).view(-1, *x.shape)
+    steps *= (radius / length(steps, trial.norm))[..., None]
+    near = torch.cat([x, shrink(x, x + steps, radius, trial.norm, task.box).flatten(0, 1)])
+    inputs = torch.cat([near, trial.probes])
+    ids = classifier.cells(inputs.clone())
+    require(ids.shape == (len(inputs),), f"cells has shape {tuple(ids.shape)}, not ({len(inputs)},).")
+    labelled = torch.stack([ids, ask(classifier, inputs, task.classes)], 1)[ids != -1]
+    require(len(labelled.unique(dim=0)) == len(labelled[:, 0].unique()), "two inputs of one cell got different labels.")
+    require(
+        (ids[: len(near)].view(-1, len(x)) == ids[: len(x)]).all(), "a ball within a point's padding left its cell."
+    )
+
+
+def redraw(trial: Trial) -> None:
+    classifier = trial.classifier
+    if not isinstance(classifier, Redrawable):
+        raise NotApplicable("no redraw method")
+    before = answers(trial, classifier)
+    first, _, again = (answers(trial, classifier.redraw(generator_for("redraw", i))) for i in (0, 1, 0))
+    require(torch.equal(first, again), "two draws from one seed answer differently.")
+    require(torch.equal(before, answers(trial, classifier)), "redraw changed the classifier. Return a new one.")
+
+
+def reported_values(trial: Trial) -> None:
+    classifier = trial.classifier
+    if not isinstance(classifier, Tuned | Measured):
+        raise NotApplicable("no chosen or statistics method")
+    chosen = dict(classifier.chosen()) if isinstance(classifier, Tuned) else {}
+    figures = dict(classifier.statistics(trial.ground.points.x)) if isinstance(classifier, Measured) else {}
+    require(all(isinstance(v, int | float | str) for v in chosen.values()), "chosen must give numbers or text.")
+    require(all(isinstance(v, int | float) for v in figures.values()), "statistics must give plain numbers.")
+
+
+TESTS = (certificate, gradients, candidates, cells, redraw, reported_values)

@@ -1,0 +1,162 @@
+"""The small task on which a plugin is checked, and fresh builds of the plugin on it."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from sepbench.base import Model
+from sepbench.building import Weights, build_defense, build_model, build_task
+from sepbench.errors import InputError, NotApplicable
+from sepbench.geometry import Box, Threat
+from sepbench.protocols import Classifier
+from sepbench.randomness import generator_for
+from sepbench.registry import Registry
+from sepbench.scoring.lineup import line_up
+from sepbench.setting import Setting
+from sepbench.specs import Bound
+from sepbench.task import Split, Task
+
+Made = TypeVar("Made")
+
+POINTS = 32
+NORMS = (2.0, math.inf, 1.0)
+_SHAPES = ((4,), (1, 8, 8))
+_SHARES_OF_THE_GAP = (0.1, 0.3, 0.6)
+
+
+def require(condition: object, problem: str) -> None:
+    """Fail the check with `problem`. Unlike `assert`, this survives `python -O`."""
+    if not condition:
+        raise AssertionError(problem)
+
+
+def threat_for(task: Task, norm: float) -> Threat:
+    """Three values of ε. At the largest, balls around typical points of different classes overlap."""
+    points = task.test[:POINTS]
+    apart = torch.cdist(points.x, points.x, p=norm).masked_fill(points.y[:, None] == points.y, math.inf)
+    gap = float(apart.amin(1).nan_to_num(posinf=1.0).median())
+    return Threat(norm, tuple(float(f"{share * gap:.3g}") for share in _SHARES_OF_THE_GAP))
+
+
+@dataclass(frozen=True)
+class Ground:
+    """A task with a base model. Plugins get copies of its data, so that one check cannot spoil the next."""
+
+    task: Task
+    base: Model
+
+    @property
+    def points(self) -> Split:
+        return copy.deepcopy(self.task.test[:POINTS])
+
+    def threat(self, norm: float) -> Threat:
+        return threat_for(self.task, norm)
+
+    def copied(self) -> Task:
+        task = self.task
+        train, validation, unlabeled = copy.deepcopy((task.train, task.validation, task.unlabeled))
+        return replace(task, train=train, validation=validation, unlabeled=unlabeled)
+
+    def setting(self, norm: float, task: Task | None = None) -> Setting:
+        return Setting.of(task or self.copied(), self.base, self.threat(norm), generator_for("defense", 0))
+
+
+def blobs(shape: tuple[int, ...]) -> Ground:
+    """Three Gaussian classes that press against the box [0, 1], and the linear model of their nearest mean."""
+    generator, dimension = generator_for("conformance"), math.prod(shape)
+    means = 0.2 + 0.6 * (torch.arange(dimension) % 3 == torch.arange(3)[:, None])
+    y = torch.randint(3, (1500,), generator=generator)
+    x = (means[y] + 0.15 * torch.randn(len(y), dimension, generator=generator)).clamp(0, 1)
+    linear = nn.Linear(dimension, 3).eval().requires_grad_(False)
+    linear.load_state_dict({"weight": 4 * means, "bias": -2 * means.square().sum(1)})
+    base = Model(linear, 3)
+    return Ground(Task.from_arrays(x.view(-1, *shape), y, box=Box(0, 1), own_model=base), base)
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """One plugin under test. What several checks need is built once."""
+
+    registry: Registry
+    plugin: Bound
+    dataset: Bound | None
+
+    @cached_property
+    def task(self) -> Task:
+        """What a dataset plugin returns."""
+        return build_task(self.plugin)
+
+    @property
+    def ground(self) -> Ground:
+        return self._first_build[0]
+
+    @property
+    def norm(self) -> float:
+        """The first norm that the plugin accepts."""
+        return self._first_build[1]
+
+    @property
+    def classifier(self) -> Classifier:
+        """A defense or model, shared between checks."""
+        classifier = self._first_build[2]
+        assert callable(classifier)
+        return classifier
+
+    def fresh(self, norm: float | None = None, task: Task | None = None, weights: Weights | None = None) -> Classifier:
+        """The defense or model built again, from the same seed."""
+        return self._build(self.ground, norm or self.norm, task or self.ground.copied(), weights)
+
+    def in_each_norm(self, attempt: Callable[[float], Made]) -> list[Made]:
+        """The results of `attempt` in the norms that are not refused. Skips the check if all are."""
+        made, refusals = [], []
+        for norm in NORMS:
+            try:
+                made.append(attempt(norm))
+            except (InputError, NotApplicable) as error:
+                refusals.append(str(error))
+        if not made:
+            raise NotApplicable(refusals[0])
+        return made
+
+    @cached_property
+    def probes(self) -> Tensor:
+        """Test points, and mixtures of them, which reach the boundaries between classes."""
+        x, generator = self.ground.points.x, generator_for("probes")
+        pairs = torch.randint(len(x), (2, 6 * POINTS), generator=generator)
+        return torch.cat([x, x[pairs[0]].lerp(x[pairs[1]], torch.rand(6 * POINTS, 1, generator=generator))])
+
+    @cached_property
+    def _first_build(self) -> tuple[Ground, float, object]:
+        refusals = []
+        for ground in self._grounds():
+            for norm in NORMS:
+                try:
+                    if self.plugin.plugin.kind == "attack":
+                        return ground, norm, line_up([self.plugin], ground.setting(norm), POINTS, seed=0)
+                    return ground, norm, self._build(ground, norm, ground.copied())
+                except (InputError, NotApplicable) as error:
+                    refusals.append(str(error))
+        raise NotApplicable(refusals[0])
+
+    def _grounds(self) -> Iterator[Ground]:
+        if self.dataset is None:
+            yield from map(blobs, _SHAPES)
+        else:
+            task = build_task(self.dataset)
+            yield Ground(task, build_model(self.registry, self.registry.bind("model", task.model), task))
+
+    def _build(self, ground: Ground, norm: float, task: Task, weights: Weights | None = None) -> Classifier:
+        check, values = self.plugin.plugin.check, self.plugin.values
+        if self.plugin.plugin.kind == "model":
+            if check:
+                check(task, **values)
+            return build_model(self.registry, self.plugin, task, weights)
+        if check:
+            check(ground.threat(norm), task.dimension, **values)
+        return build_defense(self.plugin, ground.setting(norm, task))
