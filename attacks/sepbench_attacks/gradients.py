@@ -40,13 +40,17 @@ class Rivals:
         return Rivals(self.classes[order, rows], self.lead[order, rows], self.slope[order, rows])
 
 
-def linearise(logits: Logits, x: Tensor, y: Tensor) -> Rivals:
-    """One forward pass, and a backward pass per rival. Scores that torch cannot differentiate have slope 0."""
+def linearise(logits: Logits, x: Tensor, y: Tensor, classes: Tensor | None = None) -> Rivals:
+    """One forward pass, and a backward pass per rival: `classes` (n, k), or else those of the highest scores.
+
+    Scores that torch cannot differentiate have slope 0.
+    """
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         scores = logits(x.clone()).float()
-        others = scores.detach().nan_to_num().scatter(1, y[:, None], -math.inf)
-        classes = others.argsort(dim=1, descending=True, stable=True)[:, : min(MAX_RIVALS, scores.shape[1] - 1)]
+        if classes is None:
+            others = scores.detach().nan_to_num().scatter(1, y[:, None], -math.inf)
+            classes = others.argsort(dim=1, descending=True, stable=True)[:, : min(MAX_RIVALS, scores.shape[1] - 1)]
         lead = (scores.gather(1, classes) - scores.gather(1, y[:, None])).T
         slope = x.new_zeros(len(lead), *x.shape)
         for row, total in enumerate(lead.sum(1) if lead.requires_grad else ()):

@@ -32,33 +32,36 @@ def pool(probe: Probe) -> Split:
     return Split(torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts]))
 
 
-def destinations(probe: Probe, count: int) -> Tensor:
-    """(count, n, d) data of other classes: the nearest few in ℓ2, then ever more distant ones."""
+def destinations(probe: Probe, count: int, *, own: bool = False) -> Tensor:
+    """(count, n, d) data of other classes, or of each point's `own`: the nearest in ℓ2, then ever more distant."""
     data = pool(probe)
     centre = data.x[0].double()
-    same = probe.y[:, None] == data.y
-    order = torch.cdist(probe.x - centre, data.x - centre).masked_fill(same, math.inf).argsort(dim=1, stable=True)
-    last = ((~same).sum(1, keepdim=True) - 1).clamp(min=0)
+    barred = (probe.y[:, None] == data.y) != own
+    order = torch.cdist(probe.x - centre, data.x - centre).masked_fill(barred, math.inf).argsort(dim=1, stable=True)
+    last = ((~barred).sum(1, keepdim=True) - 1).clamp(min=0)
     turn = torch.arange(count, device=probe.x.device)
     ranks = turn + ((last + 1) ** (turn / count).square()).long() - 1
     return data.x[order.gather(1, torch.minimum(ranks, last)).T]
 
 
-def starting_points(probe: Probe, lines: int, steps: int) -> Tensor:
-    """(n, d) errors near the boundary at any distance, or NaN, for `lines`·(2 + `steps`) queries a point.
+def starting_points(probe: Probe) -> tuple[Tensor, int]:
+    """(n, d) errors near the boundary at any distance, or NaN; and their cost a point, about a sixth of the budget.
 
     Data of other classes comes first; where the target gets none of it wrong, noise of growing size does.
     """
+    if probe.budget < 2:
+        return probe.nothing(), 0
+    lines, steps = max(1, min(12, probe.budget // 48)), min(6, probe.budget // 4)
     ends = destinations(probe, lines)
     wrong = probe.wrong(ends)
     lost = ~wrong.any(0)
     if lost.any():
-        sizes = probe.setting.threat.reach * torch.logspace(0, 3, lines, device=ends.device)
+        sizes = probe.setting.threat.reach * torch.logspace(3, 0, lines, device=ends.device)
         ends[:, lost] = probe.valid(probe.x[lost] + (sizes[:, None] * probe.normal(lines, "starts"))[:, None])
         wrong[:, lost] = probe[lost].wrong(ends[:, lost])
     line, row = wrong.nonzero().T
     ends[line, row] = probe[row].bisect(ends[line, row], steps)
-    return probe.nearest(ends, wrong)
+    return probe.nearest(ends, wrong), lines * (2 + steps)
 
 
 def _search(probe: Probe, eps: float) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Setting, Step
-from sepbench_attacks.probe import BLOCK, Budget, Plan, Probe, found
+from sepbench_attacks.probe import BLOCK, Budget, Plan, Probe, first_of_each, found
 
 
 @sepbench.attack("midpoints")
@@ -32,8 +32,8 @@ def _search(probe: Probe, eps: float) -> Tensor:
             ends = probe[rows[edges]]
             middle = ends.within((ends.x.double() + probe.target.points.x[partners[edges]].double()) / 2, eps)
             hits = ends.wrong(middle).nonzero()[:, 0]
-            broken, counts = rows[edges[hits]].unique_consecutive(return_counts=True)
-            best[broken] = middle[hits[counts.cumsum(0) - counts]]
+            hits = hits[first_of_each(rows[edges[hits]])]
+            best[rows[edges[hits]]] = middle[hits]
         begin = end
     return best
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Auto, Count, Setting, Step, Target
+from sepbench import Auto, Count, NotApplicable, Setting, Step, Target
 
 Budget: TypeAlias = Count | Auto
 BLOCK = 2**22
@@ -116,6 +116,12 @@ def found(z: Tensor) -> Tensor:
     return ~z[..., 0].isnan()
 
 
+def first_of_each(rows: Tensor) -> Tensor:
+    """Where each value of the sorted `rows` first occurs."""
+    counts: Tensor = rows.unique_consecutive(return_counts=True)[1]
+    return counts.cumsum(0) - counts
+
+
 Search: TypeAlias = Callable[[Probe, float], Tensor]
 """Maps a probe and ε > 0 to candidates (n, d) or (k, n, d), within the probe's budget."""
 
@@ -155,3 +161,9 @@ class Plan:
 def by_dimension(setting: Setting, low: int, middle: int, high: int) -> int:
     """A figure for inputs of up to 4, up to 128, or more dimensions, where a query costs far more."""
     return low if setting.dimension <= 4 else middle if setting.dimension <= 128 else high
+
+
+def require_norm(setting: Setting, *norms: float, instead: str) -> None:
+    if setting.threat.norm not in norms:
+        names = " and ".join("ℓ∞" if norm == math.inf else f"ℓ{norm:g}" for norm in norms)
+        raise NotApplicable(f"it works in {names} only; use {instead}")

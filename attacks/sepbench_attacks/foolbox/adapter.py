@@ -18,6 +18,8 @@ os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
 
 WIDE = 64.0
 """The bounds given for unbounded data, in units of a frame. They are far beyond the largest ε."""
+MARGIN = 1e-3
+"""The lead at which Foolbox is told that errors begin, as several attacks only converge to it from below."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,12 @@ class Frame:
             return cls(probe.x - half, 2 * half, 1.0)
         return cls(box.low, box.high - box.low, 1.0)
 
+    @property
+    def bounds(self) -> Any:
+        from foolbox.types import Bounds
+
+        return Bounds(0.0, self.upper)
+
     def inward(self, x: Tensor) -> Tensor:
         return ((x.double() - self.origin) / self.unit).clamp(0, self.upper)
 
@@ -56,50 +64,81 @@ class Exhausted(Exception):
     """The model has answered all the queries that it may."""
 
 
-class Model:
+class Scores:
     """A Foolbox model with two classes, "right" (0) and "wrong" (1), that remembers the best input it was shown.
 
-    `lead` maps inputs (..., n, d) to (..., n), positive at an error. If `minimal`, the best input is the nearest
-    error, and the latest input until there is one; otherwise the best is the one of the greatest lead. Foolbox
-    is told that errors begin at a lead of `margin`, as several attacks only converge to that level from below.
+    `lead` maps inputs (n, d) to (n,), positive at an error. If `minimal`, the best input is the nearest error, and
+    the latest input until there is one; otherwise it is the one of the greatest lead.
     """
 
-    def __init__(
-        self, probe: Probe, frame: Frame, lead: Callable[[Tensor], Tensor], *, minimal: bool, margin: float = 0.0
-    ) -> None:
-        from foolbox.types import Bounds
-
-        self.bounds = Bounds(0.0, frame.upper)
-        self.probe, self.frame, self.best = probe, frame, probe.nothing()
-        self._lead, self._minimal, self._margin = lead, minimal, margin
+    def __init__(self, probe: Probe, frame: Frame, lead: Callable[[Tensor], Tensor], *, minimal: bool) -> None:
+        self.probe, self.frame, self.bounds, self.best = probe, frame, frame.bounds, probe.nothing()
+        self.latest = frame.inward(probe.x)
+        self._lead, self._minimal, self._left = lead, minimal, probe.budget
         self._cost = torch.full((len(probe),), math.inf, dtype=torch.float64, device=probe.x.device)
-        self._left = probe.budget
 
     def __call__(self, z: Any) -> Any:
         lead = self.lead(z.raw)
-        return type(z)(torch.stack([torch.full_like(lead, self._margin), lead], 1))
+        return type(z)(torch.stack([torch.full_like(lead, MARGIN), lead], 1))
 
-    def lead(self, z: Tensor, *, remember: bool = True) -> Tensor:
-        """The lead at `z` (..., n, d), given in the frame's coordinates."""
-        self._left -= math.prod(z.shape[:-2])
-        if self._left < 0:
+    def lead(self, z: Tensor) -> Tensor:
+        if self._left <= 0:
             raise Exhausted
+        self._left, self.latest = self._left - 1, z.detach()
         x = self.probe.valid(self.frame.outward(z.nan_to_num()))
-        lead = self._lead(x)
-        if remember:
-            self._remember(x.detach(), lead.detach())
+        lead = self._lead(x.clone())
+        with torch.no_grad():
+            cost = self.probe.distance(x).masked_fill(~(lead > 0), math.inf) if self._minimal else -lead
+            better = cost <= self._cost
+            self.best, self._cost = x.where(better[:, None], self.best), cost.where(better, self._cost)
         return lead
 
-    def _remember(self, x: Tensor, lead: Tensor) -> None:
-        cost = self.probe.distance(x).masked_fill(lead <= 0, math.inf) if self._minimal else -lead
-        better = cost <= self._cost
-        self.best, self._cost = torch.where(better[:, None], x, self.best), torch.where(better, cost, self._cost)
 
-    def suffer(self, attack: Any, **options: Any) -> Tensor:
-        """(n, d): the best inputs seen while a Foolbox `attack` runs to its end, or to the end of the budget."""
-        import eagerpy
+class Labels:
+    """The same two classes from the target's labels alone, with the nearest error as the best input.
 
-        z = eagerpy.astensor(self.frame.inward(self.probe.x))
-        with sepbench.global_seed(self.probe.seed), torch.enable_grad(), suppress(Exhausted):
-            self.lead(attack.run(self, z, torch.zeros_like(self.probe.y), **options).raw.detach())
-        return self.best
+    Each point pays for its own queries. Once it has none left, it is told that everything is an error, which
+    ends Foolbox's loops for it. An error asked about twice in a row is answered from memory: that is free, and
+    satisfies Foolbox's assertions even if the target is random.
+    """
+
+    def __init__(self, probe: Probe, frame: Frame, starts: Tensor) -> None:
+        self.probe, self.frame, self.bounds, self.best = probe, frame, frame.bounds, starts
+        self._known = frame.inward(starts)
+        self._left = torch.full_like(probe.y, probe.budget)
+
+    def __call__(self, z: Any) -> Any:
+        wrong = self.wrong(z.raw)
+        return type(z)(torch.stack([~wrong, wrong], 1).to(z.raw.dtype))
+
+    def wrong(self, z: Tensor) -> Tensor:
+        """(n,) verdicts on `z` (n, d)."""
+        if not (self._left > 0).any():
+            raise Exhausted
+        asked = (z != self._known).any(1) & (self._left > 0)
+        x = self.probe.valid(self.frame.outward(z.nan_to_num()))
+        hit = torch.zeros_like(asked)
+        hit[asked] = self.probe.target.fooled(x[asked], self.probe.y[asked])
+        self._left -= asked.long()
+        self._known = z.where(hit[:, None], self._known)
+        self.best = self.probe.nearer(self.best, x.where(hit[:, None], self.best))
+        return hit | ~asked
+
+    def sample(self, z: Tensor) -> Tensor:
+        """(k, n) verdicts on `z` (k, n, d), in one call of the target, and forgotten at once."""
+        asked = self._left >= len(z)
+        wrong = asked.new_ones(z.shape[:2])
+        wrong[:, asked] = self.probe[asked].wrong(self.probe.valid(self.frame.outward(z))[:, asked])
+        self._left = (self._left - len(z)).clamp(min=0)
+        return wrong
+
+
+def launch(attack: Any, model: Scores | Labels, **options: Any) -> Tensor:
+    """(n, d): the best inputs seen while a Foolbox `attack` runs to its end, or to the end of the budget."""
+    import eagerpy
+
+    probe = model.probe
+    z = eagerpy.astensor(model.frame.inward(probe.x))
+    with sepbench.global_seed(probe.seed), torch.enable_grad(), suppress(Exhausted):
+        attack.run(model, z, torch.zeros_like(probe.y), **options)
+    return model.best

@@ -3,6 +3,7 @@
 Each point is attacked once per rival class, as a problem of two classes whose score is the rival's lead.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,14 +14,14 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Logits, Setting, Step
-from sepbench_attacks.foolbox.adapter import Frame, Model
+from sepbench_attacks.foolbox.adapter import Frame, Scores, launch
 from sepbench_attacks.gradients import MAX_RIVALS, Rivals, Source, guides
-from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension
+from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension, require_norm
 from sepbench_attacks.random_search import scatter
 from sepbench_attacks.steepest import steepest
 
-_MARGIN = 1e-3
-"""How far past the boundary minimal attacks aim, as a share of the lead that they have to make up."""
+_CONSTANTS = 5
+"""How many weights of the lead against the distance the penalty methods try."""
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Duels:
     rivals: Rivals
     eps: float
 
-    def model(self, unit: float, *, minimal: bool) -> Model:
-        """Scores are scaled to start at −1, so that no attack's constants depend on the size of the logits."""
+    def model(self, *, minimal: bool = True) -> Scores:
+        """Lengths are in units of ε and leads start at −1, so that no attack's constants depend on a scale."""
         pair = torch.stack([self.probe.y, self.rivals.classes.flatten()], 1)
         floor = 1e-3 * self.eps * self.rivals.slope.norm(dim=-1)
         scale = torch.maximum(self.rivals.lead.abs(), floor).flatten().clamp(min=1e-30)
@@ -41,7 +42,7 @@ class Duels:
         def lead(x: Tensor) -> Tensor:
             return self.logits(x).gather(1, pair).double().diff()[:, 0] / scale
 
-        return Model(self.probe, Frame.scaled(self.probe, unit), lead, minimal=minimal, margin=_MARGIN)
+        return Scores(self.probe, Frame.scaled(self.probe, self.eps), lead, minimal=minimal)
 
 
 Run: TypeAlias = Callable[[Duels], Tensor]
@@ -52,7 +53,7 @@ def _search(run: Run, source: Source, length: int, probe: Probe, eps: float) -> 
     runs = max(1, min(MAX_RIVALS, probe.budget // length))
     candidates = probe.nothing().repeat(runs, 1, 1)
     for rows, logits, rivals in guides(probe, source):
-        repeated = replace(probe[rows.repeat(runs)], budget=(probe.budget - 2) // runs)
+        repeated = replace(probe[rows.repeat(runs)], budget=max(0, probe.budget - 2) // runs)
         duels = Duels(repeated, logits, rivals.best(probe[rows], eps, runs), eps)
         candidates[:, rows] = run(duels).view(runs, len(rows), -1)
     return candidates
@@ -82,6 +83,92 @@ def _pgd(duels: Duels) -> Tensor:
     starts = probe.within((x + moves).flatten(0, 1), eps)
     if probe.budget < 2:
         return starts
-    model = duels.model(eps, minimal=False)
-    attack = mended.pgd(probe.norm, model.frame.inward(starts), probe.budget - 1)
-    return probe.within(model.suffer(attack, epsilon=1.0), eps)
+    model = duels.model(minimal=False)
+    attack = mended.pgd(probe.norm, model.frame.inward(starts), probe.budget)
+    return probe.within(launch(attack, model, epsilon=1.0), eps)
+
+
+@sepbench.attack("fmn")
+def fmn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+    """Foolbox's fast minimum-norm attack in ℓ1, ℓ2 or ℓ∞ (Pintor et al. 2021)."""
+    return fmn_plan(setting, gradients).step(setting, budget)
+
+
+def fmn_plan(setting: Setting, source: Source = "auto") -> Plan:
+    usual, sampled = by_dimension(setting, 120, 120, 60), by_dimension(setting, 20, 20, 12)
+    return Plan("fmn", partial(_search, _fmn, source, 40), usual, sampled, "gradient", minimal=True, width=16)
+
+
+def _fmn(duels: Duels) -> Tensor:
+    from sepbench_attacks.foolbox import mended
+
+    model = duels.model()
+    return launch(mended.fmn(model), model)
+
+
+def _classic(name: str, run: Run, length: int, setting: Setting, budget: Budget, source: Source) -> Step:
+    """By default, one run of `length` queries for each of up to three rivals."""
+    usual = length * min(3, setting.classes - 1)
+    plan = Plan(name, partial(_search, run, source, length), usual, length // 2, "gradient", minimal=True, width=16)
+    return plan.step(setting, budget)
+
+
+@sepbench.attack("ddn")
+def ddn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+    """Foolbox's decoupled direction and norm attack in ℓ2 (Rony et al. 2019)."""
+    require_norm(setting, 2, instead="fmn")
+
+    def run(duels: Duels) -> Tensor:
+        from foolbox.attacks import DDNAttack
+
+        return launch(DDNAttack(init_epsilon=0.5, steps=duels.probe.budget), duels.model())
+
+    return _classic("ddn", run, 100, setting, budget, gradients)
+
+
+@sepbench.attack("deepfool")
+def deepfool(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+    """Foolbox's DeepFool in ℓ2 or ℓ∞ (Moosavi-Dezfooli et al. 2016)."""
+    require_norm(setting, 2, math.inf, instead="fmn")
+
+    def run(duels: Duels) -> Tensor:
+        from foolbox.attacks import L2DeepFoolAttack, LinfDeepFoolAttack
+
+        kind = L2DeepFoolAttack if duels.probe.norm == 2 else LinfDeepFoolAttack
+        return launch(kind(steps=duels.probe.budget, overshoot=0.002), duels.model())
+
+    return _classic("deepfool", run, 50, setting, budget, gradients)
+
+
+@sepbench.attack("carlini-wagner")
+def carlini_wagner(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+    """Foolbox's Carlini–Wagner attack in ℓ2 (Carlini and Wagner 2017)."""
+    require_norm(setting, 2, instead="fmn")
+
+    def run(duels: Duels) -> Tensor:
+        from foolbox.attacks import L2CarliniWagnerAttack
+
+        model = duels.model()
+        # The optimiser works on the inverse tanh of the whole frame. Stopping early looks at the whole batch.
+        stepsize = 0.2 / math.sqrt(duels.probe.dimension) / model.frame.upper
+        steps = max(1, duels.probe.budget // _CONSTANTS)
+        return launch(L2CarliniWagnerAttack(_CONSTANTS, steps, stepsize, initial_const=1, abort_early=False), model)
+
+    return _classic("carlini-wagner", run, 500, setting, budget, gradients)
+
+
+@sepbench.attack("ead")
+def ead(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+    """Foolbox's elastic-net attack in ℓ1 (Chen et al. 2018)."""
+    require_norm(setting, 1, instead="fmn")
+
+    def run(duels: Duels) -> Tensor:
+        from foolbox.attacks import EADAttack
+
+        steps = max(1, duels.probe.budget // (2 * _CONSTANTS))
+        attack = EADAttack(
+            _CONSTANTS, steps, 0.002, initial_const=20, regularization=0.02, decision_rule="L1", abort_early=False
+        )
+        return launch(attack, duels.model())
+
+    return _classic("ead", run, 1000, setting, budget, gradients)

@@ -6,18 +6,21 @@ from typing import Any
 import eagerpy as ep
 import torch
 from foolbox import attacks
-from foolbox.attacks.fast_minimum_norm import project_onto_l1_ball
-from foolbox.attacks.gradient_descent_base import BaseGradientDescent, Optimizer
+from foolbox.attacks.fast_minimum_norm import FMNAttackLp, project_onto_l1_ball
+from foolbox.attacks.gradient_descent_base import BaseGradientDescent, Optimizer, clip_lp_norms
 from torch import Tensor
 
-import sepbench
-from sepbench_attacks.foolbox.adapter import Model
+from sepbench_attacks.foolbox.adapter import Labels, Scores
 
 
 def _unblocked(gradients: Tensor, z: Tensor, upper: float) -> Tensor:
     """The gradient without the parts that push against a bound, scaled so that its largest entry is 1."""
     free = gradients.nan_to_num(0, 0, 0).masked_fill(torch.where(gradients > 0, z >= upper, z <= 0), 0)
     return free / free.abs().amax(-1, keepdim=True).clamp(min=1e-300)
+
+
+def _unit(v: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(v, dim=-1, eps=1e-300)
 
 
 class _Annealed(Optimizer):
@@ -47,10 +50,8 @@ class _Descent(BaseGradientDescent):
         return _Annealed(stepsize, self.steps)
 
 
-class _L1Descent(_Descent):
+class _L1Descent(_Descent, attacks.L1PGD):
     """Moves the features of the largest gradients, as Foolbox's `L1PGD` spreads ε over all and falls far short."""
-
-    distance = attacks.L1PGD.distance
 
     def normalize(self, gradients: ep.Tensor, *, x: ep.Tensor, bounds: Any) -> ep.Tensor:
         step = _unblocked(gradients.raw, x.raw, bounds.upper) ** 9
@@ -62,8 +63,7 @@ class _L1Descent(_Descent):
 
 class _L2Descent(_Descent, attacks.L2PGD):
     def normalize(self, gradients: ep.Tensor, *, x: ep.Tensor, bounds: Any) -> ep.Tensor:
-        step = _unblocked(gradients.raw, x.raw, bounds.upper)
-        return ep.astensor(step / step.norm(dim=-1, keepdim=True).clamp(min=1))
+        return ep.astensor(_unit(_unblocked(gradients.raw, x.raw, bounds.upper)))
 
 
 class _LinfDescent(_Descent, attacks.LinfPGD):
@@ -71,4 +71,77 @@ class _LinfDescent(_Descent, attacks.LinfPGD):
 
 
 def pgd(norm: float, starts: Tensor, steps: int) -> BaseGradientDescent:
-    return {1: _L1Descent, 2: _L2Descent, math.inf: _LinfDescent}[norm](starts, steps)
+    kinds: dict[float, Any] = {1: _L1Descent, 2: _L2Descent, math.inf: _LinfDescent}
+    attack: BaseGradientDescent = kinds[norm](starts, steps)
+    return attack
+
+
+class _MinimumNorm(FMNAttackLp):
+    """FMN that does not spend its steps on features held by the box."""
+
+    def __init__(self, model: Scores, stepsize: float) -> None:
+        super().__init__(steps=model.probe.budget, max_stepsize=stepsize, gamma=0.1)
+        self._model = model
+
+    def normalize(self, gradients: ep.Tensor) -> ep.Tensor:
+        return ep.astensor(_unit(_unblocked(gradients.raw, self._model.latest, self._model.frame.upper)))
+
+
+class _L1MinimumNorm(_MinimumNorm, attacks.L1FMNAttack):
+    pass
+
+
+class _L2MinimumNorm(_MinimumNorm, attacks.L2FMNAttack):
+    def project(self, x: ep.Tensor, x0: ep.Tensor, epsilon: ep.Tensor) -> ep.Tensor:
+        """Foolbox's own divides a norm by itself, and so never projects."""
+        return x0 + clip_lp_norms(x - x0, norm=epsilon, p=2)  # type: ignore[arg-type]
+
+
+class _LinfMinimumNorm(_MinimumNorm, attacks.LInfFMNAttack):
+    pass
+
+
+def fmn(model: Scores) -> FMNAttackLp:
+    """Step sizes are ℓ2 lengths in units of ε, long enough to reach the extreme points of the norm's ball."""
+    if model.probe.norm == math.inf:
+        return _LinfMinimumNorm(model, 4 * math.sqrt(model.probe.dimension))
+    return _L1MinimumNorm(model, 8.0) if model.probe.norm == 1 else _L2MinimumNorm(model, 2.0)
+
+
+class HopSkipJump(attacks.HopSkipJumpAttack):
+    """One call of the model per gradient, and nothing shared between points but the random directions."""
+
+    def __init__(self, model: Labels, samples: int, bisections: int) -> None:
+        super().__init__(
+            steps=model.probe.budget,
+            initial_gradient_eval_steps=samples,
+            max_gradient_eval_steps=2 * samples,
+            constraint="l2" if model.probe.norm == 2 else "linf",
+        )
+        self._model, self._bisections, self._round = model, bisections, 0
+
+    def select_delta(self, originals: ep.Tensor, distances: ep.Tensor, step: int) -> ep.Tensor:
+        """An ℓ2 radius for the samples that is well above what bisection leaves, in any dimension."""
+        width = 1 if self.constraint == "l2" else math.sqrt(originals.shape[1])
+        return distances * (width * min(0.5, 8 * math.sqrt(originals.shape[1]) / 2**self._bisections))
+
+    def approximate_gradients(self, is_adversarial: Any, x_advs: ep.Tensor, steps: int, delta: ep.Tensor) -> ep.Tensor:
+        self._round += 1
+        directions = _unit(self._model.probe.normal(steps, self._round).double())
+        z = (x_advs.raw + delta.raw[:, None] * directions[:, None]).clamp_(0, 1)
+        votes = self._model.sample(z).double() * 2 - 1
+        mean = votes.mean(0)
+        return ep.astensor(_unit((votes - mean * (mean.abs() < 1)).T @ directions))
+
+    def _binary_search(self, is_adversarial: Any, originals: ep.Tensor, perturbed: ep.Tensor) -> ep.Tensor:
+        """A fixed number of halvings, where Foolbox goes on until the slowest point of the batch is done."""
+        origin, best = originals.raw, perturbed.raw
+        delta = best - origin
+        size = delta.abs().amax(1, keepdim=True)
+        low = torch.zeros_like(size)
+        for step in range(1, self._bisections + 1):
+            share = low + 0.5**step
+            z = origin + (delta * share if self.constraint == "l2" else delta.clamp(-size * share, size * share))
+            wrong = self._model.wrong(z)[:, None]
+            low, best = low.where(wrong, share), z.where(wrong, best)
+        return ep.astensor(best)

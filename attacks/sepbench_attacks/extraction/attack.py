@@ -1,0 +1,112 @@
+"""Attacks a copy of the classifier that was learnt from its labels, and checks each result on the real one."""
+
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench import Logits, Setting, Step, Target
+from sepbench_attacks.extraction import survey
+from sepbench_attacks.extraction.grid import Grid, find_grid
+from sepbench_attacks.extraction.knapsack import steepest_on_grid
+from sepbench_attacks.gradients import linearise
+from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension, first_of_each, found
+from sepbench_attacks.steepest import steepest
+
+MAX_WEIGHTS = 1600
+"""The size of the largest linear copy: (classes − 1)·(d + 1)."""
+_RIVALS = 4
+_ROUNDS = 4
+_FEWEST_CROSSINGS = 64
+
+
+@dataclass(frozen=True)
+class Copy:
+    """What the labels gave away. Either part may be missing."""
+
+    grid: Grid | None = None
+    linear: Logits | None = None
+
+
+@sepbench.attack("extraction")
+def extraction(setting: Setting, *, budget: Budget = "auto") -> Step:
+    """Learns from labels a linear copy of the classifier and any rounding of its inputs, then attacks the copy.
+
+    This project's own, after Lowd and Meek 2005. The copy is learnt once, within the budget of a single point.
+    """
+    return plan(setting).step(setting, budget)
+
+
+def plan(setting: Setting) -> Plan:
+    search = partial(_search, WeakKeyDictionary())
+    return Plan("extraction", search, by_dimension(setting, 15_000, 160_000, 60_000), 2000, minimal=True)
+
+
+def learn(probe: Probe, budget: int) -> Copy:
+    """Spends at most `budget` queries, in a way that does not depend on the probe's points."""
+    weights = (probe.setting.classes - 1) * (probe.dimension + 1)
+    affordable = 3 * budget // (4 * survey.COST)
+    fits = weights <= min(MAX_WEIGHTS, affordable // 2)
+    count = min(affordable, 4 * weights + 256) if fits else _FEWEST_CROSSINGS
+    crossings = survey.find_crossings(probe, count) if _FEWEST_CROSSINGS <= count <= affordable else None
+    if crossings is None:
+        return Copy()
+    grid = find_grid(probe, crossings, budget - count * survey.COST)
+    if not fits:
+        return Copy(grid)
+    ends = crossings.ends if grid is None else grid.snap(crossings.ends)
+    return Copy(grid, survey.fit_linear(ends, crossings.labels, probe.setting.classes))
+
+
+def _search(copies: WeakKeyDictionary[Target, Copy], probe: Probe, eps: float) -> Tensor:
+    radii, best = probe.radii(eps), probe.nothing()
+    own = 2 * len(radii) * _ROUNDS * (1 + 2 * _RIVALS)
+    if probe.target not in copies:
+        copies[probe.target] = learn(probe, probe.budget - own)
+    copy = copies[probe.target]
+    # Behind a grid there is often the base model, whose gradient the other attacks could not put to use.
+    models = [model for model in (copy.linear, copy.grid and probe.target.transfer) if model is not None]
+    for radius in radii:
+        for model in models:
+            rows = ~found(best)
+            if rows.any():
+                best[rows] = _attack(probe[rows], model, copy.grid, radius)
+    return best
+
+
+def _attack(probe: Probe, model: Logits, grid: Grid | None, eps: float) -> Tensor:
+    """Take the steepest move toward each rival. After a near miss, try again with the slope there, and jitter."""
+
+    def seen(x: Tensor) -> Tensor:
+        return x if grid is None else grid.snap(x).float()
+
+    count = min(_RIVALS, probe.setting.classes - 1)
+    rivals = linearise(model, seen(probe.x), probe.y).best(probe, eps, count)
+    rows = torch.arange(len(probe), device=probe.x.device).repeat_interleave(count)
+    classes, lead, slope = (each.transpose(0, 1).flatten(0, 1) for each in (rivals.classes, rivals.lead, rivals.slope))
+    best = probe.nothing()
+    for turn in range(_ROUNDS):
+        part = probe[rows]
+        z = _steepest(part, slope * (0.1 * turn * probe.normal(1, "jitter", turn)).exp(), eps, grid)
+        wrong = part.wrong(z)
+        hits = wrong.nonzero()[:, 0]
+        hits = hits[first_of_each(rows[hits])]
+        best[rows[hits]] = z[hits]
+        close = ((seen(z) - seen(part.x)) * slope).sum(1) > -0.6 * lead
+        again = close & ~found(best)[rows]
+        if not again.any():
+            break
+        rows, classes, lead, z, slope = rows[again], classes[again], lead[again], z[again], slope[again]
+        there = linearise(model, seen(z), probe.y[rows], classes[:, None]).slope[0]
+        slope = torch.lerp(slope, there, 1 / (turn + 2))
+    return best
+
+
+def _steepest(probe: Probe, slope: Tensor, eps: float, grid: Grid | None) -> Tensor:
+    x, box = probe.x.double(), probe.setting.box
+    if grid is None or probe.norm == torch.inf:
+        return probe.within(x + steepest(x, slope, eps, probe.norm, box), eps)
+    return probe.within(x + steepest_on_grid(x, slope, eps, probe.norm, box, grid), eps)

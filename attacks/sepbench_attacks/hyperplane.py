@@ -1,0 +1,97 @@
+"""A decision-based attack for any norm: estimate the boundary's normal, then take the norm's steepest move.
+
+This project's own, after HopSkipJump (Chen et al. 2020) and GeoDA (Rahmati et al. 2020).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench import Setting, Step
+from sepbench_attacks.line_search import starting_points
+from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension, found
+from sepbench_attacks.steepest import steepest
+
+_MAX_SAMPLES = 256
+_BLENDS = (1.0, 0.5, 0.25, 0.1)
+_BISECTIONS = 7
+_KEEP = (0.0, 0.5, 0.0, 0.75)
+"""The share of its change that a feature keeps, in each pass of the retraction."""
+_HOPELESS = 4.0
+"""A point still this many times the largest ε from an error, half way through, gets no more queries."""
+
+
+@sepbench.attack("hyperplane")
+def hyperplane(setting: Setting, *, budget: Budget = "auto") -> Step:
+    """Follows the decision boundary by its estimated normal, in any norm, and takes back needless changes."""
+    return plan(setting).step(setting, budget)
+
+
+def plan(setting: Setting) -> Plan:
+    usual, sampled = by_dimension(setting, 300, 2400, 1000), by_dimension(setting, 80, 100, 12)
+    return Plan("hyperplane", _search, usual, sampled, minimal=True, width=2 * _MAX_SAMPLES)
+
+
+def _search(probe: Probe, eps: float) -> Tensor:
+    best, spent = starting_points(probe)
+    left, enough = probe.budget - spent, probe.radii(eps)[0]
+    passes = 0 if probe.norm == math.inf else min(2 * len(_KEEP), left // (8 * probe.dimension))
+    left -= 2 * probe.dimension * passes
+    fixed = len(_BLENDS) * (1 + _BISECTIONS)
+    samples = max(4, min(_MAX_SAMPLES, 4 * probe.dimension, left // 4))
+    rounds = left // (samples + fixed)
+
+    def unsettled(limit: float) -> Tensor:
+        distance = probe.distance(best)
+        return (found(best) & (distance > enough) & (distance <= limit)).nonzero()[:, 0]
+
+    normal = torch.zeros_like(probe.x)
+    for turn in range(rounds):
+        rows = unsettled(_HOPELESS * eps if 2 * turn > rounds else math.inf)
+        if len(rows):
+            normal[rows] = 0.7 * normal[rows] + _normal(probe[rows], best[rows], probe.normal(samples, turn))
+            best[rows] = _advance(probe[rows], best[rows], normal[rows])
+    for turn in range(passes):
+        rows = unsettled(math.inf)
+        if len(rows):
+            best[rows] = _retract(probe[rows], best[rows], _KEEP[turn % len(_KEEP)])
+    return best
+
+
+def _normal(probe: Probe, edge: Tensor, noise: Tensor) -> Tensor:
+    """(n, d): the direction in which noise around `edge` makes errors more likely.
+
+    The noise is wide, so that it sees the trend of a boundary made of steps and not a single step.
+    """
+    spread = (edge - probe.x).norm(dim=1, keepdim=True) * min(0.2, 1 / math.sqrt(probe.dimension))
+    votes = probe.wrong(probe.valid(torch.addcmul(edge, spread, noise[:, None]))).float()
+    return (votes - votes.mean(0)).T @ noise / len(noise)
+
+
+def _advance(probe: Probe, edge: Tensor, normal: Tensor) -> Tensor:
+    """Blend `edge` with the steepest move of the same length, and bisect the blends that are errors."""
+    delta = edge - probe.x
+    radius = sepbench.length(delta, probe.norm)
+    goal = steepest(probe.x, normal, radius, probe.norm, probe.setting.box)
+    blends = torch.lerp(delta, goal, delta.new_tensor(_BLENDS)[:, None, None])
+    z = probe.valid(probe.x + blends * (radius / sepbench.length(blends, probe.norm).clamp(min=1e-30))[..., None])
+    wrong = probe.wrong(z)
+    blend, row = wrong.nonzero().T
+    z[blend, row] = probe[row].bisect(z[blend, row], _BISECTIONS)
+    return probe.nearer(edge, probe.nearest(z, wrong))
+
+
+def _retract(probe: Probe, error: Tensor, keep: float) -> Tensor:
+    """Take back the change in each feature alone; then in ever more of those that could, largest first.
+
+    Steps and thresholds, as in rounded inputs and decision trees, leave most of a change without effect.
+    """
+    back = torch.lerp(probe.x, error, keep)
+    alone = torch.eye(probe.dimension, dtype=torch.bool, device=error.device)[:, None]
+    free = probe.wrong(torch.where(alone, back, error)).T
+    rank = ((error - probe.x).abs() * free).argsort(dim=1, descending=True, stable=True).argsort(1)
+    counts = torch.arange(probe.dimension, device=error.device)[:, None, None]
+    z = torch.where(free & (rank <= counts), back, error)
+    return probe.nearer(error, probe.nearest(z, probe.wrong(z)))
