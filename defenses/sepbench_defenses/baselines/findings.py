@@ -10,11 +10,6 @@ from torch import Tensor
 import sepbench
 
 
-def widened(eps: float) -> float:
-    """The radius to prove so that the closed ball of `eps` is safe, with the harness's allowance for rounding."""
-    return eps * (1 + 2e-4)
-
-
 def room_around(x: Tensor, reach: float | Tensor, box: sepbench.Box | None) -> tuple[Tensor, Tensor]:
     """The least and greatest step of each coordinate of float64 `x`, within `reach` and the box."""
     low, high = (-math.inf, math.inf) if box is None else (box.low, box.high)
@@ -41,19 +36,27 @@ class Searcher:
     """`Certifier` and `Searchable` from one `search`. Candidates for points just certified cost nothing."""
 
     search: Search
-    _last: dict[tuple[sepbench.Threat, bytes, int], Tensor] = field(default_factory=dict)
+    _threat: sepbench.Threat | None = None
+    _known: dict[tuple[bytes, int], Tensor] = field(default_factory=dict)
 
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
         found = self.search(x, y, threat) if len(x) else Findings.empty(x)
-        self._last = dict(zip(_keys(x, y, threat), found.candidate, strict=True))
+        self._threat, self._known = threat, dict(zip(_keys(x, y), found.candidate, strict=True))
         return sepbench.Certificate(found.radius)
 
     def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
-        keys = _keys(x, y, threat)
-        if not all(key in self._last for key in keys):
+        keys = _keys(x, y)
+        if not (self._threat and _alike(self._threat, threat) and all(key in self._known for key in keys)):
             self.certify(x, y, threat)
-        return torch.stack([self._last[key] for key in keys]) if keys else torch.empty_like(x)
+        return torch.stack([self._known[key] for key in keys]) if keys else torch.empty_like(x)
 
 
-def _keys(x: Tensor, y: Tensor, threat: sepbench.Threat) -> list[tuple[sepbench.Threat, bytes, int]]:
-    return [(threat, row.tobytes(), label) for row, label in zip(x.detach().cpu().numpy(), y.tolist(), strict=True)]
+def _alike(certified: sepbench.Threat, attacked: sepbench.Threat) -> bool:
+    """The harness has each ε certified a hair larger than it has it attacked."""
+    if certified.norm != attacked.norm or len(certified.eps) != len(attacked.eps):
+        return False
+    return all(eps <= larger <= 1.001 * eps for larger, eps in zip(certified.eps, attacked.eps, strict=True))
+
+
+def _keys(x: Tensor, y: Tensor) -> list[tuple[bytes, int]]:
+    return [(row.tobytes(), label) for row, label in zip(x.detach().cpu().numpy(), y.tolist(), strict=True)]

@@ -13,9 +13,9 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Auto, Count, Positive
-from sepbench_defenses.baselines.findings import Findings, widened
+from sepbench_defenses.baselines.findings import Findings
 from sepbench_defenses.baselines.splitting import MAX_DIMENSION, by_radius, split_and_bound
-from sepbench_defenses.baselines.tuning import merit, validation_sample
+from sepbench_defenses.baselines.tuning import merit, subsample, validation_sample
 
 BLOCK = 2**18
 """Weights held at once."""
@@ -53,7 +53,7 @@ class Kernel:
         return torch.where(scores.isfinite(), scores, lowest - 100)
 
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
-        found = replace(Findings.empty(x), radius=self.radius(x, y, threat.norm).clamp(max=widened(threat.reach)))
+        found = replace(Findings.empty(x), radius=self.radius(x, y, threat.norm).clamp(max=threat.reach))
         if x.shape[1] <= MAX_DIMENSION:
             found = split_and_bound(by_radius(self.radius), self, x, y, threat, self.box, found)
         return sepbench.Certificate(found.radius)
@@ -149,10 +149,9 @@ def _last_safe(share: Tensor, growth: Tensor) -> Tensor:
 def kernel(setting: sepbench.Setting, *, sigma: Positive | Auto = "auto", points: Count = 4000) -> sepbench.Classifier:
     """The base model's vote over unlabeled data, weighted by exp(−distance²/σ).
 
-    At most `points` unlabeled points vote, drawn at random.
+    At most `points` unlabeled points vote.
     """
-    rows = torch.randperm(len(setting.unlabeled), generator=setting.generator)[:points]
-    sites = setting.unlabeled[rows.to(setting.device)]
+    sites = setting.unlabeled[subsample(setting.unlabeled, points)]
     labels, order = setting.base(sites).sort(stable=True)
     voting = labels != sepbench.ABSTAIN
     if not voting.any():

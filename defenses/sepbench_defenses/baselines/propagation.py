@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.baselines.findings import Findings, room_around, widened
+from sepbench_defenses.baselines.findings import Findings, room_around
 from sepbench_defenses.baselines.halfspace import step_into
 from sepbench_defenses.baselines.network import UNIT, Network
 from sepbench_defenses.baselines.splitting import MAX_DIMENSION, Regions
@@ -52,7 +52,7 @@ def search_linear(
     network: Network, box: sepbench.Box | None, x: Tensor, y: Tensor, threat: sepbench.Threat
 ) -> Findings:
     """For a network without ReLUs: the distance to the nearest error, up to the largest ε, and that error."""
-    found, reach = Findings.empty(x), widened(threat.reach)
+    found, reach = Findings.empty(x), threat.reach
     for rows in torch.arange(len(x), device=x.device).split(_regions_at_once(network)):
         sepbench.checkpoint()
         regions = Regions.around(x[rows], y[rows], reach, threat.norm, box)

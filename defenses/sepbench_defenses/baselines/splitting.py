@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.baselines.findings import Findings, room_around, widened
+from sepbench_defenses.baselines.findings import Findings, room_around
 
 MAX_DIMENSION = 6
 """Beyond this, halving each side once already takes too many boxes."""
@@ -82,8 +82,8 @@ def split_and_bound(
     failed = torch.zeros_like(y, dtype=torch.bool)
     for eps in filter(None, threat.eps):
         failed |= sepbench.distance(x, candidate, threat.norm) <= eps
-        owner = (~failed & (radius < widened(eps))).nonzero()[:, 0]
-        regions = Regions.around(x[owner], y[owner], widened(eps), threat.norm, box)
+        owner = (~failed & (radius < eps)).nonzero()[:, 0]
+        regions = Regions.around(x[owner], y[owner], eps, threat.norm, box)
         spent = torch.zeros_like(y)
         while len(owner):
             sepbench.checkpoint()
@@ -97,7 +97,7 @@ def split_and_bound(
             failed |= (pending > 0) & (spent + 2 * pending > limit)
             regions, parent = regions[~failed[owner]].halves()
             owner = owner[~failed[owner]][parent]
-        radius = torch.where(failed, radius, radius.clamp(min=widened(eps)))
+        radius = torch.where(failed, radius, radius.clamp(min=eps))
     return Findings(radius, candidate)
 
 

@@ -1,5 +1,6 @@
 """How a baseline chooses a parameter left at `auto`: by certified accuracy on validation points."""
 
+import torch
 from torch import Tensor
 
 import sepbench
@@ -7,9 +8,13 @@ import sepbench
 POINTS = 128
 
 
+def subsample(x: Tensor, count: int) -> Tensor:
+    """The numbers of at most `count` shuffled rows of `x`. Alike for every seed, so no defense turns random."""
+    return torch.randperm(len(x), generator=sepbench.generator_for("subsample"))[:count].to(x.device)
+
+
 def validation_sample(setting: sepbench.Setting) -> sepbench.Split:
-    """Evenly spaced validation points."""
-    return setting.validation[:: -(-len(setting.validation) // POINTS)]
+    return setting.validation[subsample(setting.validation.x, POINTS)]
 
 
 def merit(correct: Tensor, radius: Tensor, threat: sepbench.Threat) -> float:

@@ -79,8 +79,9 @@ def cnn(
         nn.ReLU(),
         nn.Linear(128, training.classes),
     ]
-    recipe = Recipe(_steps(training, epochs, 3 if pgd else 8), 0.005, noise, pgd, float(norm))
-    return _fitted(layers, training, recipe)
+    recipe = Recipe(_steps(training, epochs, 3 if pgd else 18 if noise else 6), 0.005, noise, pgd, float(norm))
+    # Convolutions this small are more than twice as fast with the channels last in memory.
+    return _fitted([layer.to(memory_format=torch.channels_last) for layer in layers], training, recipe)  # type: ignore[call-overload]
 
 
 def _image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

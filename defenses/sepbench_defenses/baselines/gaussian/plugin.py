@@ -8,7 +8,6 @@ from pydantic import Field
 
 import sepbench
 from sepbench import Auto, Positive, Probability
-from sepbench_defenses.baselines.findings import widened
 from sepbench_defenses.baselines.gaussian import confidence
 from sepbench_defenses.baselines.gaussian.noise import Bank, Voter
 from sepbench_defenses.baselines.gaussian.smoothed import Smoothed, SmoothedWithLogits
@@ -16,12 +15,14 @@ from sepbench_defenses.baselines.tuning import merit, validation_sample
 
 USUAL_N, MOST_AUTO_N, MOST_N = 10_000, 100_000, 10_000_000
 TRIAL_N = 256
+ALLOWANCE = 1.001
+"""The harness asks for a hair more than ε, to cover rounding."""
 Samples = Annotated[int, Field(ge=1, le=MOST_N)]
 
 
 def _radii(threat: sepbench.Threat, dimension: int) -> list[float]:
     """The ℓ2 radii to certify, ascending."""
-    return [widened(eps) * sepbench.norm_ratio(threat.norm, 2, dimension) for eps in threat.eps if eps]
+    return [ALLOWANCE * eps * sepbench.norm_ratio(threat.norm, 2, dimension) for eps in threat.eps if eps]
 
 
 def _last_alpha(alpha: float, radii: str) -> float:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.baselines.findings import widened
 from sepbench_defenses.baselines.gaussian import confidence
 from sepbench_defenses.baselines.gaussian.noise import Bank, Voter
 
@@ -57,7 +56,7 @@ class Smoothed:
         """
         unit = self.sigma / sepbench.norm_ratio(threat.norm, 2, x.shape[1])
         stages = [(self.n, self.alpha)] if self.full else confidence.stages(self.n, self.alpha)
-        goals = np.array([widened(eps) / unit for eps in threat.eps if eps])
+        goals = np.array([eps / unit for eps in threat.eps if eps])
         goals = goals[goals <= confidence.largest_radius(*stages[-1])]
         h = self.voter.head(x)
         radius, hits, rows, done = np.zeros(len(x)), np.zeros(len(x), dtype=np.int64), np.arange(len(x)), 0

@@ -14,7 +14,7 @@ from sepbench_defenses.baselines.nearest.approach import approach
 from sepbench_defenses.baselines.nearest.sites import Sites
 from sepbench_defenses.baselines.nearest.voronoi import Voronoi
 from sepbench_defenses.baselines.splitting import MAX_DIMENSION, by_radius, split_and_bound
-from sepbench_defenses.baselines.tuning import merit, validation_sample
+from sepbench_defenses.baselines.tuning import merit, subsample, validation_sample
 
 AUTO_POINTS = 4000
 AUTO_EDGES = 500_000
@@ -50,10 +50,9 @@ def pruned_nn(
 ) -> sepbench.Classifier:
     """Nearest neighbour after dropping a minimum vertex cover of the training conflicts; uses labels, not the model.
 
-    Kept points of different classes are more than 2·`eps` apart. At most `points` training points are drawn.
+    Kept points of different classes are more than 2·`eps` apart. At most `points` training points are used.
     """
-    order = torch.randperm(len(setting.train), generator=setting.generator)
-    data = setting.train[order[: AUTO_POINTS if points == "auto" else points].to(setting.device)]
+    data = setting.train[subsample(setting.train.x, AUTO_POINTS if points == "auto" else points)]
     prune = partial(_prune_what_fits if points == "auto" else _prune_all, data, setting.threat.norm)
     radius, (sites, used) = _tune(prune, setting) if eps == "auto" else (eps, prune(eps))
     tuned = {name: value for name, given, value in (("eps", eps, radius), ("points", points, used)) if given == "auto"}

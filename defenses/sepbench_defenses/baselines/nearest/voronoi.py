@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.baselines.findings import Findings, room_around, widened
+from sepbench_defenses.baselines.findings import Findings, room_around
 from sepbench_defenses.baselines.nearest.sites import TREE_DIMENSION, Sites
 
 Array = NDArray[np.float64]
@@ -46,7 +46,7 @@ class Voronoi:
 
     def search(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Findings:
         """The distance to the nearest error, up to the largest ε, and that error."""
-        found, reach = Findings.empty(x), widened(threat.reach)
+        found, reach = Findings.empty(x), threat.reach
         sites, labels = self.sites.x.cpu().numpy(), self.sites.y.cpu().numpy()
         for rows in torch.arange(len(x), device=x.device).split(self.sites.rows_at_once):
             points = x[rows].double()

@@ -1,0 +1,138 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import sepbench
+from sepbench_defenses.baselines.gaussian import confidence, noise
+from support.baselines import NORMS, blobs
+
+D = 4
+TASK = blobs(D, 2)
+
+
+def half_space(opaque=False):
+    """Class 1 where x₀ > 0. Smoothing changes none of its answers, and the true radius is |x₀|."""
+    if opaque:
+        return sepbench.Model(lambda x: (x[:, 0] > 0).long(), 2)
+    layer = nn.Linear(D, 2, bias=False).requires_grad_(False)
+    layer.weight.zero_()[1, 0] = 1
+    return sepbench.Model(layer, 2)
+
+
+def at(margins):
+    x = torch.zeros(len(margins), D)
+    x[:, 0] = torch.as_tensor(margins)
+    return x, (x[:, 0] > 0).long()
+
+
+def build(spec, base=None, **threat):
+    return sepbench.build(TASK, spec, model=base or half_space(), **threat)
+
+
+@pytest.mark.parametrize(
+    ("hits", "n", "radius"),
+    [(100, 100, 1.5005), (1000, 1000, 2.4633), (10**4, 10**4, 3.1986), (10**5, 10**5, 3.8115), (99_000, 10**5, 2.29)],
+)
+def test_reference_radii(hits, n, radius):
+    assert confidence.lower_radius(np.array([hits]), n, 0.001) == pytest.approx(radius, abs=1e-4)
+    if hits == n:
+        built = build(f"gaussian:sigma=2,n={n},radii=full", eps=1.0)
+        certificate = built.classifier.certify(*at([100.0]), built.setting.threat)
+        assert certificate.radius == pytest.approx(2 * radius, abs=2e-4)
+        assert certificate.alpha == 0.001
+
+
+@pytest.mark.parametrize("n", [12, 24, 100, 10_000, 99_999])
+def test_stages_spend_alpha_at_most_once(n):
+    sizes, chances = zip(*confidence.stages(n, 0.001), strict=True)
+    assert list(sizes) == sorted(set(sizes))
+    assert sizes[-1] == n
+    assert sum(chances) <= 0.001 * (1 + 1e-12)
+
+
+@pytest.mark.parametrize("opaque", [False, True])
+@pytest.mark.parametrize("norm", NORMS)
+def test_staged_certificate_is_sound_close_to_the_margin_and_cheap(norm, opaque):
+    ratio = 2 if norm == math.inf else 1
+    built = build("gaussian:sigma=0.5", half_space(opaque), eps=(0.25 / ratio, 0.5 / ratio), norm=norm)
+    x, y = at(torch.linspace(-2, 2, 400))
+    radius = built.classifier.certify(x, y, built.setting.threat).radius * ratio
+    assert (radius <= x[:, 0].abs()).all()
+    for eps in (0.25, 0.5):
+        assert (radius >= eps)[x[:, 0].abs() > eps + 0.05].all()
+    assert built.setting.base.evaluations < 1500 * len(x)
+
+
+def test_false_certificates_and_wrong_answers_are_rarer_than_alpha():
+    built = build("gaussian:sigma=1,n=500,alpha=0.2", eps=(0.3, 0.5, 0.52))
+    generator, false, wrong = torch.Generator().manual_seed(0), 0, 0
+    for _ in range(300):
+        smoothed = built.classifier.redraw(generator)
+        false += int(smoothed.certify(*at([0.5]), built.setting.threat).radius > 0.5)
+        wrong += int(smoothed(at([1e-4])[0]) == 0)
+    assert 0 < false < 0.2 * 300
+    assert 0 < wrong < 0.2 * 300
+
+
+def test_the_judge_abstains_only_near_the_boundary_and_ignores_the_batch():
+    smoothed = build("gaussian:sigma=0.5").classifier
+    x, y = at([-1, -0.1, -1e-4, 1e-4, 0.1, 1])
+    assert smoothed(x).tolist() == [0, 0, sepbench.ABSTAIN, sepbench.ABSTAIN, 1, 1]
+    assert torch.equal(smoothed.stand_in()(x), y)
+    assert torch.equal(smoothed.logits(x).argmax(1), y)
+    x, _ = at(torch.linspace(-0.05, 0.05, 40))
+    fresh = build("gaussian:sigma=0.5").classifier
+    assert torch.equal(smoothed(x), torch.cat([fresh(row) for row in x.split(1)]))
+
+
+def test_pushing_noise_through_the_first_layer_or_redrawing_blocks_changes_no_vote(monkeypatch):
+    task = blobs(D, shift=100.0)
+    base = sepbench.build(task, model="mlp:epochs=50").setting.base
+
+    def radii(model):
+        built = sepbench.build(task, "gaussian:sigma=0.2,n=3000,radii=full", model=model, eps=0.1)
+        return built.classifier.certify(task.test.x, task.test.y, built.setting.threat).radius
+
+    pushed = radii(base)
+    monkeypatch.setattr(noise, "KEPT", 100)
+    assert pushed.max() > 0.2
+    assert radii(sepbench.Model(lambda x: base(x), 3)) == pytest.approx(pushed, abs=2e-3)
+
+
+def test_logits_only_where_the_base_has_them():
+    assert not isinstance(build("gaussian:sigma=1", half_space(opaque=True)).classifier, sepbench.Differentiable)
+
+
+def test_a_base_that_abstains_gives_an_abstention_and_no_radius():
+    built = build("gaussian:sigma=1", sepbench.Model(lambda x: torch.full((len(x),), sepbench.ABSTAIN), 2), eps=0.1)
+    assert built.classifier(at([1.0])[0]) == sepbench.ABSTAIN
+    assert built.classifier.certify(*at([1.0]), built.setting.threat).radius == 0
+
+
+def test_too_few_samples_are_refused_with_a_number_that_is_just_enough():
+    with pytest.raises(sepbench.InputError, match=r"n=100 can never certify eps=1 .* Use n=\d+") as refusal:
+        build("gaussian:sigma=0.5,n=100", eps=(0.1, 1.0))
+    needed = int(str(refusal.value).split("Use n=")[1].split(",")[0])
+    built = build(f"gaussian:sigma=0.5,n={needed}", eps=1.0)
+    assert built.classifier.certify(*at([100.0]), built.setting.threat).radius > 1
+    with pytest.raises(sepbench.InputError):
+        build(f"gaussian:sigma=0.5,n={needed - 1}", eps=1.0)
+
+
+def test_auto_n_grows_to_what_is_reachable():
+    assert build("gaussian:sigma=1", eps=(1.0, 9.0)).classifier.chosen() == {"n": 10_000}
+    built = build("gaussian:sigma=1", eps=(3.5, 9.0))
+    assert 3.5 < built.classifier.certify(*at([100.0]), built.setting.threat).radius < 3.51
+    with pytest.raises(sepbench.InputError, match="can never certify eps=9"):
+        build("gaussian:sigma=1", eps=(0.0, 9.0))
+
+
+@pytest.mark.parametrize("spec", ["gaussian", "gaussian:n=200"])
+def test_auto_sigma_can_certify_what_is_asked(spec):
+    built = sepbench.build(blobs(D, 2, scale=100.0), spec, model="linear:epochs=50", eps=(5.0, 10.0))
+    test = built.task.test
+    assert (built.classifier.certify(test.x, test.y, built.setting.threat).radius >= 10).double().mean() > 0.4
+    assert 2 < built.classifier.chosen()["sigma"] < 30

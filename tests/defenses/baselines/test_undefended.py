@@ -1,0 +1,138 @@
+import copy
+import math
+from functools import cache
+
+import pytest
+import torch
+from torch import nn
+
+import sepbench
+from sepbench_defenses.baselines.network import read_network
+from support.baselines import NORMS, blobs, correct_points, nearest_errors, share_undecided, witness_distances
+
+GRID = (0.02, 0.05, 0.1, 0.2)
+
+
+@cache
+def trained(model, d, classes=3, **options):
+    built = sepbench.build(blobs(d, classes, **options), model=model)
+    return built.task, built.setting.base
+
+
+def radii(built, points):
+    return built.classifier.certify(points.x, points.y, built.setting.threat).radius
+
+
+def wrap(module, task, **threat):
+    return sepbench.build(task, model=sepbench.Model(module.eval().requires_grad_(False), task.classes), **threat)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_linear_radius_is_the_margin_over_the_dual_norm(norm):
+    task, base = trained("linear", 20, 4, scale=50.0, shift=1000.0)
+    built = sepbench.build(task, model=base, eps=500.0, norm=norm)
+    points = correct_points(built, 100)
+    exact = copy.deepcopy(base.source).double()
+    weight = torch.autograd.functional.jacobian(exact, points.x[:1].double())[0, :, 0]
+    scores = exact(points.x.double())
+    slopes = sepbench.length(weight[points.y][:, None] - weight, sepbench.dual_norm(norm))
+    expected = ((scores.gather(1, points.y[:, None]) - scores) / slopes).nan_to_num(math.inf).amin(1)
+
+    radius, distance = radii(built, points), witness_distances(built, points)
+    assert (radius <= expected).all()
+    assert radius == pytest.approx(expected, abs=0.05)
+    assert distance == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("model", "width"), [("linear", 0.0), ("mlp:width=24", 0.05)])
+@pytest.mark.parametrize(("d", "box", "steps"), [(2, False, 101), (2, True, 101), (3, True, 31)])
+def test_certificate_agrees_with_brute_force(norm, model, width, d, box, steps):
+    task, base = trained(model, d, box=box)
+    built = sepbench.build(task, model=base, eps=GRID, norm=norm)
+    points = correct_points(built, 60)
+    truth, _ = nearest_errors(base, points, GRID[-1], norm, task.box, steps)
+    radius = radii(built, points)
+    assert 0 < truth.isfinite().sum() < len(points)
+    assert (radius <= truth).all()
+    assert share_undecided(radius, witness_distances(built, points), built.setting.threat) <= width
+
+
+def attack(base, points, eps, norm, box):
+    """The errors met by projected gradient ascent, as a mask."""
+    moved, broken = points.x, torch.zeros(len(points), dtype=torch.bool)
+    for _ in range(30):
+        moved = moved.detach().requires_grad_()
+        scores = base.logits(moved)
+        margin = scores.scatter(1, points.y[:, None], -math.inf).amax(1) - scores.gather(1, points.y[:, None])[:, 0]
+        (slope,) = torch.autograd.grad(margin.sum(), moved)
+        slope = slope.sign() if norm == math.inf else nn.functional.normalize(slope**3 if norm == 1 else slope, norm)
+        moved = sepbench.shrink(points.x, moved.detach() + eps / 3 * slope, eps, norm, box)
+        broken |= base(moved) != points.y
+    return broken
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("model", ["mlp:depth=3,width=32", "cnn:epochs=10"])
+def test_relu_bound_survives_attack_and_is_not_vacuous(norm, model):
+    task, base = on_digits(model)
+    unit = {1: 0.4, 2: 0.15, math.inf: 0.025}[norm]
+    built = sepbench.build(task, model=base, eps=(unit, 2 * unit, 3 * unit), norm=norm)
+    points = correct_points(built, 40)
+    radius = radii(built, points)
+    assert (radius >= unit).double().mean() > 0.6
+    broken = [attack(base, points, eps, norm, task.box) for eps in built.setting.threat.eps]
+    assert broken[-1].any()
+    for eps, mask in zip(built.setting.threat.eps, broken, strict=True):
+        assert not (mask & (radius >= eps)).any()
+
+
+@cache
+def on_digits(model):
+    built = sepbench.build("digits", model=model)
+    return built.task, built.setting.base
+
+
+def test_read_network_reproduces_a_convolutional_forward_pass():
+    task, base = on_digits("cnn:epochs=10")
+    network = read_network(base.source, task.test.x[:1])
+    h = task.test.x.double() - network.origin
+    for layer in network.layers:
+        h = h @ layer.weight.T + layer.bias
+        h = h.relu() if layer.relu else h
+    assert torch.allclose(h.float(), base.logits(task.test.x), atol=1e-4)
+
+
+def test_certificate_allows_for_float32_cancellation():
+    """The exact scores are (0, x₀), but the forward pass rounds x₀ + 1e6 to sixteenths."""
+    module = nn.Sequential(nn.Linear(2, 1), nn.Linear(1, 2))
+    values = {"0.weight": [[1.0, 0.0]], "0.bias": [1e6], "1.weight": [[0.0], [1.0]], "1.bias": [0.0, -1e6]}
+    module.load_state_dict({name: torch.tensor(value) for name, value in values.items()})
+    built = wrap(module, blobs(2, 2), eps=10.0)
+    assert built.classifier(torch.tensor([[0.02, 0.0]])) == 0
+    assert 2 < radii(built, sepbench.Split(torch.tensor([[5.0, 0.0]]), torch.tensor([1]))) < 5 - 0.02
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return super().forward(2 * x)
+
+
+def hooked():
+    layer = nn.Linear(2, 3)
+    layer.register_forward_hook(lambda module, inputs, output: -output)
+    return layer
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Doubled(2, 3), hooked, lambda: nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 3))]
+)
+def test_unknown_layers_get_gradients_and_no_certificate(make):
+    classifier = wrap(make(), blobs(2)).classifier
+    assert isinstance(classifier, sepbench.Differentiable)
+    assert not isinstance(classifier, sepbench.Certifier | sepbench.Searchable)
+
+
+def test_a_black_box_offers_nothing():
+    classifier = sepbench.build(blobs(2), model=sepbench.Model(lambda x: (x[:, 0] > 0).long(), 3)).classifier
+    assert not isinstance(classifier, sepbench.Differentiable | sepbench.Certifier | sepbench.Searchable)

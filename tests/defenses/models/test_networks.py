@@ -1,0 +1,82 @@
+import math
+
+import pytest
+import torch
+from sklearn.datasets import load_breast_cancer
+
+import sepbench
+from sepbench.building import build_model
+from sepbench_defenses.models import networks, training
+from support.baselines import NORMS, blobs
+
+
+def risk(base, test):
+    return float((base(test.x) != test.y).double().mean())
+
+
+@pytest.mark.parametrize("model", ["linear", "mlp"])
+def test_unscaled_features_are_learnt(model):
+    x, y = load_breast_cancer(return_X_y=True)
+    built = sepbench.build(sepbench.Task.from_arrays(x * 1000 + 5000, y), model=model)
+    assert risk(built.classifier, built.task.test) < 0.06
+
+
+def test_cnn_learns_digits():
+    built = sepbench.build("digits", model="cnn:epochs=30")
+    assert risk(built.classifier, built.task.test) < 0.06
+
+
+@pytest.mark.parametrize("spec", ["mlp:epochs=3,noise=0.1", "cnn:epochs=1", "brittle:base=linear"])
+def test_stored_weights_are_the_whole_model(spec, monkeypatch):
+    registry, task, weights = sepbench.Registry(), sepbench.load_task("digits"), {}
+    first = build_model(registry, registry.bind("model", spec), task, weights)
+    monkeypatch.setattr(networks, "train", lambda *_: pytest.fail("trained again"))
+    second = build_model(registry, registry.bind("model", spec), task, weights)
+    assert torch.equal(first.logits(task.test.x), second.logits(task.test.x))
+    assert torch.equal(first(task.test.x), second(task.test.x))
+
+
+@pytest.mark.parametrize("how", ["noise=0.5", "pgd=0.3,norm=1", "pgd=0.3", "pgd=0.3,norm=inf"])
+def test_robust_training_ignores_a_perfect_but_fragile_feature(how):
+    y = torch.arange(1000) % 2
+    spread = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    task = sepbench.Task.from_arrays(torch.stack([0.1 * y, 3 * y + spread], 1), y)
+    flipped = sepbench.Split(task.test.x * torch.tensor([-1, 1]) + torch.tensor([0.1, 0]), task.test.y)
+    assert risk(sepbench.build(task, model="linear:epochs=40").classifier, flipped) > 0.8
+    assert risk(sepbench.build(task, model=f"linear:epochs=40,{how}").classifier, flipped) < 0.15
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_training_attack_keeps_its_budget_and_the_box(norm):
+    built = sepbench.build(blobs(10, box=True), model="linear:epochs=20")
+    x, y, module = built.task.train.x, built.task.train.y, built.setting.base.source
+    moved = training._pgd(module, x, y, 0.2, norm, built.task.box)
+    assert built.task.box.holds(moved).all()
+    assert 0.19 < sepbench.distance(moved, x, norm).max() <= 0.2 + 1e-6
+    loss = torch.nn.functional.cross_entropy
+    assert loss(module(moved), y) > loss(module(x), y)
+
+
+@pytest.mark.parametrize(("model", "message"), [("cnn", "needs images"), ("own", "no model of its own")])
+def test_a_model_that_does_not_fit_the_task_is_refused_up_front(model, message):
+    with pytest.raises(sepbench.InputError, match=message):
+        sepbench.Registry().get("model", model).check(blobs(2))
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_brittle_is_accurate_and_has_an_error_in_every_small_ball(norm):
+    built = sepbench.build("gaussians:d=2", model="brittle:base=linear", eps=0.02, norm=norm)
+    x, brittle = built.task.unlabeled, built.setting.base.source
+    assert float((brittle(x) != brittle.base(x)).double().mean()) == pytest.approx(0.02, abs=0.004)
+    assert not isinstance(built.classifier, sepbench.Certifier)
+    for found in built.classifier.candidates(x, brittle.base(x), built.setting.threat):
+        assert (brittle(found) != brittle.base(found)).all()
+        assert sepbench.distance(found, x, norm).max() < 0.02
+
+
+def test_brittle_candidates_stay_in_the_box():
+    built = sepbench.build(blobs(20, box=True), model="brittle:base=linear", eps=0.1, norm=math.inf)
+    test, brittle = built.task.test, built.setting.base.source
+    found = built.classifier.candidates(test.x, test.y, built.setting.threat).flatten(0, 1)
+    assert built.task.box.holds(found).all()
+    assert (brittle(found) != brittle.base(found)).all()
