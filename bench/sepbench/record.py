@@ -186,9 +186,9 @@ class Record:
 
     def encode(self) -> bytes:
         header = self.header.model_dump_json().encode()
-        members: dict[str, Any] = {"header": _bytes(header), "checksum": _bytes(_checksum(header, self.arrays))}
+        members = {"header": _bytes(header), "checksum": _bytes(_checksum(header, self.arrays)), **self.arrays}
         buffer = io.BytesIO()
-        np.savez_compressed(buffer, **members, **self.arrays)
+        np.savez_compressed(buffer, **members)  # type: ignore[arg-type]
         return buffer.getvalue()
 
     @classmethod

@@ -1,0 +1,64 @@
+import torch
+
+import sepbench
+from sepbench.scoring.flags import MEANINGS
+from support.line import Honest, across, breakable, idle, line_task, score, sign
+
+
+def flags(rows):
+    found = set(";".join(rows["flags"]).split(";")) - {""}
+    assert found <= set(MEANINGS)
+    return found
+
+
+class Scored:
+    def __init__(self, logits):
+        self.logits = logits
+
+    def __call__(self, x):
+        return sign(x)
+
+
+def margins(x):
+    return torch.stack([-x[:, 0], x[:, 0]], 1)
+
+
+def test_a_sound_model_has_no_flag():
+    assert flags(score(lambda setting: Scored(margins), ["pgd", "random-search"])) == set()
+
+
+def test_masked_gradients():
+    rows = score(lambda setting: Scored(lambda x: margins(x.round())), [gradient_step, across])
+    assert flags(rows) == {"zero-gradients", "black-box-beats-white-box", "unbounded-attack-fails"}
+
+
+def gradient_step(setting):
+    def attack(target, x, y, eps):
+        x.requires_grad_()
+        (gradient,) = torch.autograd.grad(torch.nn.functional.cross_entropy(target.logits(x), y), x)
+        return x + eps * gradient.sign()
+
+    return sepbench.Step("gradient", attack, access="gradient")
+
+
+def test_an_exact_row_needs_no_doubts_about_its_attack():
+    class Both(Honest):
+        def logits(self, x):
+            return margins(x.round())
+
+    assert flags(score(lambda setting: Both(), [gradient_step, across])) == set()
+
+
+def test_undeclared_randomness_is_flagged_and_not_judged_on_one_pass():
+    def noisy(setting):
+        return lambda x: sign(x) ^ (torch.rand(len(x)) < 0.1)
+
+    rows = score(noisy, eps=0.1)
+    assert flags(rows) == {"undeclared-randomness"}
+    assert rows.risk[0] < 0.02
+    assert abs(rows.adv_risk[0] - breakable(line_task(), 0.1)) < 0.02
+    assert rows.adv_risk.equals(score(noisy, eps=0.1).adv_risk)
+
+
+def test_batch_statistics_are_flagged():
+    assert flags(score(lambda setting: lambda x: sign(x - x.mean(0)), [idle])) == {"batch-dependent"}
