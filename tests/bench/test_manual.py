@@ -1,0 +1,51 @@
+"""The reference pages say what the product does."""
+
+import re
+from pathlib import Path
+
+import pytest
+import typer
+
+from sepbench import Registry
+from sepbench.cli.app import app
+from sepbench.running.plan import Plan
+from sepbench.suites.suite import load_suite
+from sepbench.tables import COLUMNS
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def test_the_python_examples_run():
+    scope = {}
+    for block in blocks("python-api.md", "python"):
+        exec(block, scope)
+    assert list(scope["rows"].eps) == [0.1, 0.3]
+    assert scope["witnesses"].shape[1] == 13
+
+
+def test_the_example_suite_plans(tmp_path):
+    (tmp_path / "suite.toml").write_text(blocks("commands.md", "toml")[0])
+    plan = Plan(Registry())
+    plan.add_suite(load_suite(str(tmp_path / "suite.toml")))
+    assert len(plan.jobs) == 2 * (5 + 4)
+
+
+def test_every_flag_and_column_is_documented():
+    commands = (ROOT / "docs" / "commands.md").read_text()
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"sepbench {name}" in commands
+        assert all(flag in commands for each in command.params for flag in each.opts if flag.startswith("--"))
+    formats = (ROOT / "docs" / "formats.md").read_text()
+    for column in (*COLUMNS["results"], *COLUMNS["attacks"]):
+        assert f"`{column}`" in formats or column.endswith(("_low", "_high"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
