@@ -11,16 +11,19 @@ from torch import Tensor
 import sepbench
 from sepbench import Setting, Step
 from sepbench_attacks.line_search import starting_points
-from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension, found
+from sepbench_attacks.plan import Budget, Plan, by_dimension
+from sepbench_attacks.probe import Probe, found, pick
 from sepbench_attacks.steepest import steepest
 
 _MAX_SAMPLES = 256
 _BLENDS = (1.0, 0.5, 0.25, 0.1)
 _BISECTIONS = 7
+_MAX_RACERS = 3
+_MEMORY = 0.85
 _KEEP = (0.0, 0.5, 0.0, 0.75)
 """The share of its change that a feature keeps, in each pass of the retraction."""
 _HOPELESS = 4.0
-"""A point still this many times the largest ε from an error, half way through, gets no more queries."""
+"""A point still this many times the largest ε from an error, after the race, gets no more queries."""
 
 
 @sepbench.attack("hyperplane")
@@ -30,34 +33,50 @@ def hyperplane(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 
 def plan(setting: Setting) -> Plan:
-    usual, sampled = by_dimension(setting, 300, 2400, 1000), by_dimension(setting, 80, 100, 12)
-    return Plan("hyperplane", _search, usual, sampled, minimal=True, width=2 * _MAX_SAMPLES)
+    usual, frugal = by_dimension(setting, 400, 3000, 1000), by_dimension(setting, 80, 100, 12)
+    return Plan("hyperplane", _search, usual, frugal, minimal=True, width=_MAX_RACERS * _MAX_SAMPLES)
 
 
 def _search(probe: Probe, eps: float) -> Tensor:
-    best, spent = starting_points(probe)
+    """Several starts race for the first rounds, since the nearest start need not lead to the nearest error."""
+    racers = max(1, min(_MAX_RACERS, probe.budget // (12 * probe.dimension + 100)))
+    starts, spent = starting_points(probe, racers)
     left, enough = probe.budget - spent, probe.radii(eps)[0]
-    passes = 0 if probe.norm == math.inf else min(2 * len(_KEEP), left // (8 * probe.dimension))
+    passes = 0 if probe.norm == math.inf else min(2 * len(_KEEP), left // (10 * probe.dimension))
     left -= 2 * probe.dimension * passes
-    fixed = len(_BLENDS) * (1 + _BISECTIONS)
-    samples = max(4, min(_MAX_SAMPLES, 4 * probe.dimension, left // 4))
-    rounds = left // (samples + fixed)
+    samples = max(4, min(_MAX_SAMPLES, 2 * probe.dimension + 8, left // 4))
+    rounds = left // (samples + len(_BLENDS) * (1 + _BISECTIONS))
+    heats = rounds // (2 * racers)
+    rounds -= heats * racers
 
-    def unsettled(limit: float) -> Tensor:
-        distance = probe.distance(best)
-        return (found(best) & (distance > enough) & (distance <= limit)).nonzero()[:, 0]
-
-    normal = torch.zeros_like(probe.x)
-    for turn in range(rounds):
-        rows = unsettled(_HOPELESS * eps if 2 * turn > rounds else math.inf)
-        if len(rows):
-            normal[rows] = 0.7 * normal[rows] + _normal(probe[rows], best[rows], probe.normal(samples, turn))
-            best[rows] = _advance(probe[rows], best[rows], normal[rows])
+    field = probe[torch.arange(len(probe), device=starts.device).repeat(racers)]
+    edges, normals = starts.flatten(0, 1), torch.zeros_like(field.x)
+    _follow(field, edges, normals, samples, range(heats), enough, math.inf)
+    winner = probe.distance(edges.view_as(starts)).argmin(0)
+    best, normal = pick(edges.view_as(starts), winner), pick(normals.view_as(starts), winner)
+    limit = _HOPELESS * eps if heats > 1 else math.inf
+    _follow(probe, best, normal, samples, range(heats, heats + rounds), enough, limit)
     for turn in range(passes):
-        rows = unsettled(math.inf)
+        rows = _unsettled(probe, best, enough, math.inf)
         if len(rows):
             best[rows] = _retract(probe[rows], best[rows], _KEEP[turn % len(_KEEP)])
     return best
+
+
+def _unsettled(probe: Probe, errors: Tensor, enough: float, limit: float) -> Tensor:
+    distance = probe.distance(errors)
+    return (found(errors) & (distance > enough) & (distance <= limit)).nonzero()[:, 0]
+
+
+def _follow(
+    probe: Probe, edge: Tensor, normal: Tensor, samples: int, turns: range, enough: float, limit: float
+) -> None:
+    """Improve `edge` and its running `normal` in place, where the distance is between `enough` and `limit`."""
+    for turn in turns:
+        rows = _unsettled(probe, edge, enough, limit)
+        if len(rows):
+            normal[rows] = _MEMORY * normal[rows] + _normal(probe[rows], edge[rows], probe.normal(samples, turn))
+            edge[rows] = _advance(probe[rows], edge[rows], normal[rows])
 
 
 def _normal(probe: Probe, edge: Tensor, noise: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Setting, Split, Step
-from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension, found
+from sepbench_attacks.plan import Budget, Plan, by_dimension
+from sepbench_attacks.probe import Probe, found, pick
 from sepbench_attacks.steepest import steepest
 
 POOL = 2048
@@ -22,8 +23,8 @@ def line_search(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 
 def plan(setting: Setting) -> Plan:
-    usual, sampled = by_dimension(setting, 300, 300, 140), by_dimension(setting, 60, 40, 16)
-    return Plan("line-search", _search, usual, sampled, minimal=True)
+    usual, frugal = by_dimension(setting, 300, 300, 140), by_dimension(setting, 60, 40, 16)
+    return Plan("line-search", _search, usual, frugal, minimal=True)
 
 
 def pool(probe: Probe) -> Split:
@@ -44,14 +45,16 @@ def destinations(probe: Probe, count: int, *, own: bool = False) -> Tensor:
     return data.x[order.gather(1, torch.minimum(ranks, last)).T]
 
 
-def starting_points(probe: Probe) -> tuple[Tensor, int]:
-    """(n, d) errors near the boundary at any distance, or NaN; and their cost a point, about a sixth of the budget.
+def starting_points(probe: Probe, count: int = 1) -> tuple[Tensor, int]:
+    """(count, n, d) errors near the boundary at any distance, or NaN; and their cost, a sixth of the budget or so.
 
-    Data of other classes comes first; where the target gets none of it wrong, noise of growing size does.
+    Data of other classes comes first; where the target gets none of it wrong, noise of growing size does. The
+    nearest error is first, and those with an answer not yet seen go before the rest.
     """
-    if probe.budget < 2:
-        return probe.nothing(), 0
-    lines, steps = max(1, min(12, probe.budget // 48)), min(6, probe.budget // 4)
+    starts = probe.nothing().repeat(count, 1, 1)
+    if probe.budget < 3:
+        return starts, 0
+    lines, steps = max(1, min(24, probe.budget // 54)), min(6, probe.budget // 4)
     ends = destinations(probe, lines)
     wrong = probe.wrong(ends)
     lost = ~wrong.any(0)
@@ -61,7 +64,15 @@ def starting_points(probe: Probe) -> tuple[Tensor, int]:
         wrong[:, lost] = probe[lost].wrong(ends[:, lost])
     line, row = wrong.nonzero().T
     ends[line, row] = probe[row].bisect(ends[line, row], steps)
-    return probe.nearest(ends, wrong), lines * (2 + steps)
+    answers = torch.zeros_like(wrong, dtype=torch.int64)
+    if count > 1:
+        answers[line, row] = probe.target(ends[line, row])
+    cost = probe.distance(ends).masked_fill(~wrong, math.inf)
+    for start in starts:
+        least, index = cost.min(0)
+        start.copy_(pick(ends, index).masked_fill(least.isinf()[:, None], math.nan))
+        cost = cost.scatter(0, index[None], math.inf) * torch.where(answers == pick(answers, index), 2, 1)
+    return starts, lines * (3 + steps)
 
 
 def _search(probe: Probe, eps: float) -> Tensor:

@@ -5,7 +5,8 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Setting, Step
-from sepbench_attacks.probe import BLOCK, Budget, Plan, Probe, first_of_each, found
+from sepbench_attacks.plan import Budget, Plan
+from sepbench_attacks.probe import BLOCK, Probe, first_of_each, found
 
 
 @sepbench.attack("midpoints")
@@ -15,7 +16,7 @@ def midpoints(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 
 def plan(setting: Setting) -> Plan:
-    return Plan("midpoints", _search, usual=100_000, sampled=100_000, width=4)
+    return Plan("midpoints", _search, usual=100_000, frugal=100_000, width=4)
 
 
 def _search(probe: Probe, eps: float) -> Tensor:

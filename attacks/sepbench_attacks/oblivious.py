@@ -17,7 +17,8 @@ import sepbench
 from sepbench import Classifier, Count, NotApplicable, Oblivious, Player, Setting, Step, Target, Threat
 from sepbench_attacks import line_search, random_search, strong
 from sepbench_attacks.foolbox import gradient
-from sepbench_attacks.probe import Budget, Probe, by_dimension, found, pick
+from sepbench_attacks.plan import Budget, by_dimension
+from sepbench_attacks.probe import Probe, found, pick
 from sepbench_attacks.steepest import steepest
 
 Draw: TypeAlias = Callable[[torch.Generator], Target]

@@ -5,17 +5,14 @@ point's result does not depend on the other points of its batch.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Auto, Count, NotApplicable, Setting, Step, Target
+from sepbench import Setting, Target
 
-Budget: TypeAlias = Count | Auto
 BLOCK = 2**22
 """How many numbers a tensor of candidates may hold."""
 
@@ -120,50 +117,3 @@ def first_of_each(rows: Tensor) -> Tensor:
     """Where each value of the sorted `rows` first occurs."""
     counts: Tensor = rows.unique_consecutive(return_counts=True)[1]
     return counts.cumsum(0) - counts
-
-
-Search: TypeAlias = Callable[[Probe, float], Tensor]
-"""Maps a probe and ε > 0 to candidates (n, d) or (k, n, d), within the probe's budget."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    """An attack and its queries per point and call: `usual`, or `sampled` against a `Sampled` defense.
-
-    `width` is how many candidates per point the search holds at once, which sets how many points go together.
-    """
-
-    name: str
-    search: Search
-    usual: int
-    sampled: int
-    access: Literal["white-box", "gradient", "black-box"] = "black-box"
-    minimal: bool = False
-    width: int = 64
-
-    def step(self, setting: Setting, budget: Budget = "auto", effort: float = 1.0) -> Step:
-        """The attack under an explicit `budget`, or else under `effort` times its own."""
-        usual, sampled = (
-            math.ceil(effort * queries) if budget == "auto" else budget for queries in (self.usual, self.sampled)
-        )
-        seed = sepbench.seed_of(setting.generator.initial_seed(), self.name)
-
-        def attack(target: Target, x: Tensor, y: Tensor, eps: float) -> Tensor:
-            probe = Probe(target, setting, x.detach(), y.long(), sampled if target.sampled else usual, seed)
-            if not len(x) or eps == 0:
-                return probe.nothing()
-            rows = max(1, BLOCK // (self.width * x.shape[1]))
-            return torch.cat([self.search(probe[at : at + rows], eps) for at in range(0, len(x), rows)], -2)
-
-        return Step(self.name, attack, self.access, self.minimal, max(usual, sampled))
-
-
-def by_dimension(setting: Setting, low: int, middle: int, high: int) -> int:
-    """A figure for inputs of up to 4, up to 128, or more dimensions, where a query costs far more."""
-    return low if setting.dimension <= 4 else middle if setting.dimension <= 128 else high
-
-
-def require_norm(setting: Setting, *norms: float, instead: str) -> None:
-    if setting.threat.norm not in norms:
-        names = " and ".join("ℓ∞" if norm == math.inf else f"ℓ{norm:g}" for norm in norms)
-        raise NotApplicable(f"it works in {names} only; use {instead}")

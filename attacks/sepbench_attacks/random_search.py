@@ -7,7 +7,8 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Setting, Step
-from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension, found
+from sepbench_attacks.plan import Budget, Plan, by_dimension
+from sepbench_attacks.probe import Probe, found
 
 _ROUND = 128
 
@@ -19,8 +20,8 @@ def random_search(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 
 def plan(setting: Setting) -> Plan:
-    usual, sampled = by_dimension(setting, 400, 128, 48), by_dimension(setting, 32, 8, 2)
-    return Plan("random-search", _search, usual, sampled, width=_ROUND)
+    usual, frugal = by_dimension(setting, 400, 128, 48), by_dimension(setting, 32, 8, 2)
+    return Plan("random-search", _search, usual, frugal, width=_ROUND)
 
 
 def scatter(count: int, dimension: int, norm: float, generator: torch.Generator) -> Tensor:

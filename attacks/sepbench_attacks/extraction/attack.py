@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Logits, Setting, Step, Target
+from sepbench import Logits, NotApplicable, Setting, Step, Target
 from sepbench_attacks.extraction import survey
 from sepbench_attacks.extraction.grid import Grid, find_grid
 from sepbench_attacks.extraction.knapsack import steepest_on_grid
-from sepbench_attacks.gradients import linearise
-from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension, first_of_each, found
+from sepbench_attacks.gradients import MAX_RIVALS, linearise
+from sepbench_attacks.plan import Budget, Plan, by_dimension
+from sepbench_attacks.probe import Probe, first_of_each, found
 from sepbench_attacks.steepest import steepest
 
 MAX_WEIGHTS = 1600
@@ -41,8 +42,8 @@ def extraction(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 
 def plan(setting: Setting) -> Plan:
-    search = partial(_search, WeakKeyDictionary())
-    return Plan("extraction", search, by_dimension(setting, 15_000, 160_000, 60_000), 2000, minimal=True)
+    queries = by_dimension(setting, 15_000, 160_000, 60_000)
+    return Plan("extraction", partial(_search, WeakKeyDictionary()), queries, queries, minimal=True)
 
 
 def learn(probe: Probe, budget: int) -> Copy:
@@ -62,8 +63,10 @@ def learn(probe: Probe, budget: int) -> Copy:
 
 
 def _search(copies: WeakKeyDictionary[Target, Copy], probe: Probe, eps: float) -> Tensor:
+    if probe.target.sampled:
+        raise NotApplicable("it needs thousands of exact answers, and this defense samples; use a gradient attack")
     radii, best = probe.radii(eps), probe.nothing()
-    own = 2 * len(radii) * _ROUNDS * (1 + 2 * _RIVALS)
+    own = 2 * len(radii) * _ROUNDS * (1 + 2 * MAX_RIVALS)
     if probe.target not in copies:
         copies[probe.target] = learn(probe, probe.budget - own)
     copy = copies[probe.target]
@@ -83,7 +86,7 @@ def _attack(probe: Probe, model: Logits, grid: Grid | None, eps: float) -> Tenso
     def seen(x: Tensor) -> Tensor:
         return x if grid is None else grid.snap(x).float()
 
-    count = min(_RIVALS, probe.setting.classes - 1)
+    count = min(MAX_RIVALS if probe.norm == torch.inf else _RIVALS, probe.setting.classes - 1)
     rivals = linearise(model, seen(probe.x), probe.y).best(probe, eps, count)
     rows = torch.arange(len(probe), device=probe.x.device).repeat_interleave(count)
     classes, lead, slope = (each.transpose(0, 1).flatten(0, 1) for each in (rivals.classes, rivals.lead, rivals.slope))

@@ -32,11 +32,14 @@ class Frame:
 
     @classmethod
     def scaled(cls, probe: Probe, unit: float) -> "Frame":
-        """The box in multiples of `unit`; without one, a wide cube around each point."""
+        """The box in multiples of `unit`, or a wide cube if there is none."""
         box = probe.setting.box
-        if box is None:
-            return cls(probe.x.double() - WIDE * unit, unit, 2 * WIDE)
-        return cls(box.low, unit, (box.high - box.low) / unit)
+        return cls.wide(probe, unit) if box is None else cls(box.low, unit, (box.high - box.low) / unit)
+
+    @classmethod
+    def wide(cls, probe: Probe, unit: float) -> "Frame":
+        """A cube centred on each point, whose bounds never bind. The model then clips to the box by itself."""
+        return cls(probe.x.double() - WIDE * unit, unit, 2 * WIDE)
 
     @classmethod
     def unit_cube(cls, probe: Probe, starts: Tensor) -> "Frame":

@@ -11,14 +11,15 @@ import sepbench
 from sepbench import Setting, Step
 from sepbench_attacks.foolbox.adapter import Frame, Labels, launch
 from sepbench_attacks.line_search import starting_points
-from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension, require_norm
+from sepbench_attacks.plan import Budget, Plan, by_dimension, require_norm
+from sepbench_attacks.probe import Probe
 
 _MAX_SAMPLES = 128
 
 
 def _search(make: Callable[[Labels], object], probe: Probe, eps: float) -> Tensor:
     """Foolbox gives up on a whole batch if one point has no start, so it gets only those that have one."""
-    best, spent = starting_points(probe)
+    (best,), spent = starting_points(probe)
     distance = probe.distance(best)
     rows = (distance > probe.radii(eps)[0]) & distance.isfinite()
     if rows.any():
@@ -32,14 +33,14 @@ def _search(make: Callable[[Labels], object], probe: Probe, eps: float) -> Tenso
 def hop_skip_jump(setting: Setting, *, budget: Budget = "auto") -> Step:
     """Foolbox's HopSkipJump in ℓ2 or ℓ∞ (Chen et al. 2020), batched."""
     require_norm(setting, 2, math.inf, instead="hyperplane")
-    usual, sampled = by_dimension(setting, 1000, 5000, 5000), by_dimension(setting, 200, 500, 500)
-    return replace(hop_skip_jump_plan(setting), usual=usual, sampled=sampled).step(setting, budget)
+    usual, frugal = by_dimension(setting, 1000, 5000, 5000), by_dimension(setting, 200, 500, 500)
+    return replace(hop_skip_jump_plan(setting), usual=usual, frugal=sampled).step(setting, budget)
 
 
 def hop_skip_jump_plan(setting: Setting) -> Plan:
     """The short run that is part of `strong`."""
-    usual, sampled = by_dimension(setting, 200, 600, 400), by_dimension(setting, 60, 60, 12)
-    return Plan("hop-skip-jump", partial(_search, _hop_skip_jump), usual, sampled, minimal=True, width=4 * _MAX_SAMPLES)
+    usual, frugal = by_dimension(setting, 200, 600, 400), by_dimension(setting, 60, 60, 12)
+    return Plan("hop-skip-jump", partial(_search, _hop_skip_jump), usual, frugal, minimal=True, width=4 * _MAX_SAMPLES)
 
 
 def _hop_skip_jump(model: Labels) -> object:

@@ -16,7 +16,8 @@ import sepbench
 from sepbench import Logits, Setting, Step
 from sepbench_attacks.foolbox.adapter import Frame, Scores, launch
 from sepbench_attacks.gradients import MAX_RIVALS, Rivals, Source, guides
-from sepbench_attacks.probe import Budget, Plan, Probe, by_dimension, require_norm
+from sepbench_attacks.plan import Budget, Plan, by_dimension, require_norm
+from sepbench_attacks.probe import Probe
 from sepbench_attacks.random_search import scatter
 from sepbench_attacks.steepest import steepest
 
@@ -33,7 +34,7 @@ class Duels:
     rivals: Rivals
     eps: float
 
-    def model(self, *, minimal: bool = True) -> Scores:
+    def model(self, *, minimal: bool = True, frame: Callable[[Probe, float], Frame] = Frame.scaled) -> Scores:
         """Lengths are in units of ε and leads start at −1, so that no attack's constants depend on a scale."""
         pair = torch.stack([self.probe.y, self.rivals.classes.flatten()], 1)
         floor = 1e-3 * self.eps * self.rivals.slope.norm(dim=-1)
@@ -42,7 +43,7 @@ class Duels:
         def lead(x: Tensor) -> Tensor:
             return self.logits(x).gather(1, pair).double().diff()[:, 0] / scale
 
-        return Scores(self.probe, Frame.scaled(self.probe, self.eps), lead, minimal=minimal)
+        return Scores(self.probe, frame(self.probe, self.eps), lead, minimal=minimal)
 
 
 Run: TypeAlias = Callable[[Duels], Tensor]
@@ -66,8 +67,8 @@ def pgd(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto"
 
 
 def pgd_plan(setting: Setting, source: Source = "auto") -> Plan:
-    usual, sampled = by_dimension(setting, 60, 80, 40), by_dimension(setting, 12, 12, 10)
-    return Plan("pgd", partial(_search, _pgd, source, 20), usual, sampled, "gradient", width=16)
+    usual, frugal = by_dimension(setting, 60, 80, 40), by_dimension(setting, 12, 12, 10)
+    return Plan("pgd", partial(_search, _pgd, source, 20), usual, frugal, "gradient", width=16)
 
 
 def _pgd(duels: Duels) -> Tensor:
@@ -84,8 +85,7 @@ def _pgd(duels: Duels) -> Tensor:
     if probe.budget < 2:
         return starts
     model = duels.model(minimal=False)
-    attack = mended.pgd(probe.norm, model.frame.inward(starts), probe.budget)
-    return probe.within(launch(attack, model, epsilon=1.0), eps)
+    return probe.within(launch(mended.pgd(model, starts), model, epsilon=1.0), eps)
 
 
 @sepbench.attack("fmn")
@@ -95,8 +95,8 @@ def fmn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto"
 
 
 def fmn_plan(setting: Setting, source: Source = "auto") -> Plan:
-    usual, sampled = by_dimension(setting, 120, 120, 60), by_dimension(setting, 20, 20, 12)
-    return Plan("fmn", partial(_search, _fmn, source, 40), usual, sampled, "gradient", minimal=True, width=16)
+    usual, frugal = by_dimension(setting, 120, 120, 60), by_dimension(setting, 20, 20, 12)
+    return Plan("fmn", partial(_search, _fmn, source, 40), usual, frugal, "gradient", minimal=True, width=16)
 
 
 def _fmn(duels: Duels) -> Tensor:
@@ -148,8 +148,8 @@ def carlini_wagner(setting: Setting, *, budget: Budget = "auto", gradients: Sour
     def run(duels: Duels) -> Tensor:
         from foolbox.attacks import L2CarliniWagnerAttack
 
-        model = duels.model()
-        # The optimiser works on the inverse tanh of the whole frame. Stopping early looks at the whole batch.
+        # The optimiser works on the inverse tanh of the frame, where a feature that starts on a bound is stuck.
+        model = duels.model(frame=Frame.wide)
         stepsize = 0.2 / math.sqrt(duels.probe.dimension) / model.frame.upper
         steps = max(1, duels.probe.budget // _CONSTANTS)
         return launch(L2CarliniWagnerAttack(_CONSTANTS, steps, stepsize, initial_const=1, abort_early=False), model)

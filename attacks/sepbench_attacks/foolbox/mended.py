@@ -6,7 +6,7 @@ from typing import Any
 import eagerpy as ep
 import torch
 from foolbox import attacks
-from foolbox.attacks.fast_minimum_norm import FMNAttackLp, project_onto_l1_ball
+from foolbox.attacks.fast_minimum_norm import FMNAttackLp
 from foolbox.attacks.gradient_descent_base import BaseGradientDescent, Optimizer, clip_lp_norms
 from torch import Tensor
 
@@ -23,6 +23,22 @@ def _unit(v: Tensor) -> Tensor:
     return torch.nn.functional.normalize(v, dim=-1, eps=1e-300)
 
 
+def _project_l1(z: Tensor, origin: Tensor, radius: Tensor | float, upper: float) -> Tensor:
+    """The nearest point in both the ℓ1 ball and the bounds. Projecting and then clipping wastes part of the ball.
+
+    Each change shrinks by one amount θ and is capped by its room. The length is piecewise linear in θ.
+    """
+    delta = z - origin
+    size, room = delta.abs(), torch.where(delta > 0, upper - origin, origin)
+    knots, order = torch.cat([size, size - room], 1).clamp(min=0).sort(1, descending=True)
+    slopes = torch.where(order < z.shape[1], 1.0, -1.0).cumsum(1)[:, :-1]
+    gaps = -knots.diff()
+    before = (slopes * gaps).cumsum(1) - slopes * gaps
+    left = torch.as_tensor(radius).to(z)[..., None] - before
+    theta = knots[:, :1] - torch.minimum(gaps * (left > 0), left.clamp(min=0) / slopes.clamp(min=1e-30)).sum(1, True)
+    return origin + delta.sign() * torch.minimum((size - theta).clamp(min=0), room)
+
+
 class _Annealed(Optimizer):
     """Steps that fall from `first` to nothing along a cosine."""
 
@@ -36,9 +52,9 @@ class _Annealed(Optimizer):
 class _Descent(BaseGradientDescent):
     """PGD from given starts, on the lead itself: cross-entropy has no gradient left at a confident point."""
 
-    def __init__(self, starts: Tensor, steps: int) -> None:
-        BaseGradientDescent.__init__(self, rel_stepsize=1.0, steps=steps, random_start=True)
-        self._starts = starts
+    def __init__(self, model: Scores, starts: Tensor) -> None:
+        BaseGradientDescent.__init__(self, rel_stepsize=1.0, steps=model.probe.budget, random_start=True)
+        self._model, self._starts = model, model.frame.inward(starts)
 
     def get_random_start(self, x0: ep.Tensor, epsilon: float) -> ep.Tensor:
         return ep.astensor(self._starts)
@@ -58,7 +74,7 @@ class _L1Descent(_Descent, attacks.L1PGD):
         return ep.astensor(step / step.abs().sum(-1, keepdim=True).clamp(min=1))
 
     def project(self, x: ep.Tensor, x0: ep.Tensor, epsilon: float) -> ep.Tensor:
-        return x0 + project_onto_l1_ball(x - x0, ep.full(x, len(x), epsilon))
+        return ep.astensor(_project_l1(x.raw, x0.raw, epsilon, self._model.frame.upper))
 
 
 class _L2Descent(_Descent, attacks.L2PGD):
@@ -70,9 +86,9 @@ class _LinfDescent(_Descent, attacks.LinfPGD):
     pass
 
 
-def pgd(norm: float, starts: Tensor, steps: int) -> BaseGradientDescent:
+def pgd(model: Scores, starts: Tensor) -> BaseGradientDescent:
     kinds: dict[float, Any] = {1: _L1Descent, 2: _L2Descent, math.inf: _LinfDescent}
-    attack: BaseGradientDescent = kinds[norm](starts, steps)
+    attack: BaseGradientDescent = kinds[model.probe.norm](model, starts)
     return attack
 
 
@@ -88,7 +104,12 @@ class _MinimumNorm(FMNAttackLp):
 
 
 class _L1MinimumNorm(_MinimumNorm, attacks.L1FMNAttack):
-    pass
+    def normalize(self, gradients: ep.Tensor) -> ep.Tensor:
+        """Features held by the box keep their push, or the projection would draw them back."""
+        return ep.astensor(_unit(gradients.raw.nan_to_num(0, 0, 0)))
+
+    def project(self, x: ep.Tensor, x0: ep.Tensor, epsilon: ep.Tensor) -> ep.Tensor:
+        return ep.astensor(_project_l1(x.raw, x0.raw, epsilon.raw, self._model.frame.upper))
 
 
 class _L2MinimumNorm(_MinimumNorm, attacks.L2FMNAttack):

@@ -1,0 +1,70 @@
+"""Turns a search into a `Step`, and decides how many queries it gets. The clock never has a say."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench import Auto, Count, NotApplicable, Partitioned, Setting, Step, Target
+from sepbench_attacks.probe import BLOCK, Probe
+
+Budget: TypeAlias = Count | Auto
+Search: TypeAlias = Callable[[Probe, float], Tensor]
+"""Maps a probe and ε > 0 to candidates (n, d) or (k, n, d), within the probe's budget."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An attack and its queries per point and call: `usual`, or `frugal` where a query is dear.
+
+    `width` is how many candidates per point the search holds at once, which sets how many points go together.
+    """
+
+    name: str
+    search: Search
+    usual: int
+    frugal: int
+    access: Literal["gradient", "black-box"] = "black-box"
+    minimal: bool = False
+    width: int = 64
+
+    def step(self, setting: Setting, budget: Budget = "auto", effort: float = 1.0) -> Step:
+        """The attack under an explicit `budget`, or else under `effort` times its own."""
+        usual, frugal = (
+            math.ceil(effort * queries) if budget == "auto" else budget for queries in (self.usual, self.frugal)
+        )
+        seed = sepbench.seed_of(setting.generator.initial_seed(), self.name)
+
+        def attack(target: Target, x: Tensor, y: Tensor, eps: float) -> Tensor:
+            dear = target.sampled or (self.access == "black-box" and _has_tiny_cells(target, setting))
+            probe = Probe(target, setting, x.detach(), y.long(), frugal if dear else usual, seed)
+            if not len(x) or eps == 0:
+                return probe.nothing()
+            rows = max(1, BLOCK // (self.width * x.shape[1]))
+            return torch.cat([self.search(probe[at : at + rows], eps) for at in range(0, len(x), rows)], -2)
+
+        return Step(self.name, attack, self.access, self.minimal, usual)
+
+
+def _has_tiny_cells(target: Target, setting: Setting) -> bool:
+    """Whether nearly every query lands in a cell of its own, so that each pays for a whole vote."""
+    if setting.dimension <= 4 or not isinstance(target.classifier, Partitioned):
+        return False
+    offsets = sepbench.sample_ball(32, setting.dimension, setting.threat.norm, sepbench.generator_for("cells"))
+    x = (target.points.x[:4, None] + setting.threat.reach * offsets.to(target.points.x)).flatten(0, 1)
+    return len(target.classifier.cells(x).unique()) > 0.75 * len(x)
+
+
+def by_dimension(setting: Setting, low: int, middle: int, high: int) -> int:
+    """A figure for inputs of up to 4, up to 128, or more dimensions, where a query costs far more."""
+    return low if setting.dimension <= 4 else middle if setting.dimension <= 128 else high
+
+
+def require_norm(setting: Setting, *norms: float, instead: str) -> None:
+    if setting.threat.norm not in norms:
+        names = " and ".join("ℓ∞" if norm == math.inf else f"ℓ{norm:g}" for norm in norms)
+        raise NotApplicable(f"it works in {names} only; use {instead}")
