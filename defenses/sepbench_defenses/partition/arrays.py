@@ -44,13 +44,15 @@ def distances(a: Floats, b: Floats, p: float) -> Floats:
     """(len(a), len(b)) ℓp distances. Accurate to about 1e-8 of the points' spread, so not for deciding cells."""
     from scipy.spatial.distance import cdist
 
-    if p != 2 or a.shape[1] < 12 or not len(a):
+    if p != 2 or a.shape[1] < 12 or min(len(a), len(b)) < 4:
         named = {1.0: "cityblock", 2.0: "euclidean", math.inf: "chebyshev"}
         result: Floats = cdist(a, b, named[p]) if p in named else cdist(a, b, "minkowski", p=p)
         return result
     a, b = a - a[0], b - a[0]
-    squares = np.einsum("ij,ij->i", a, a)[:, None] + np.einsum("ij,ij->i", b, b) - 2 * (a @ b.T)
-    result = np.sqrt(np.maximum(squares, 0))
+    result = (-2 * a) @ b.T
+    result += np.einsum("ij,ij->i", a, a)[:, None]
+    result += np.einsum("ij,ij->i", b, b)
+    np.sqrt(np.maximum(result, 0, out=result), out=result)
     return result
 
 

@@ -12,8 +12,9 @@ import torch
 import sepbench
 from sepbench_defenses.partition.arrays import Floats, Ints
 from sepbench_defenses.partition.classifier import Family, PartitionSmoothing, Recipe, Voters
+from sepbench_defenses.partition.criteria import certified_risk, oblivious_risk
 from sepbench_defenses.partition.frame import Frame
-from sepbench_defenses.partition.tuning import certified_risk, choose_diameter, oblivious_risk
+from sepbench_defenses.partition.tuning import choose_diameter
 from sepbench_defenses.partition.votes import Ballot
 
 _TUNING_WORK = 2 * 10**10
@@ -50,11 +51,13 @@ def assemble(
     def ask(z: Floats) -> Ints:
         return setting.base(torch.from_numpy(frame.lift(z).astype(np.float32)).to(setting.device)).cpu().numpy()
 
+    # The union bound is over the cells that hold data; a draw that is thrown away at once needs none.
+    cells = 1 if setting.threat.oblivious else len(rows)
     voters = Voters(
         frame.coordinates(sample.cpu().numpy()),
         setting.base(sample).cpu().numpy() if options.scheme == "A" else None,
         ask if options.scheme == "B" or options.fallback else None,
-        Ballot.hoeffding(len(rows), setting.classes)
+        Ballot.hoeffding(cells, setting.classes)
         if options.votes == "auto"
         else Ballot(options.votes, options.votes, setting.classes),
     )
@@ -70,7 +73,7 @@ def assemble(
     diameter = options.diameter
     if diameter == "auto":
         size = min(len(rows), isqrt(_TUNING_WORK // frame.dimension))
-        score = (oblivious_risk if setting.threat.oblivious else certified_risk)(setting, seed)
-        diameter = choose_diameter(lambda trial: recipe(trial, size), score, voters.points, p, setting.threat)
+        laps = (oblivious_risk if setting.threat.oblivious else certified_risk)(setting, seed)
+        diameter = choose_diameter(lambda trial: laps(recipe(trial, size)), voters.points, p, setting.threat)
         chosen["diameter"] = diameter
     return PartitionSmoothing(replace(recipe(diameter, len(rows)), chosen=chosen), seed)

@@ -66,6 +66,11 @@ class PartitionSmoothing:
     def __call__(self, x: Tensor) -> Tensor:
         return torch.from_numpy(self.predict(as_array(x))).to(x.device)
 
+    @property
+    def sampled_cells(self) -> int:
+        """How many cells have voted by Scheme B."""
+        return self._labels.sampled
+
     def predict(self, x: Floats) -> Ints:
         """The labels of float64 inputs."""
         return self._labels(self._locate(x))

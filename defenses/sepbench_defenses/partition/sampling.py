@@ -10,7 +10,7 @@ from sepbench_defenses.partition.arrays import Floats, distances, length, unifor
 Sampler: TypeAlias = Literal["rejection", "hit-and-run"]
 
 _DRAWS = 512
-_SLIVER_STEPS = 3
+_SLIVER_STEPS = 2
 _MAX_STEPS = 256
 
 

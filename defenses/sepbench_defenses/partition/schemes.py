@@ -116,6 +116,8 @@ class CellLabels:
 
     def __init__(self, partition: Partition, a: SchemeA | None, b: SchemeB | None) -> None:
         self.a, self.b = a, b
+        self.sampled = 0
+        """How many cells have voted by `b`."""
         self._width = partition.width
         self._cache = Table(self._width, UNKNOWN)
 
@@ -141,6 +143,7 @@ class CellLabels:
             todo = np.flatnonzero(labels == EMPTY)
             if scheme is not None and len(todo):
                 labels[todo] = scheme(keys[todo])
+                self.sampled += len(todo) if scheme is self.b else 0
         return np.where(labels == EMPTY, sepbench.ABSTAIN, labels)
 
 

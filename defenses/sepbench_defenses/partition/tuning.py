@@ -1,117 +1,83 @@
-"""Chooses the diameter on validation data."""
+"""Chooses the diameter by a race on validation data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
-import torch
-from torch import Tensor
 
 import sepbench
 from sepbench_defenses.partition.arrays import Floats, length
-from sepbench_defenses.partition.classifier import PartitionSmoothing, Recipe, as_array
 
-Score = Callable[[Recipe, float], float]
-"""A recipe's risk on validation data. It may stop early with any value above the second argument."""
+Laps: TypeAlias = Iterator[tuple[Floats, float]]
+"""The losses of one more group of validation points, and the effort spent so far, where 1 is a fair share."""
 
-_POINTS = 200
-_OBLIVIOUS_POINTS = 48
-_OBLIVIOUS_DRAWS = 4
-_MAX_STEPS = 10
+_MAX_RUNGS = 10
+_DEAR = 2.5
 
 
-def choose_diameter(
-    recipe_for: Callable[[float], Recipe], score: Score, points: Floats, p: float, threat: sepbench.Threat
-) -> float:
+@dataclass(frozen=True)
+class _Trial:
+    score: float
+    losses: Floats
+    effort: float
+
+
+def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float, threat: sepbench.Threat) -> float:
     """The best of a falling geometric ladder of diameters, refined twice around its best rung.
 
-    The ladder runs from four times the typical ℓp distance between `points` down to about the smallest ε.
+    The ladder runs from four times the typical ℓp distance between `points` down to twice the smallest ε, or to
+    the first diameter whose cells take too much effort to label.
     """
     sample = points[:512].astype(np.float64)
     spread = float(np.sqrt(np.mean(length(sample - np.roll(sample, 1, axis=0), p) ** 2))) or 1.0
     top = 4 * spread
     bottom = min(spread / 8, next((2 * eps for eps in threat.eps if eps > 0), spread / 64))
-    ratio = max(2.0, (top / bottom) ** (1 / _MAX_STEPS))
-    scores: dict[float, float] = {}
+    ratio = max(2.0, (top / bottom) ** (1 / _MAX_RUNGS))
+    trials: dict[float, _Trial] = {}
+
+    def best() -> float:
+        return min(trials, key=lambda diameter: trials[diameter].score)
 
     def attempt(diameter: float) -> None:
         diameter = float(f"{diameter:.3g}")  # Short enough to be typed back in.
+        if any(trial.effort > _DEAR and diameter < tried for tried, trial in trials.items()):
+            return
         try:
-            scores[diameter] = score(recipe_for(diameter), min(scores.values(), default=math.inf))
+            trials[diameter] = _race(laps_for(diameter), trials[best()] if trials else None)
         except sepbench.NotApplicable:
-            if not scores:
+            if not trials:
                 raise
-            scores[diameter] = math.inf
+            trials[diameter] = _Trial(math.inf, np.empty(0), math.inf)
 
-    for step in range(round(math.log(top / bottom, ratio)) + 1):
-        attempt(top / ratio**step)
-        seen = list(scores.values())
+    for rung in range(round(math.log(top / bottom, ratio)) + 1):
+        attempt(top / ratio**rung)
+        scores = [trial.score for trial in trials.values()]
         # The largest cells give a constant classifier. Once something clearly beats that, stop past the dip.
-        if seen[-1] == math.inf or (min(seen) < 0.8 * seen[0] and min(seen[-2:]) > min(seen)):
+        if min(scores) < 0.8 * scores[0] and min(scores[-2:]) > min(scores) + 0.02:
             break
     for factor in (ratio ** (1 / 2), ratio ** (1 / 4)):
-        best = min(scores, key=scores.__getitem__)
-        attempt(best * factor)
-        attempt(best / factor)
-    return min(scores, key=scores.__getitem__)
+        middle = best()
+        attempt(middle * factor)
+        attempt(middle / factor)
+    return best()
 
 
-def certified_risk(setting: sepbench.Setting, seed: int) -> Score:
-    """The mean, over ε = 0 and the threat's ε, of the share of points that the draw `seed` does not certify."""
-    points = setting.validation[:_POINTS]
-    x, y = as_array(points.x), points.y.cpu().numpy()
-    grid = np.array(setting.threat.eps)
-
-    def score(recipe: Recipe, to_beat: float) -> float:
-        classifier = PartitionSmoothing(recipe, seed)
-        failed = 0.0
-        for rows in np.array_split(np.arange(len(y)), [len(y) // 4]):
-            correct = classifier.predict(x[rows]) == y[rows]
-            failed += (~correct).sum()
-            if failed / len(y) > to_beat:
-                return float(failed / (rows[-1] + 1))
-            rows = rows[correct]
-            radius = classifier.search(x[rows], y[rows], setting.threat, thorough=False).radius
-            failed += (radius[:, None] < grid).sum() / (len(grid) + 1)
-            if failed / (len(y) // 4 or 1) > to_beat + 0.15 and len(correct) == len(y) // 4 >= 25:
-                return float(failed / len(correct))  # The first quarter already shows a clear loser.
-        return float(failed / len(y))
-
-    return score
-
-
-def oblivious_risk(setting: sepbench.Setting, seed: int) -> Score:
-    """The error, over several draws, on clean points and on moves of each ε that need no sight of the partition."""
-    points = setting.validation[: _OBLIVIOUS_POINTS * _OBLIVIOUS_DRAWS // 2]
-    generator = sepbench.generator_for("blind moves", seed)
-    moved = [_blind_moves(setting, points, eps, generator) for eps in setting.threat.eps]
-    queries, y = as_array(torch.stack([points.x, *moved], dim=1)), points.y.cpu().numpy()
-
-    def score(recipe: Recipe, to_beat: float) -> float:
-        errors = []
-        for draw in range(min(_OBLIVIOUS_DRAWS, len(y))):
-            rows = slice(draw, None, _OBLIVIOUS_DRAWS)
-            classifier = PartitionSmoothing(recipe, sepbench.seed_of(seed, draw))
-            answers = classifier.predict(queries[rows].reshape(-1, setting.dimension))
-            errors.append(np.mean(answers.reshape(len(y[rows]), -1) != y[rows, None]))
-            if sum(errors) / _OBLIVIOUS_DRAWS > to_beat:
-                break
-        return float(np.mean(errors))
-
-    return score
-
-
-def _blind_moves(setting: sepbench.Setting, points: sepbench.Split, eps: float, generator: torch.Generator) -> Tensor:
-    """Of some moves toward the nearest training point of another class, the longest that fools the base model.
-
-    Where none does, the full move.
-    """
-    others, norm = setting.train[:2048], setting.threat.norm
-    gaps = torch.cdist(points.x, others.x).masked_fill(points.y[:, None] == others.y, math.inf)
-    toward = others.x[gaps.argmin(1)] - points.x
-    toward = toward.sign() if norm == math.inf else toward / sepbench.length(toward, norm).clamp(min=1e-30)[:, None]
-    shares = torch.rand(32, generator=generator).sort(descending=True).values.to(toward.device)
-    shares[0] = 1
-    trials = sepbench.shrink(points.x, points.x + eps * shares[:, None, None] * toward, eps, norm, setting.box)
-    fooled = setting.base(trials.flatten(0, 1)).view(len(shares), -1) != points.y
-    return trials[fooled.int().argmax(0), torch.arange(len(points))]
+def _race(laps: Laps, leader: _Trial | None) -> _Trial:
+    """Run the laps, but drop out when clearly behind the leader on the same points, or costly and not ahead."""
+    losses, effort = np.empty(0), 0.0
+    for lap, effort in laps:
+        losses = np.concatenate([losses, lap])
+        if leader is not None and len(losses) < len(leader.losses):
+            behind = losses - leader.losses[: len(losses)]
+            doubt = behind.std() / math.sqrt(len(behind))
+            if (
+                behind.mean() > 2 * doubt + 0.01
+                or (effort > 1 / 2 and behind.mean() > -doubt - 1e-9)
+                or effort > 2 * _DEAR
+            ):
+                # It would have cost more had it gone on.
+                effort *= math.sqrt(len(leader.losses) / len(losses))
+                return _Trial(leader.score + max(float(behind.mean()), 1e-9), losses, effort)
+    return _Trial(float(losses.mean()), losses, effort)

@@ -75,7 +75,9 @@ def solve_regions(inquiry: Inquiry, radius: float, around: _Surroundings) -> Non
     reach, row = inquiry.reach, around.row
     allowed = programs_allowed(reach)
     safe = len(around.targets) <= allowed
-    for target in around.targets[:allowed]:
+    for tried, target in enumerate(around.targets[:allowed]):
+        if not safe and tried >= max(1, allowed // 8):
+            break  # The proof is lost, and the likeliest regions gave no witness.
         inside, outside = around.centres[:0] if target == _OUTSIDE else around.centres[[target]], around.shields(target)
         outcome = enter_carved(reach, row, inside, outside, radius)
         safe &= outcome.impossible

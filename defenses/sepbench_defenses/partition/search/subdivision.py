@@ -112,7 +112,8 @@ def subdivide(inquiry: Inquiry, partition: Carved, near: Nearby, labels: CellLab
         owner = boxes.first(length(centres - probes.take(boxes.box, 0), p) <= radius)
         held = owner < len(matters)
         # Most balls are wholly hidden by earlier ones, so at first only those that a probe lands in vote.
-        learn(boxes.ball[matters] if depth >= 2 * dimension else boxes.ball[owner[held]])
+        fine = (length(boxes.half, p) < radius / 8) & (depth >= dimension)
+        learn(np.concatenate([boxes.ball[owner[held]], boxes.ball[matters & fine[boxes.box]]]))
         differs = known[boxes.ball] != inquiry.y[boxes.point[boxes.box]]
         spent = outline.spent(boxes.point, probes)
         wrong = np.flatnonzero(np.append(differs, True)[owner] & (spent < INSIDE))

@@ -1,0 +1,81 @@
+"""What a diameter is judged by on validation data: one criterion for each adversary."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench_defenses.partition.arrays import Ints
+from sepbench_defenses.partition.classifier import PartitionSmoothing, Recipe, as_array
+from sepbench_defenses.partition.cube import Cubes
+from sepbench_defenses.partition.tuning import Laps
+
+_POINTS = 200
+_OBLIVIOUS_POINTS = 128
+_POINTS_PER_DRAW = 8
+_FAIR_CUBES = 2400
+_FAIR_CARVED_CELLS = 300
+
+
+def certified_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], Laps]:
+    """A point's loss is the share of the ε, 0 among them, at which the draw `seed` does not certify it."""
+    points = setting.validation[:_POINTS]
+    x, y = as_array(points.x), points.y.cpu().numpy()
+    grid = np.array(setting.threat.eps)
+
+    def laps(recipe: Recipe) -> Laps:
+        classifier = PartitionSmoothing(recipe, seed)
+        fair = _FAIR_CUBES if isinstance(classifier.partition, Cubes) else _FAIR_CARVED_CELLS
+        # In many dimensions even a good diameter gives most points cells of their own.
+        fair *= 1 if recipe.frame.dimension <= 8 else 3
+        for rows in _groups(len(y), [24, 80]):
+            radius = classifier.search(x[rows], y[rows], setting.threat, thorough=False).radius
+            failures = (radius[:, None] < grid).sum(1) / (len(grid) + 1)
+            yield np.where(classifier.predict(x[rows]) == y[rows], failures, 1.0), classifier.sampled_cells / fair
+
+    return laps
+
+
+def oblivious_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], Laps]:
+    """Points take turns at ε = 0 and the threat's values. A loss is an error, in a fresh draw, after a blind move."""
+    turns = len(setting.threat.eps) + 1
+    generator = sepbench.generator_for("blind moves", seed)
+    points = setting.validation[torch.arange(_OBLIVIOUS_POINTS, device=setting.device) % len(setting.validation)]
+    moved = points.x.clone()
+    for turn, eps in enumerate(setting.threat.eps, start=1):
+        if turn < len(points):
+            moved[turn::turns] = _blind_moves(setting, points[turn::turns], eps, generator)
+    x, y = as_array(moved), points.y.cpu().numpy()
+
+    def laps(recipe: Recipe) -> Laps:
+        for lap in _groups(len(y), [16, 32, 64, 96]):
+            answers = [
+                PartitionSmoothing(recipe, sepbench.seed_of(seed, int(rows[0]))).predict(x[rows])
+                for rows in lap.reshape(-1, _POINTS_PER_DRAW)
+            ]
+            yield (np.concatenate(answers) != y[lap]).astype(np.float64), 0.0
+
+    return laps
+
+
+def _groups(count: int, cuts: list[int]) -> list[Ints]:
+    return [rows for rows in np.split(np.arange(count), cuts) if len(rows)]
+
+
+def _blind_moves(setting: sepbench.Setting, points: sepbench.Split, eps: float, generator: torch.Generator) -> Tensor:
+    """Of some moves toward the nearest training point of another class, the longest that fools the base model.
+
+    Where none does, the full move.
+    """
+    others, norm = setting.train[:2048], setting.threat.norm
+    gaps = torch.cdist(points.x, others.x).masked_fill(points.y[:, None] == others.y, math.inf)
+    toward = others.x[gaps.argmin(1)] - points.x
+    toward = toward.sign() if norm == math.inf else toward / sepbench.length(toward, norm).clamp(min=1e-30)[:, None]
+    shares = torch.rand(32, generator=generator).sort(descending=True).values.to(toward.device)
+    shares[0] = 1
+    trials = sepbench.shrink(points.x, points.x + eps * shares[:, None, None] * toward, eps, norm, setting.box)
+    fooled = setting.base(trials.flatten(0, 1)).view(len(shares), -1) != points.y
+    return trials[fooled.int().argmax(0), torch.arange(len(points))]

@@ -1,0 +1,96 @@
+"""The defenses as a user meets them: defaults, tuning, limits and the paper's headline effects."""
+
+import pytest
+import torch
+
+import sepbench
+from support.partitions import SIX, defend, uniform, wavy
+
+
+@pytest.fixture(scope="module")
+def brittle():
+    return sepbench.build("gaussians:d=2", model="brittle")
+
+
+@pytest.mark.parametrize("spec", SIX)
+def test_the_defaults_repair_a_brittle_model(spec, brittle):
+    built = sepbench.build(brittle.task, spec, model=brittle.setting.base, eps=0.02)
+    points = built.task.test[:500]
+    radius = built.classifier.certify(points.x, points.y, built.setting.threat).radius
+    assert (radius < 0.02).float().mean() < 0.1
+
+
+def test_the_cube_keeps_the_risk_low_on_the_hard_distribution():
+    built = sepbench.build("hard:d=300", "cube:scheme=B,diameter=0.5")
+    points = built.task.test[:500]
+    assert (built.classifier(points.x) != points.y).float().mean() <= 0.05
+
+
+@pytest.mark.parametrize("oblivious", [False, True])
+@pytest.mark.parametrize("spec", SIX[::2])
+def test_a_chosen_diameter_can_be_typed_back_in(spec, oblivious):
+    x = uniform(800, 2)
+    tuned, _ = defend(spec, x, eps=0.02, oblivious=oblivious)
+    fixed, _ = defend(f"{spec},diameter={tuned.chosen()['diameter']}", x, eps=0.02, oblivious=oblivious)
+    assert torch.equal(tuned(x[:100]), fixed(x[:100]))
+    assert "diameter" not in fixed.chosen()
+    assert (tuned(x[:100]) == wavy(x[:100])).float().mean() > 0.8
+
+
+def test_a_tuned_classifier_is_cold():
+    x = uniform(200, 2)
+    g, setting = defend("cube:scheme=B", x, eps=0.02)
+    spent = setting.base.evaluations
+    g(x[:1])
+    assert setting.base.evaluations > spent
+
+
+def test_the_unlabeled_sample_size_limits_scheme_a():
+    _, setting = defend("cube:diameter=0.5,unlabeled=70", uniform(500, 2))
+    assert setting.base.evaluations == 70
+
+
+@pytest.mark.parametrize("spec", SIX)
+def test_every_protocol_takes_odd_batches(spec):
+    x = uniform(100, 2)
+    g, setting = defend(f"{spec},diameter=0.5", x, eps=(0.0, 0.05))
+    for protocol in ("Certifier", "Searchable", "Redrawable", "Partitioned", "Tuned", "Measured"):
+        assert isinstance(g, getattr(sepbench, protocol))
+    none, y = x[:0], wavy(x[:0])
+    assert g(none).shape == g.cells(none).shape == g.padding(none, 2).shape == (0,)
+    assert g.certify(none, y, setting.threat).radius.shape == (0,)
+    assert g.candidates(none, y, setting.threat).shape == (0, 2)
+    odd = torch.tensor([[torch.nan, 0], [torch.inf, 0], [3e38, -3e38]])
+    assert g(odd)[:2].tolist() == [sepbench.ABSTAIN] * 2
+
+
+@pytest.mark.parametrize(
+    ("spec", "dimension", "oblivious", "advice"),
+    [
+        ("lipschitz", 784, False, "project=k"),
+        ("lipschitz:construction=lattice", 11, True, "project=k"),
+        ("lipschitz:construction=lazy", 2, False, "--attack oblivious"),
+        ("lipschitz:sampler=hit-and-run", 2, True, "sampler=rejection"),
+        ("cube:project=3", 2, False, "fewer"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_advice(spec, dimension, oblivious, advice):
+    with pytest.raises(sepbench.NotApplicable, match=advice):
+        defend(spec, uniform(20, dimension), oblivious=oblivious)
+
+
+@pytest.mark.parametrize("spec", ["cube:diameter=0", "cube:scheme=C", "lipschitz:p=0.5", "lipschitz:spacing=1.5"])
+def test_bad_parameters_are_refused(spec):
+    with pytest.raises(sepbench.InputError):
+        defend(spec, uniform(20, 2))
+
+
+def test_the_lazy_partition_serves_the_oblivious_adversary_in_any_dimension(monkeypatch):
+    x = uniform(50, 784)
+    g, setting = defend("lipschitz:scheme=B,diameter=0.01", x, oblivious=True)
+    assert g.chosen()["construction"] == "lazy"
+    assert (g(x[:10]) == wavy(x[:10])).sum() >= 9
+    assert g.certify(x, wavy(x), setting.threat) is None
+    monkeypatch.setattr("sepbench_defenses.partition.lazy.MAX_REGIONS", 10)
+    with pytest.raises(sepbench.NotApplicable, match="Redraw"):
+        g(x)
