@@ -44,7 +44,7 @@ def start(*arguments, **options):
 
 
 def results(folder):
-    return pd.read_csv(folder / "results.csv", float_precision="round_trip")
+    return pd.read_csv(folder / "results.csv")
 
 
 def rates(folder):
