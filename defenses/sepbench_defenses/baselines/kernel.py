@@ -19,6 +19,8 @@ from sepbench_defenses.baselines.tuning import merit, subsample, validation_samp
 
 BLOCK = 2**18
 """Weights held at once."""
+FLOOR = -60
+"""Smaller exponents are raised to this, which changes no sum in float64, because underflow is slow."""
 NEWTON_STEPS = 4
 
 
@@ -39,18 +41,22 @@ class Kernel:
     def __call__(self, x: Tensor) -> Tensor:
         """Decided in float32 where rounding cannot matter, and otherwise in float64."""
         centred = x.double() - self.origin
-        scores = self._scores(centred.float())
-        first, second = scores.topk(2).values.T
-        labels = scores.argmax(1)
+        weights = self._weights(centred.float())
+        (first, second), labels = weights.topk(2).values.log().T, weights.argmax(1)
         close = ~(first - second > 2 * self._rounding(centred, torch.float32))
-        labels[close] = self._scores(centred[close]).argmax(1)
+        if close.any():
+            labels[close] = self._weights(centred[close]).argmax(1)
         return labels
 
     def logits(self, x: Tensor) -> Tensor:
         """The logarithms of the classes' weights, divided by a constant so that their softmax does not saturate."""
-        scores = self._scores((x.double() - self.origin).float()) / self.temperature
-        lowest = scores.detach().nan_to_num(neginf=math.inf).amin(1, keepdim=True)
-        return torch.where(scores.isfinite(), scores, lowest - 100)
+        parts = []
+        for part in (x.double() - self.origin).float().split(self._rows_at_once):
+            by_class = self._exponents(part).split(self._counts, 1)
+            parts.append(torch.stack([_log_sum(exponents) for exponents in by_class], 1) / self.temperature)
+        scores = torch.cat(parts)
+        unvoted = scores.detach().amin(1, keepdim=True).expand(-1, self.classes) - 100
+        return unvoted.index_copy(1, self.labels.unique_consecutive(), scores)
 
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
         found = replace(Findings.empty(x), radius=self.radius(x, y, threat.norm).clamp(max=threat.reach))
@@ -71,7 +77,7 @@ class Kernel:
         radius = torch.zeros_like(y, dtype=torch.float64)
         for label, own in self._spans.items():
             others = self.labels != label
-            for rows in (y == label).nonzero()[:, 0].split(max(1, BLOCK // len(self.sites))):
+            for rows in (y == label).nonzero()[:, 0].split(self._rows_at_once):
                 sepbench.checkpoint()
                 centred = x[rows].double() - self.origin
                 exponents = self._exponents(centred)
@@ -86,16 +92,16 @@ class Kernel:
                 radius[rows] = torch.stack([torch.full_like(weight, math.inf), *roots]).amin(0)
         return radius
 
-    def _scores(self, centred: Tensor) -> Tensor:
-        """(n, classes) log weights, less a term common to all classes, in the precision of `centred`."""
-        scores = centred.new_full((len(centred), self.classes), -math.inf)
-        rows = max(64, BLOCK // len(self.sites))
-        for start in range(0, len(centred), rows):
+    def _weights(self, centred: Tensor) -> Tensor:
+        """(n, classes) weights in units of the heaviest site's, in the precision of `centred`."""
+        weights = centred.new_zeros(len(centred), self.classes)
+        for part, out in zip(centred.split(self._rows_at_once), weights.split(self._rows_at_once), strict=True):
             sepbench.checkpoint()
-            exponents = self._exponents(centred[start : start + rows])
+            exponents = self._exponents(part)
+            terms = exponents.sub_(exponents.amax(1, keepdim=True)).clamp_(min=FLOOR).exp_()
             for label, span in self._spans.items():
-                scores[start : start + rows, label] = _log_sum(exponents[:, span])
-        return scores
+                out[:, label] = terms[:, span].sum(1)
+        return weights
 
     def _exponents(self, centred: Tensor) -> Tensor:
         """(n, m): (‖x‖² − ‖x − z‖²)/σ."""
@@ -112,6 +118,14 @@ class Kernel:
         offset, matrix = -self.sites.square().sum(1) / self.sigma, (2 * self.sites / self.sigma).T.contiguous()
         return {dtype: (offset.to(dtype), matrix.to(dtype)) for dtype in (torch.float32, torch.float64)}
 
+    @property
+    def _rows_at_once(self) -> int:
+        return max(64, BLOCK // len(self.sites))
+
+    @property
+    def _counts(self) -> list[int]:
+        return [span.stop - span.start for span in self._spans.values()]
+
     @cached_property
     def _size(self) -> float:
         return float(sepbench.length(self.sites, 2).max())
@@ -124,9 +138,9 @@ class Kernel:
 
 
 def _log_sum(exponents: Tensor) -> Tensor:
-    """logsumexp along rows. Terms below e⁻⁶⁰ of the largest are raised to that, as underflow is slow."""
+    """logsumexp along rows."""
     top = exponents.detach().amax(1, keepdim=True)
-    return (exponents - top).clamp_(min=-60).exp_().sum(1).log() + top[:, 0]
+    return (exponents - top).clamp_(min=FLOOR).exp_().sum(1).log() + top[:, 0]
 
 
 def _last_safe(share: Tensor, growth: Tensor) -> Tensor:
@@ -138,7 +152,7 @@ def _last_safe(share: Tensor, growth: Tensor) -> Tensor:
     root = (-share / growth).amin(1).clamp(min=0)
     for _ in range(NEWTON_STEPS):
         grown = torch.addcmul(share, root[:, None], growth)
-        terms = grown.clamp_(min=-60).exp_()
+        terms = grown.clamp_(min=FLOOR).exp_()
         total = terms.sum(1)
         root = (root - total.log() * total / (terms * growth).sum(1)).clamp(min=0)
     excess = _log_sum(torch.addcmul(share, root[:, None], growth)).clamp(min=0)

@@ -1,12 +1,13 @@
 """Reads a torch module as affine maps and ReLUs. Layers are known by their exact types; nothing is guessed."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_input
 
 from sepbench_defenses.models.layers import SingleLogit, Standardise
 
@@ -15,6 +16,7 @@ AFFINE = (nn.Linear, nn.Conv2d, SingleLogit)
 MAX_ENTRIES = 2**25
 """In all the layers, written out as dense matrices."""
 UNIT = 2.0**-24
+CONE = 32
 
 
 def leaves(module: nn.Module) -> Iterator[nn.Module]:
@@ -41,6 +43,14 @@ class Layer:
     bias: Tensor
     terms: int
     relu: bool = False
+    transpose: Callable[[Tensor], Tensor] | None = None
+    """Multiplies (k, outputs) by `weight` faster than the dense matrix can."""
+
+    def pull_back(self, rows: Tensor) -> Tensor:
+        """`rows` (n, k, outputs) times `weight`."""
+        if self.transpose is None:
+            return rows @ self.weight
+        return self.transpose(rows.flatten(0, 1)).view(*rows.shape[:2], -1)
 
     @cached_property
     def magnitude(self) -> Tensor:
@@ -66,6 +76,35 @@ class Network:
     def is_linear(self) -> bool:
         return not any(layer.relu for layer in self.layers)
 
+    @cached_property
+    def cones(self) -> list[list["Cone"]]:
+        """For each layer, its neurons in groups. A group of a convolution depends on a small part of the image."""
+        return [list(self._cones(depth)) for depth in range(len(self.layers))]
+
+    def _cones(self, depth: int) -> Iterator["Cone"]:
+        weight = self.layers[depth].weight
+        if self.layers[depth].transpose is None:
+            whole = Network(self.origin, self.layers[: depth + 1])
+            yield Cone(whole, (slice(None),) * (depth + 1), torch.arange(len(weight), device=weight.device))
+            return
+        for neurons in (weight != 0).byte().argmax(1).argsort(stable=True).split(CONE):
+            kept, layers = [neurons], []
+            for layer in reversed(self.layers[: depth + 1]):
+                rows = layer.weight[kept[0]]
+                columns = rows.any(0).nonzero()[:, 0]
+                layers.append(replace(layer, weight=rows[:, columns], bias=layer.bias[kept[0]], transpose=None))
+                kept.insert(0, columns)
+            yield Cone(Network(self.origin[kept[0]], tuple(reversed(layers))), tuple(kept[:-1]), neurons)
+
+
+@dataclass(frozen=True)
+class Cone:
+    """The part of a network that some `neurons` of one layer depend on. Its layer i keeps the inputs `kept[i]`."""
+
+    network: Network
+    kept: tuple[Tensor | slice, ...]
+    neurons: Tensor
+
 
 def read_network(module: nn.Module, example: Tensor) -> Network | None:
     """`module` on inputs like `example` (1, d), or None if it has an unknown layer or is too large."""
@@ -88,20 +127,28 @@ def read_network(module: nn.Module, example: Tensor) -> Network | None:
             entries += h.numel() * bias.numel()
             if entries > MAX_ENTRIES:
                 return None
-            weight = _matrix(exact, h, bias.numel())
+            divisor = scale if not layers else scale.new_ones(())
+            weight = _matrix(exact, h, bias.numel()) / divisor
             layers.append(Layer(weight, bias.flatten(), int(weight.count_nonzero(1).max())))
+            if isinstance(exact, nn.Conv2d) and h.ndim == 4 and not isinstance(exact.padding, str):
+                layers[-1] = replace(layers[-1], transpose=partial(_deconvolve, exact, h.shape, bias.shape, divisor))
             h = torch.zeros_like(bias)
         else:
             return None
     if not layers or layers[-1].relu:
         return None
-    layers[0] = replace(layers[0], weight=layers[0].weight / scale)
     return Network(origin, tuple(layers))
+
+
+def _deconvolve(conv: nn.Conv2d, inputs: torch.Size, outputs: torch.Size, divisor: Tensor, rows: Tensor) -> Tensor:
+    options = (conv.stride, conv.padding, conv.dilation, conv.groups)
+    pulled: Tensor = conv2d_input((len(rows), *inputs[1:]), conv.weight, rows.view(-1, *outputs[1:]), *options)
+    return pulled.flatten(1) / divisor
 
 
 def _matrix(layer: nn.Module, zero: Tensor, outputs: int) -> Tensor:
     """The Jacobian (outputs, inputs) of an affine layer whose input is shaped like `zero`, (1, ...)."""
-    blocks = []
+    blocks: list[Tensor] = []
     for rows in torch.arange(outputs, device=zero.device).split(256):
         with torch.enable_grad():
             copies = zero.new_zeros(len(rows), *zero.shape[1:]).requires_grad_()

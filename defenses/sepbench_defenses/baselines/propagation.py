@@ -5,7 +5,8 @@ Bounds hold for the float32 forward pass: each neuron may be off by its worst-ca
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -13,10 +14,10 @@ from torch import Tensor
 import sepbench
 from sepbench_defenses.baselines.findings import Findings, room_around
 from sepbench_defenses.baselines.halfspace import step_into
-from sepbench_defenses.baselines.network import UNIT, Network
+from sepbench_defenses.baselines.network import UNIT, Cone, Network
 from sepbench_defenses.baselines.splitting import MAX_DIMENSION, Regions
 
-BLOCK = 2**19
+BLOCK = 2**18
 """Coefficients held at once."""
 SLOPE_STEPS = (0.5, 0.3, 0.2, 0.15, 0.1, 0.1, 0.05, 0.05)
 
@@ -44,7 +45,7 @@ class Relaxation:
         one = torch.ones_like(rounding)[:, None]
         return cls(one, one, one - 1, rounding[:, None])
 
-    def __getitem__(self, rows: Tensor) -> "Relaxation":
+    def __getitem__(self, rows: Tensor | tuple[EllipsisType, Tensor | slice]) -> "Relaxation":
         return Relaxation(self.below[rows], self.above[rows], self.lift[rows], self.rounding[rows])
 
 
@@ -84,7 +85,7 @@ def bound_network(network: Network, regions: Regions) -> tuple[Tensor, Tensor]:
 
 def _regions_at_once(network: Network) -> int:
     widest = max(max(layer.weight.shape) for layer in network.layers)
-    return max(1, BLOCK // (widest * max(len(layer.bias) for layer in network.layers[1:] or network.layers)))
+    return max(1, 2 * BLOCK // widest // max(10, len(network.layers[-1].bias)))
 
 
 def _bound(network: Network, regions: Regions) -> tuple[Tensor, Tensor]:
@@ -145,7 +146,7 @@ def _pull_back(
             constant = constant + _dot(negative, each.lift)
             rows = torch.addcmul(negative * each.above, rows - negative, each.below)
         constant = constant + rows @ layer.bias - _dot(rows.abs(), each.rounding)
-        rows = rows @ layer.weight
+        rows = layer.pull_back(rows)
     return rows, constant + _dot(rows, (x - network.origin)[:, None])
 
 
@@ -158,7 +159,7 @@ def _relax(network: Network, regions: Regions) -> list[Relaxation]:
     """Bound each layer in turn: by intervals, then by pulling back the neurons whose sign those leave open."""
     relaxed: list[Relaxation] = []
     low, high = regions.x - network.origin + regions.low, regions.x - network.origin + regions.high
-    for layer in network.layers:
+    for layer, cones in zip(network.layers, network.cones, strict=True):
         rounding = layer.rounding(torch.maximum(-low, high))
         middle = (low + high) / 2 @ layer.weight.T + layer.bias
         spread = (high - low) / 2 @ layer.magnitude.T + rounding
@@ -166,16 +167,31 @@ def _relax(network: Network, regions: Regions) -> list[Relaxation]:
         if not layer.relu:
             relaxed.append(Relaxation.of_identity(rounding))
             continue
-        unstable = ((low < 0) & (high > 0)).any(0).nonzero()[:, 0]
-        for neurons in unstable.split(max(1, BLOCK // len(regions) // max(layer.weight.shape))):
-            sepbench.checkpoint()
-            for sign, side in ((1, low), (-1, high)):
-                constant = sign * layer.bias[neurons] - rounding[:, neurons]
-                normal, constant = _pull_back(network, relaxed, sign * layer.weight[neurons][None], constant, regions.x)
-                side[:, neurons] = sign * torch.maximum(sign * side[:, neurons], constant + _least(normal, regions))
+        for cone in cones:
+            _tighten(cone, relaxed, regions, rounding, low, high)
         relaxed.append(Relaxation.of_relu(low, high, rounding))
         low, high = low.clamp(min=0), high.clamp(min=0)
     return relaxed
+
+
+def _tighten(
+    cone: Cone, relaxed: list[Relaxation], regions: Regions, rounding: Tensor, low: Tensor, high: Tensor
+) -> None:
+    """Narrow `low` and `high` in place, for the neurons of `cone` that may be on or off."""
+    unstable = ((low[:, cone.neurons] < 0) & (high[:, cone.neurons] > 0)).any(0).nonzero()[:, 0]
+    if not len(unstable):
+        return
+    inputs, layer = cone.kept[0], cone.network.layers[-1]
+    regions = replace(regions, x=regions.x[:, inputs], low=regions.low[:, inputs], high=regions.high[:, inputs])
+    relaxed = [each[..., kept] for each, kept in zip(relaxed, cone.kept[1:], strict=True)]
+    widest = max(each.weight.shape[1] for each in cone.network.layers)
+    for rows in unstable.split(max(1, BLOCK // (len(regions) * widest))):
+        sepbench.checkpoint()
+        neurons = cone.neurons[rows]
+        for sign, side in ((1, low), (-1, high)):
+            constant = sign * layer.bias[rows] - rounding[:, neurons]
+            normal, constant = _pull_back(cone.network, relaxed, sign * layer.weight[rows][None], constant, regions.x)
+            side[:, neurons] = sign * torch.maximum(sign * side[:, neurons], constant + _least(normal, regions))
 
 
 def _least(normal: Tensor, regions: Regions) -> Tensor:

@@ -70,7 +70,7 @@ def torch_export(training: sepbench.Training, *, path: Path) -> nn.Module:
 @sepbench.model("scikit-learn", suffixes=(".joblib",))
 def scikit_learn(training: sepbench.Training, *, path: Path) -> sepbench.Classifier:
     """Your scikit-learn classifier, as saved by joblib.dump."""
-    import joblib
+    import joblib  # type: ignore[import-untyped,unused-ignore]
 
     try:
         estimator = joblib.load(path)

@@ -136,3 +136,19 @@ def test_auto_sigma_can_certify_what_is_asked(spec):
     test = built.task.test
     assert (built.classifier.certify(test.x, test.y, built.setting.threat).radius >= 10).double().mean() > 0.4
     assert 2 < built.classifier.chosen()["sigma"] < 30
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_candidates_break_a_linear_model_wherever_its_margin_allows(norm):
+    task = blobs(20, 2, box=True)
+    eps = {1: (2.0, 4.0), 2: (0.6, 0.9), math.inf: (0.15, 0.25)}[norm]
+    plain = sepbench.build(task, model="linear:epochs=50", eps=eps[-1], norm=norm)
+    x, y = task.test.x, task.test.y
+    margin = plain.classifier.certify(x, y, plain.setting.threat).radius
+    built = sepbench.build(task, "gaussian:sigma=0.25", model=plain.setting.base, eps=eps, norm=norm)
+    for budget, found in zip(eps, built.classifier.candidates(x, y, built.setting.threat), strict=True):
+        breakable = margin < 0.95 * budget
+        assert breakable.any()
+        assert (built.classifier(found[breakable]) == 1 - y[breakable]).all()
+        assert task.box.holds(found[breakable]).all()
+        assert (sepbench.distance(found, x, norm)[breakable] <= budget).all()

@@ -75,7 +75,7 @@ def gaussian(
         needs = (confidence.samples_needed(goal / sigma, last_alpha) for goal in goals)
         n = tuned["n"] = int(max([USUAL_N, *(need for need in needs if need <= MOST_AUTO_N)]))
     kind = Smoothed if setting.base.logits is None else SmoothedWithLogits
-    return kind(voter, sigma, n, alpha, radii == "full", seed, tuned)
+    return kind(voter, setting.box, sigma, n, alpha, radii == "full", seed, tuned)
 
 
 @torch.no_grad()

@@ -1,6 +1,5 @@
 """The smoothed classifier g(x) = argmax_c P[f(x + z) = c], z ~ N(0, σ²I), through Monte Carlo tests."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,6 +11,7 @@ from torch import Tensor
 import sepbench
 from sepbench_defenses.baselines.gaussian import confidence
 from sepbench_defenses.baselines.gaussian.noise import Bank, Voter
+from sepbench_defenses.baselines.gaussian.search import ascend
 
 GIVE_UP = 0.01
 """The chance, at each stage, of dropping a radius that the remaining samples could have certified."""
@@ -22,6 +22,7 @@ class Smoothed:
     """PREDICT and CERTIFY on up to `n` samples. Each answer and each radius is wrong with chance at most `alpha`."""
 
     voter: Voter
+    box: sepbench.Box | None
     sigma: float
     n: int
     alpha: float
@@ -93,7 +94,10 @@ class Smoothed:
 @dataclass(frozen=True)
 class SmoothedWithLogits(Smoothed):
     def logits(self, x: Tensor) -> Tensor:
-        return self._frozen.logits(x)
+        return self.voter.mean_scores(x, self._frozen.lifted)
+
+    def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
+        return ascend(Bank(self.voter, self.sigma, sepbench.seed_of(self.seed, "search")), self.box, x, y, threat)
 
 
 @dataclass(frozen=True)
@@ -108,8 +112,3 @@ class Frozen:
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
         return self.voter.votes(self.voter.head(x), self.lifted)[:, 1:].argmax(1)
-
-    def logits(self, x: Tensor) -> Tensor:
-        """The logarithm of the mean softmax over the noise (Salman et al. 2019)."""
-        scores = self.voter.scores((self.voter.head(x)[:, None] + self.lifted).flatten(0, 1))
-        return scores.log_softmax(1).unflatten(0, (len(x), len(self.lifted))).logsumexp(1) - math.log(len(self.lifted))

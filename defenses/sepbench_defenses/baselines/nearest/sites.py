@@ -24,10 +24,14 @@ class Sites:
     norm: float
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.shape[1] <= TREE_DIMENSION:
-            nearest = self._tree.query(x.detach().cpu().numpy(), p=self.norm)[1]
-            return self.y[torch.from_numpy(nearest).to(x.device)]
-        return torch.cat([self.y[self._order(part).argmin(1)] for part in x.detach().split(self.rows_at_once)])
+        return self.y[self.nearest(x.detach())]
+
+    def nearest(self, x: Tensor) -> Tensor:
+        """(n,): the number of each row's nearest site."""
+        if x.shape[1] > TREE_DIMENSION and self.norm != math.inf:
+            return torch.cat([self._order(part).argmin(1) for part in x.split(self.rows_at_once)])
+        tree, features = self._tree
+        return torch.from_numpy(tree.query(x.cpu()[:, features].numpy(), p=self.norm)[1]).to(x.device)
 
     @property
     def rows_at_once(self) -> int:
@@ -43,11 +47,8 @@ class Sites:
         """(n,): half of what the nearest site of another class is farther than the nearest of class `y`."""
         own = torch.full_like(y, math.inf, dtype=torch.float64)
         other = own.clone()
-        for label, (sites, tree) in self._classes.items():
-            if tree is None:
-                nearest = torch.cat([sites.distances(part).amin(1) for part in x.split(sites.rows_at_once)])
-            else:
-                nearest = torch.from_numpy(tree.query(x.cpu().numpy(), p=norm)[0]).to(x.device)
+        for label, sites in self._classes.items():
+            nearest = sepbench.distance(x, sites.x[sites.nearest(x)], norm)
             own, other = nearest.where(y == label, own), nearest.minimum(other).where(y != label, other)
         return ((other - own) / 2 - self.tolerance).clamp(min=0)
 
@@ -71,12 +72,13 @@ class Sites:
         return centred.square().sum(1), centred.T.contiguous()
 
     @cached_property
-    def _tree(self) -> Any:
+    def _tree(self) -> tuple[Any, Tensor]:
+        """A k-d tree, and its order of features. An ℓ∞ distance is abandoned early if the widest come first."""
         from scipy.spatial import KDTree
 
-        return KDTree(self.x.cpu().numpy())
+        features = self.x.cpu().var(0, correction=0).argsort(descending=True, stable=True)
+        return KDTree(self.x.cpu()[:, features].numpy()), features
 
     @cached_property
-    def _classes(self) -> dict[int, tuple["Sites", Any]]:
-        parts = {c: Sites(self.x[self.y == c], self.y[self.y == c], self.norm) for c in self.y.unique().tolist()}
-        return {c: (part, part._tree if self.x.shape[1] <= TREE_DIMENSION else None) for c, part in parts.items()}
+    def _classes(self) -> dict[int, "Sites"]:
+        return {c: Sites(self.x[self.y == c], self.y[self.y == c], self.norm) for c in self.y.unique().tolist()}
