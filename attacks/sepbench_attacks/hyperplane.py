@@ -68,12 +68,10 @@ def _unsettled(probe: Probe, errors: Tensor, enough: float, limit: float) -> Ten
     return (found(errors) & (distance > enough) & (distance <= limit)).nonzero()[:, 0]
 
 
-def _follow(
-    probe: Probe, edge: Tensor, normal: Tensor, samples: int, turns: range, enough: float, limit: float
-) -> None:
-    """Improve `edge` and its running `normal` in place, where the distance is between `enough` and `limit`."""
+def _follow(probe: Probe, edge: Tensor, normal: Tensor, samples: int, turns: range, near: float, far: float) -> None:
+    """Improve `edge` and its running `normal` in place, where the distance is between `near` and `far`."""
     for turn in turns:
-        rows = _unsettled(probe, edge, enough, limit)
+        rows = _unsettled(probe, edge, near, far)
         if len(rows):
             normal[rows] = _MEMORY * normal[rows] + _normal(probe[rows], edge[rows], probe.normal(samples, turn))
             edge[rows] = _advance(probe[rows], edge[rows], normal[rows])

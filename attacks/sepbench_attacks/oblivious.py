@@ -24,9 +24,9 @@ from sepbench_attacks.steepest import steepest
 Draw: TypeAlias = Callable[[torch.Generator], Target]
 _ROWS = 512
 """The most queries put to one draw, as the state of a lazy partition grows with them."""
-_SCREENING = 4
-"""After this many draws, rehearsal goes on only for points on which it can change the choice."""
-_MAX_CANDIDATES = 48
+_SCREENING, _LIKELIEST = 3, 6
+"""The first draws try the likeliest candidates. Rehearsal goes on only where it can then change the choice."""
+_MAX_CANDIDATES = 32
 _CHECKS = 20
 """The most candidates of one step that are tried on a defense without randomness."""
 
@@ -38,7 +38,7 @@ def oblivious(setting: Setting, *, k: Count = 1, budget: Budget = "auto") -> Obl
     `budget` is in rehearsal queries per point and ε.
     """
     seed = sepbench.seed_of(setting.generator.initial_seed(), "oblivious")
-    count = min(_MAX_CANDIDATES, 10 + 2 * k)
+    count = min(_MAX_CANDIDATES, 6 + 2 * k)
     queries = 22 + (count + 1) * by_dimension(setting, 16, 12, 6) if budget == "auto" else budget
 
     def prepare(draw: Draw, x: Tensor, y: Tensor, eps: float) -> Player:
@@ -55,8 +55,8 @@ def oblivious(setting: Setting, *, k: Count = 1, budget: Budget = "auto") -> Obl
 
         def play(point: int, secret: Classifier) -> None:
             secret(ranked[:, point])
-            own = probe[point : point + 1]
-            secret(own.within(own.x + offsets.to(x.device), eps))
+            if len(offsets):
+                secret(probe[point : point + 1].within(x[point] + offsets.to(x.device), eps))
 
         return play
 
@@ -125,9 +125,10 @@ def _rehearse(probe: Probe, draw: Draw, candidates: Tensor) -> Tensor:
         if turn == _SCREENING:
             early = wins[:turn].sum(0).amax(0)
             rows = rows[(early > 0) & (early < turn)]
-        for part in rows.split(max(1, _ROWS // len(queries))) if len(rows) else ():
-            wrong = draw(probe.generator("rehearsal", turn)).fooled(queries[:, part], probe.y[part])
-            wins[turn, :, part] = wrong[1:] & ~wrong[0]
+        asked = queries[: 1 + _LIKELIEST] if turn < _SCREENING else queries
+        for part in rows.split(max(1, _ROWS // len(asked))) if len(rows) else ():
+            wrong = draw(probe.generator("rehearsal", turn)).fooled(asked[:, part], probe.y[part])
+            wins[turn, : len(asked) - 1, part] = wrong[1:] & ~wrong[0]
     return wins
 
 

@@ -34,7 +34,7 @@ def hop_skip_jump(setting: Setting, *, budget: Budget = "auto") -> Step:
     """Foolbox's HopSkipJump in ℓ2 or ℓ∞ (Chen et al. 2020), batched."""
     require_norm(setting, 2, math.inf, instead="hyperplane")
     usual, frugal = by_dimension(setting, 1000, 5000, 5000), by_dimension(setting, 200, 500, 500)
-    return replace(hop_skip_jump_plan(setting), usual=usual, frugal=sampled).step(setting, budget)
+    return replace(hop_skip_jump_plan(setting), usual=usual, frugal=frugal).step(setting, budget)
 
 
 def hop_skip_jump_plan(setting: Setting) -> Plan:
