@@ -32,12 +32,15 @@ def load_weights(module: nn.Module, weights: Path) -> None:
 def adapt_module(module: nn.Module, example: Tensor, shape: tuple[int, ...], classes: int, who: str) -> nn.Module:
     """`module`, taking flat rows like `example` (3, d) and giving one score for each class."""
     network = nn.Sequential(nn.Unflatten(1, shape), module).to(example.device).eval()
+    lent = example.clone()
     try:
         with torch.no_grad():
-            scores = network(example.clone())
+            scores = network(lent)
     except Exception as error:
         given = (len(example), *shape)
         raise sepbench.InputError(f"{who} fails on a float32 batch of shape {given}. {summary(error)}") from error
+    if not torch.equal(lent, example):
+        raise sepbench.InputError(f"{who} changes its input in place. Write x = x - mean, not x -= mean.")
     got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
     if got not in [(len(example), classes), *([(len(example),), (len(example), 1)] if classes == 2 else [])]:
         raise sepbench.InputError(f"{who} returned {got} for {len(example)} inputs, not scores for {classes} classes.")

@@ -25,6 +25,9 @@ def one_logit():
 def probability():
     return nn.Sequential(one_logit(), nn.Sigmoid())
 
+def in_place():
+    return nn.Sequential(nn.Hardtanh(7, 8, inplace=True), one_logit())
+
 def forest():
     return RandomForestClassifier(15)
 
@@ -136,6 +139,7 @@ def test_function_gets_a_shaped_copy(images):
         ("net.py", 2, r"fails on a float32 batch of shape \(3, 2\)"),
         ("net.py:factory=one_logit", 3, "not scores for 3 classes"),
         ("net.py:factory=probability", 2, "before the sigmoid"),
+        ("net.py:factory=in_place", 2, "changes its input"),
         ("net.py:factory=nothing", 2, "returned NoneType"),
         ("net.py:factory=one_logit,weights=junk.pt2", 2, "not this module's safetensors"),
         ("net.py:factory=one_logit,weights=part.safetensors", 2, "bias"),
