@@ -58,7 +58,7 @@ def dataset_page(tables: Tables, chapter: Chapter, breakdown: Breakdown) -> byte
         f"# {md.text(chapter.dataset)}",
         sections.about_dataset(results),
         "[All datasets](../README.md)" + (" · [Reading the tables](#reading-the-tables)" if body else ""),
-        summary.winners(chapter.plotted, md.code),
+        summary.winners(chapter.plotted, lambda _: ""),
         _image("Each defense's cells, decisions and witnesses", chapter.planar_plot) if chapter.planar else "",
         _image("Adversarial risk against time per query", chapter.cost_plot) if chapter.plotted else "",
         *body,

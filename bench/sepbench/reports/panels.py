@@ -46,7 +46,7 @@ def panels(
     for i, ax in enumerate(axes):
         ax.tick_params(labelleft=i % columns == 0, labelbottom=i + columns >= count, labelsize=8)
     figure.suptitle(caption(title, 100), y=1 - 0.08 / tall)
-    figure.legend(handles=keys, loc="lower center", ncols=_LEGEND_COLUMNS, borderaxespad=0.2, columnspacing=1.2)
+    figure.legend(handles=keys, loc="lower center", ncols=_LEGEND_COLUMNS, borderaxespad=0.2, handlelength=2.8)
     if labels:
         figure.supxlabel(labels[0], x=(1 + left / _WIDTH) / 2, y=(legend + 0.04) / tall)
         figure.supylabel(labels[1], x=0.01, y=(bottom + tall - top) / 2 / tall)

@@ -33,7 +33,7 @@ def planar_plot(contest: Contest, pictures: Mapping[str, Picture]) -> bytes | No
     keys: list[Any] = [Patch(color=_TINTS[c % len(_TINTS)], label=f"answers class {c}") for c in classes]
     keys += [
         Patch(facecolor="white", edgecolor=style.FLOOR, label="abstains"),
-        Line2D([], [], color=style.FLOOR, linewidth=0.6, label="edge of a cell"),
+        Line2D([], [], color=style.FLOOR, linewidth=0.6, label="cell edge, unless too fine"),
         Line2D([], [], color=style.FLOOR, marker="o", markersize=2.5, linestyle="", label="test point"),
         Line2D([], [], color="black", marker="x", linewidth=0.7, label="witness, tied to its point"),
     ]
@@ -64,5 +64,6 @@ def _image(picture: Picture) -> NDArray[np.float64]:
     image: NDArray[np.float64] = np.where(picture.labels[..., None] < 0, 1.0, _TINTS[picture.labels % len(_TINTS)])
     if (cells := picture.cells) is not None:
         edge = (np.diff(cells, axis=0, prepend=cells[:1]) != 0) | (np.diff(cells, axis=1, prepend=cells[:, :1]) != 0)
-        image[edge] *= 0.8
+        # Cells of a few pixels would be all edge, and only darken the picture.
+        image[edge] *= 0.8 if edge.mean() < 0.5 else 1
     return image

@@ -22,7 +22,9 @@ def risk_plot(contest: Contest) -> bytes:
     rows = [(board.eps, entry) for board in contest.boards for entry in board.entries]
     by_defense = sorted(grouped(rows, lambda row: (row[1].defense, row[1].params)).items())
     models = sorted({entry.model for _, entry in rows})
-    keys: list[Any] = [Line2D([], [], label=caption(model), **style.series(i)) for i, model in enumerate(models)]
+    # Later markers are smaller, so that lines which coincide can all be seen.
+    looks = {model: style.series(i) | {"markersize": max(3, 6.5 - 2 * i)} for i, model in enumerate(models)}
+    keys: list[Any] = [Line2D([], [], label=caption(model), **look) for model, look in looks.items()]
     keys += [
         Patch(color=style.COLOURS[0], alpha=0.25, linewidth=0, label="up to the certified bound"),
         Line2D([], [], color="black", marker="o", fillstyle="none", linestyle="", label="hollow: unproven"),
@@ -32,12 +34,12 @@ def risk_plot(contest: Contest) -> bytes:
         keys.append(Line2D([], [], label="closed form S(2ε)", **_CLOSED_FORM))
     title = f"{contest.dataset}: {wording.threat(contest)}"
     with style.styled():
-        figure, axes = panels(len(by_defense), title, keys, labels=("ε", "adversarial risk (%)"))
+        figure, axes = panels(len(by_defense), title, keys, labels=("ε", "adversarial risk (%)"), height=1.6)
         for ax, (_, own) in zip(axes, by_defense, strict=True):
             ax.set_title(caption(own[0][1].label), fontsize=8, pad=3)
             _floor(ax, contest.boards)
-            for model, curve in grouped(own, lambda row: row[1].model).items():
-                _curve(ax, curve, style.series(models.index(model)))
+            for model, curve in sorted(grouped(own, lambda row: row[1].model).items()):
+                _curve(ax, curve, looks[model])
             reach = contest.boards[-1].eps or 1
             ax.set(xlim=(-0.04 * reach, 1.04 * reach), ylim=(-4, 104), yticks=(0, 50, 100))
             ax.locator_params("x", nbins=3)
@@ -83,6 +85,7 @@ def cost_plot(contests: Sequence[Contest]) -> bytes:
         Patch(label="floor Ŝ(2ε)", **_FLOOR_AREA),
     ]
     times = [entry.query_us for entry in entries if entry.query_us > 0] or [1.0]
+    decades = 10 ** math.floor(math.log10(min(times) / 1.2)), 10 ** math.ceil(math.log10(max(times) * 1.2))
     with style.styled():
         names = ("µs per query, warm and batched", "adversarial risk (%)")
         title = f"{contests[0].dataset}: robustness against query cost"
@@ -90,9 +93,10 @@ def cost_plot(contests: Sequence[Contest]) -> bytes:
         for ax, contest in zip(axes, contests, strict=True):
             board = contest.headline
             ax.set_title(caption(f"{wording.threat(contest)}, ε = {board.eps:g}", 44), fontsize=8, pad=3)
-            ax.set(xscale="log", xlim=(min(times) / 2, max(times) * 2), ylim=(-4, 104))
+            ax.set(xscale="log", xlim=decades, ylim=(-4, 104))
             style.plain_log_ticks(ax.xaxis)
             ax.minorticks_off()
+            ax.set_xticks([tick for tick in ax.get_xticks() if decades[0] <= tick < decades[1]])
             ax.axhspan(0, 100 * board.floor, **_FLOOR_AREA)
             for entry in board.entries:
                 look, low = looks[entry.label], 100 * entry.attacked.mean

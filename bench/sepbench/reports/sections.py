@@ -1,6 +1,8 @@
 """The Markdown sections that a run's report and the leaderboard's pages share."""
 
+import math
 from collections.abc import Sequence
+from statistics import fmean
 
 import pandas as pd
 
@@ -33,7 +35,7 @@ def boards(contest: Contest, every: Sequence[Contest]) -> str:
         note = NAMED_ATTACKS
         rivals = [other for other in every if other.ground == contest.ground and is_strong(other.adversary)]
         strong = {(b.eps, entry.identity): entry for other in rivals for b in other.boards for entry in b.entries}
-    return md.join(note, *(_board(board, strong) for board in contest.boards))
+    return md.join(note, *(_board(board, strong) for board in contest.boards), _chosen(contest))
 
 
 def _board(board: Board, strong: dict[tuple[float, tuple[str, str, str]], Entry]) -> str:
@@ -49,8 +51,9 @@ def _board(board: Board, strong: dict[tuple[float, tuple[str, str, str]], Entry]
                 md.code(entry.label),
                 md.code(entry.model),
                 wording.mean(entry.risk),
-                f"{wording.mean_and_spread(entry.attacked)} ({wording.interval(entry.attacked)})".replace(" ", "\xa0"),
-                wording.mean(rival.attacked) if rival else "",
+                wording.mean_and_spread(entry.attacked).replace(" ", "\xa0"),
+                wording.interval(entry.attacked),
+                _on_the_same_seeds(rival, entry) if rival else "",
                 wording.mean(entry.certified) if certificates else "",
                 str(entry.attack_rank or wording.NOTHING),
                 wording.figure(entry.ratio) if board.floor else "",
@@ -58,11 +61,22 @@ def _board(board: Board, strong: dict[tuple[float, tuple[str, str, str]], Entry]
                 ", ".join((entry.status, *map(md.code, entry.flags))),
             ]
         )
-    header = ["Rank:", "Defense", "Model", "Risk:", "Adv. risk:", "Strong adversary:", "Certified:", "By attack:"]
-    hopeless = all(entry.attacked.mean >= board.chance for entry in board.entries)
-    remark = " No row does better than a constant answer." if hopeless else ""
+    header = ["Rank:", "Defense", "Model", "Risk:", "Adv. risk:", "95% interval:", "Strong adversary:", "Certified:"]
+    remark = " No row does better than a constant answer, so none is ranked." if board.trivial else ""
     caption = f"**ε = {board.eps:g}**, floor {wording.floor(board)}.{remark}"
-    return md.join(caption, md.table([*header, "Ratio:", "µs/query:", "Status"], rows))
+    return md.join(caption, md.table([*header, "By attack:", "Ratio:", "µs/query:", "Status"], rows))
+
+
+def _chosen(contest: Contest) -> str:
+    entries = sorted(contest.headline.entries, key=lambda entry: entry.identity)
+    rows = [[who(entry), "; ".join(map(md.code, entry.chosen))] for entry in entries if entry.chosen]
+    return md.folded(
+        "Parameters left at auto, as chosen", md.table(["Row", "Values (one set for each that a seed chose)"], rows)
+    )
+
+
+def _on_the_same_seeds(rival: Entry, entry: Entry) -> str:
+    return wording.percent(fmean(rival.adv_risk_by_seed.get(seed, math.nan) for seed in entry.adv_risk_by_seed))
 
 
 def about_dataset(results: pd.DataFrame) -> str:
@@ -75,7 +89,7 @@ def about_dataset(results: pd.DataFrame) -> str:
 
 
 def defenses(every: Sequence[Contest], results: pd.DataFrame) -> str:
-    """Each defense's own description, with the values that were chosen for it on validation data."""
+    """Each defense's own description, and its parameters in full."""
     descriptions = dict(zip(results["defense"], results["description"], strict=True))
     entries = [entry for contest in every for board in contest.boards for entry in board.entries]
     rows = [

@@ -18,6 +18,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 STATUSES = ("exact", "bracketed", "attack only")
 NORMS = ("2", "inf", "1")
+HEADLINE_FLOOR = 0.1
 HARMLESS_FLAGS = frozenset({"timing-contended"})
 FLAGS_AGAINST_PROOF = frozenset({"undeclared-randomness", "batch-dependent", "certificate-broken"})
 
@@ -63,6 +64,7 @@ class Entry:
     model: str
     chosen: tuple[str, ...]
     records: tuple[str, ...]
+    adv_risk_by_seed: dict[int, float]
     risk: Rate
     attacked: Rate
     certified: Rate | None
@@ -105,6 +107,11 @@ class Board:
     entries: tuple[Entry, ...]
 
     @property
+    def trivial(self) -> bool:
+        """Whether attacks left no row better than a constant answer, so that there is nothing to rank."""
+        return all(entry.attacked.mean >= self.chance for entry in self.entries)
+
+    @property
     def winners(self) -> list[Entry]:
         """The rows in first place that are proven to do better than a constant answer."""
         first = (entry for entry in self.entries if entry.rank and entry.rank.place == 1)
@@ -137,10 +144,10 @@ class Contest:
 
     @property
     def headline(self) -> Board:
-        """Among boards where some row beats a constant answer: the first with Ŝ above zero, else the last."""
+        """Among boards where some row beats a constant answer: the positive floor nearest 10%, else the last."""
         telling = [board for board in self.boards if board.winners]
-        telling = telling or [board for board in self.boards if board.least_broken]
-        return next((board for board in telling if board.floor > 0), telling[-1] if telling else self.boards[0])
+        telling = telling or [board for board in self.boards if board.least_broken] or [self.boards[0]]
+        return min(telling, key=lambda board: (board.floor == 0, abs(board.floor - HEADLINE_FLOOR), -board.eps))
 
 
 def contests(results: pd.DataFrame) -> list[Contest]:
@@ -192,10 +199,12 @@ def _contest_order(contest: Contest) -> tuple[object, ...]:
 def _board(rows: list[Row]) -> Board:
     entries = [_entry(part) for part in grouped(rows, lambda r: (r["defense"], r["params"], r["model"])).values()]
     entries.sort(key=lambda e: (e.proven.mean if e.proven else 2, not e.credible, e.attacked.mean, e.identity))
+    floor, chance = max(row["separation"] for row in rows), (rows[0]["classes"] - 1) / rows[0]["classes"]
+    board = Board(rows[0]["eps"], floor, rows[0]["separation_closed_form"], chance, tuple(entries))
+    if board.trivial:
+        return board
     ranks = zip(entries, _ranks([e.proven for e in entries]), _ranks([e.credible for e in entries]), strict=True)
-    ranked = tuple(replace(entry, rank=rank, attack_rank=attack_rank) for entry, rank, attack_rank in ranks)
-    floor = max(row["separation"] for row in rows)
-    return Board(rows[0]["eps"], floor, rows[0]["separation_closed_form"], 1 - 1 / rows[0]["classes"], ranked)
+    return replace(board, entries=tuple(replace(e, rank=rank, attack_rank=other) for e, rank, other in ranks))
 
 
 def _entry(rows: list[Row]) -> Entry:
@@ -211,6 +220,7 @@ def _entry(rows: list[Row]) -> Entry:
         model=rows[0]["model"],
         chosen=tuple(dict.fromkeys(row["chosen"] for row in rows if row["chosen"])),
         records=tuple(row["record"] for row in rows),
+        adv_risk_by_seed={row["seed"]: row["adv_risk"] for row in rows},
         risk=Rate.of(rows, "risk"),
         attacked=Rate.of(rows, "adv_risk"),
         certified=Rate.of(rows, "adv_risk_certified") if certified else None,

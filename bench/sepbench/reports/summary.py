@@ -8,34 +8,50 @@ import pandas as pd
 from sepbench.reports import markdown as md
 from sepbench.reports import wording
 from sepbench.reports.sections import OBLIVIOUS, who
-from sepbench.reports.standings import Board, Contest, is_strong
+from sepbench.reports.standings import Board, Contest
 
 ABOUT_WINNERS = (
-    "*Over floor* is the winner's certified bound minus Ŝ(2ε), in points. *Lower, but unproven* names a row that "
-    "attacks broke clearly less often, but whose certificate is loose or missing. The ε shown is the smallest at which "
-    "the floor is above zero and some row still beats a constant answer, or else the largest at which one does. "
-    "Each dataset's page has every ε, and says in which units it is."
+    "*Over floor* is the winner's certified bound minus Ŝ(2ε), in points. A row that attacks broke clearly less often "
+    "than that, but whose certificate is loose or missing, is named as *unproven*. Among the values of ε at which some "
+    "row beats a constant answer, the one shown has the positive floor nearest 10%, or else is the largest. Each "
+    "dataset's page has every ε, and its units."
 )
 
 
 def winners(contests: Sequence[Contest], name: Callable[[str], str]) -> str:
     """One row for each contest, at its headline ε. `name` writes a dataset's name in Markdown."""
     several_norms = len({contest.norm for contest in contests}) > 1
+    several_adversaries = any(contest.adversary != "strong" for contest in contests)
     rows = []
     for contest in contests:
         board = contest.headline
         rows.append(
             [
-                name(contest.dataset) + ("" if is_strong(contest.adversary) else f", {md.code(contest.adversary)}"),
-                (f"{wording.norm_symbol(contest.norm)}\xa0" if several_norms else "") + f"{board.eps:g}",
+                name(contest.dataset),
+                md.code(contest.adversary) if several_adversaries else "",
+                wording.norm_symbol(contest.norm) if several_norms else "",
+                f"{board.eps:g}",
                 wording.percent(board.floor),
                 *_proven(board),
+                _runner_up(board),
                 _challenger(board),
             ]
         )
     eps = "ε" if several_norms or not contests else f"ε\xa0in\xa0{wording.norm_symbol(contests[0].norm)}"
     return md.table(
-        ["Dataset", f"{eps}:", "Floor:", "Winner", "Certified:", "Over floor:", "Lower, but unproven"], rows
+        [
+            "Dataset",
+            "Adversary",
+            "Norm",
+            f"{eps}:",
+            "Floor:",
+            "Winner",
+            "Certified:",
+            "Over floor:",
+            "Next defense",
+            "Unproven",
+        ],
+        rows,
     )
 
 
@@ -46,7 +62,20 @@ def _proven(board: Board) -> list[str]:
     best, *tied = board.winners
     assert best.certified is not None
     excess = f"{100 * (best.certified.mean - board.floor):+.1f}"
-    return [who(best) + (f", tied\xa0with\xa0{len(tied)}" if tied else ""), wording.mean(best.certified), excess]
+    return [who(best) + _tie(len(tied)), wording.mean(best.certified), excess]
+
+
+def _runner_up(board: Board) -> str:
+    """The best proven row of a defense other than the winner's."""
+    winners = board.winners
+    for entry in board.entries:
+        if winners and entry.defense != winners[0].defense and entry.proven and entry.proven.mean < board.chance:
+            return f"{who(entry)}, {wording.mean(entry.proven)}"
+    return ""
+
+
+def _tie(others: int) -> str:
+    return f", tied with {wording.counted(others, 'row')}" if others > 0 else ""
 
 
 def _challenger(board: Board) -> str:
@@ -67,13 +96,14 @@ def oblivious_leaders(contests: Sequence[Contest], name: Callable[[str], str]) -
             [
                 name(contest.dataset),
                 md.code(contest.adversary),
-                f"{wording.norm_symbol(contest.norm)}\xa0{board.eps:g}",
+                wording.norm_symbol(contest.norm),
+                f"{board.eps:g}",
                 wording.percent(board.floor),
-                who(entry) + (f", tied\xa0with\xa0{tied}" if tied else "") if entry else "none better than a constant",
+                who(entry) + _tie(tied) if entry else "none better than a constant",
                 wording.mean(entry.attacked) if entry else "",
             ]
         )
-    table = md.table(["Dataset", "Adversary", "ε:", "Floor:", "Least broken", "Adv. risk:"], rows)
+    table = md.table(["Dataset", "Adversary", "Norm", "ε:", "Floor:", "Least broken", "Adv. risk:"], rows)
     return table and md.join(f"{OBLIVIOUS} Nothing here is certified, so nothing wins.", table)
 
 

@@ -18,7 +18,8 @@ COLUMN_MEANINGS = {
     "An = marks a tie. A row without a trusted certificate has none.",
     "Risk": "Error on clean points. An abstention is an error.",
     "Adv. risk": "Share of points that some attack broke: a lower bound. The mean over seeds, ± their standard "
-    "deviation, then the 95% interval.",
+    "deviation.",
+    "95% interval": "Of adv. risk, by Clopper–Pearson: the mean over seeds, widened to hold each seed's value.",
     "Certified": "Share of points not proven correct on the whole ball: an upper bound.",
     "By attack": "Where a row would stand by adv. risk, if no better attack existed. A flagged row has no such rank.",
     "Ratio": "Adv. risk over the floor Ŝ(2ε), which no classifier beats on these points. Absent where Ŝ is 0.",

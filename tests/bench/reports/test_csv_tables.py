@@ -1,0 +1,45 @@
+import csv
+import random
+
+import pandas as pd
+import pytest
+
+from sepbench import InputError
+from sepbench.reports.csv_tables import read_tables
+from sepbench.reports.run import write_run_report
+from sepbench.tables import COLUMNS
+from support.report_tables import HOSTILE, hostile_tables, result, tables
+
+AWKWARD = ["nan", "None", "007", "1e3", "True", " padded ", "two\nlines", "a\rb", "'quoted", "+1", "-1", "@x", "\t=x"]
+
+
+def assert_round_trip(original, folder):
+    write_run_report(original, folder)
+    for name in COLUMNS:
+        pd.testing.assert_frame_equal(getattr(read_tables(folder), name), getattr(original, name), check_exact=True)
+
+
+def test_text_round_trips_and_is_never_a_formula(tmp_path):
+    assert_round_trip(hostile_tables(HOSTILE + AWKWARD), tmp_path)
+    for name in COLUMNS:
+        with (tmp_path / f"{name}.csv").open(newline="", encoding="utf-8") as file:
+            assert not [field for row in csv.reader(file) for field in row if field.lstrip()[:1] in tuple("=+-@")]
+
+
+def test_numbers_round_trip_exactly(tmp_path):
+    rng = random.Random(0)
+    assert_round_trip(tables([result("a", 3, ratio=rng.random(), excess=-rng.random()) for _ in range(50)]), tmp_path)
+    row = next(csv.DictReader((tmp_path / "results.csv").read_text().splitlines()))
+    assert (row["adv_risk"], row["adv_risk_certified"], row["excess"][:3]) == ("0.015", "", "-0.")
+
+
+def test_empty_tables_round_trip(tmp_path):
+    assert_round_trip(tables(), tmp_path)
+
+
+@pytest.mark.parametrize("contents", [None, b"", b"a,b\n1,2\n", b"\xff\xfe"])
+def test_a_missing_or_foreign_file_is_named(tmp_path, contents):
+    if contents is not None:
+        (tmp_path / "results.csv").write_bytes(contents)
+    with pytest.raises(InputError, match=r"results\.csv"):
+        read_tables(tmp_path)

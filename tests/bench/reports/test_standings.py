@@ -1,0 +1,115 @@
+import random
+from statistics import stdev
+
+import pytest
+
+from sepbench.reports.standings import contests, main_contests
+from support.report_tables import result, tables
+
+
+def board(*rows):
+    (contest,) = contests(tables(rows).results)
+    (only,) = contest.boards
+    return only
+
+
+def ranks(board, which="rank"):
+    return {entry.label: getattr(entry, which) and str(getattr(entry, which)) for entry in board.entries}
+
+
+def test_overlapping_intervals_tie():
+    # Of 200 points: 10 is [2.4, 9.0]%, 14 is [3.9, 11.5]%, 60 is [23.7, 36.9]%.
+    rows = result("c", 60, 60), result("b", 14, 14), result("a", 10, 10)
+    assert list(ranks(board(*rows)).items()) == [("a", "1="), ("b", "1="), ("c", "3")]
+
+
+@pytest.mark.parametrize("unproven", [None, 200, 150])
+def test_a_weak_attack_makes_no_winner(unproven):
+    ranked = board(result("lucky", 0, unproven), result("proven", 60, 60))
+    assert [entry.label for entry in ranked.winners] == ["proven"]
+    assert ranked.entries[0].label == "proven"
+    assert ranks(ranked, "attack_rank") == {"lucky": "1", "proven": "2"}
+
+
+@pytest.mark.parametrize(
+    ("flag", "rank", "attack_rank"),
+    [
+        ("timing-contended", "1", "1"),
+        ("zero-gradients", "1", None),
+        ("overstep:mine", "1", None),
+        ("batch-dependent", None, None),
+        ("undeclared-randomness", None, None),
+        ("certificate-broken", None, None),
+    ],
+)
+def test_a_flag_withholds_the_rank_that_it_casts_doubt_on(flag, rank, attack_rank):
+    ranked = board(result("flagged", 2, 4, flags=flag), result("clean", 60, 60))
+    assert (ranks(ranked)["flagged"], ranks(ranked, "attack_rank")["flagged"]) == (rank, attack_rank)
+    assert ranks(ranked)["clean"] == ("2" if rank else "1")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"dataset": "other"},
+        {"points_digest": "other"},
+        {"norm": "inf"},
+        {"eps": 0.2},
+        {"adversary": "pgd"},
+        {"adversary_params": "effort=2"},
+        {"adversary": "oblivious", "oblivious": True},
+    ],
+    ids=str,
+)
+def test_other_points_and_threats_are_never_ranked_together(change):
+    found = contests(tables([result("a", 2, 2), result("b", 60, 60, **change)]).results)
+    assert sorted(tuple(ranks(b).items()) for c in found for b in c.boards) == [(("a", "1"),), (("b", "1"),)]
+
+
+def test_seeds_give_a_mean_and_a_spread_but_no_narrower_interval():
+    (entry,) = board(result("a", 10, 10), result("a", 20, 30, seed=1), result("a", 90, 90, seed=2)).entries
+    assert entry.attacked.mean == pytest.approx(0.2)
+    assert entry.attacked.spread == pytest.approx(stdev([0.05, 0.1, 0.45]))
+    assert (entry.attacked.low, entry.attacked.high) == (0.05, 0.45)
+    assert entry.status == "bracketed"
+    (once,) = board(result("a", 10, 10)).entries
+    (thrice,) = board(*(result("a", 10, 10, seed=seed) for seed in range(3))).entries
+    assert thrice.attacked.high == pytest.approx(once.attacked.high)
+
+
+def test_one_uncertified_seed_leaves_the_row_uncertified():
+    (entry,) = board(result("a", 10, 10), result("a", 10, seed=1)).entries
+    assert (entry.certified, entry.rank, entry.status) == (None, None, "attack only")
+
+
+def test_nothing_wins_unless_it_beats_a_constant_answer():
+    hopeless = board(result("a", 100, 100), result("b", 200, 200))
+    assert (hopeless.winners, ranks(hopeless)) == ([], {"a": None, "b": None})
+    assert board(result("a", 10, 100)).winners == []
+    assert board(result("a", 100, 100, classes=10)).winners
+
+
+@pytest.mark.parametrize(
+    ("floors", "counts", "eps"),
+    [
+        ([0, 0.005, 0.08, 0.3], [1, 2, 30, 80], 3),
+        ([0, 0, 0.3, 0.5], [1, 2, 80, 200], 3),
+        ([0, 0, 0.1, 0.3], [1, 50, 190, 200], 2),
+        ([0, 0, 0.1, 0.3], [200] * 4, 1),
+    ],
+)
+def test_the_headline_eps(floors, counts, eps):
+    rows = [result("a", n, n, eps=i + 1.0, separation=s) for i, (s, n) in enumerate(zip(floors, counts, strict=True))]
+    assert contests(tables(rows).results)[0].headline.eps == eps
+
+
+def test_named_attacks_reach_the_front_only_where_the_strong_adversary_did_not_run():
+    rows = [result("a", 9, 9), result("a", 1, 9, adversary="pgd"), result("a", 1, 9, adversary="pgd", norm="1")]
+    front = main_contests(contests(tables(rows).results))
+    assert [(contest.adversary, contest.norm) for contest in front] == [("strong", "2"), ("pgd", "1")]
+
+
+def test_the_order_of_rows_does_not_matter():
+    rows = [result(name, 5 + seed, 9, seed=seed, eps=eps) for name in "abc" for seed in (0, 1) for eps in (0.1, 0.2)]
+    shuffled = random.Random(0).sample(rows, len(rows))
+    assert repr(contests(tables(shuffled).results)) == repr(contests(tables(rows).results))
