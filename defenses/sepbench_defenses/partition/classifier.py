@@ -60,7 +60,6 @@ class PartitionSmoothing:
             None if voters.labels is None else SchemeA(self.partition, voters.points, voters.labels, voters.ballot),
             None if voters.ask is None else SchemeB(self.partition, voters.ask, voters.ballot, seed),
         )
-        self._searcher = Searcher(self.partition, self._labels, recipe.frame, recipe.box, self.predict)
         self._searched: tuple[sepbench.Threat, dict[bytes, int], Findings] | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -77,15 +76,16 @@ class PartitionSmoothing:
 
     def search(self, x: Floats, y: Ints, threat: sepbench.Threat, *, thorough: bool = True) -> Findings:
         """Certificates and witnesses. Those of the last thorough search are reused for any subset of its points."""
+        searcher = Searcher(self.partition, self._labels, self.recipe.frame, self.recipe.box, self.predict)
         if not thorough:
-            return self._searcher.search(x, y, threat, thorough=False)
+            return searcher.search(x, y, threat, thorough=False)
         names = [row.tobytes() for row in np.column_stack([x, y])]
         if self._searched is not None:
             last, places, findings = self._searched
             if last == threat and all(name in places for name in names):
                 rows = [places[name] for name in names]
                 return Findings(findings.radius[rows], findings.witness[rows])
-        findings = self._searcher.search(x, y, threat, thorough=True)
+        findings = searcher.search(x, y, threat, thorough=True)
         self._searched = threat, {name: row for row, name in enumerate(names)}, findings
         return findings
 

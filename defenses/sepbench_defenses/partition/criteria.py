@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from sepbench_defenses.partition.tuning import Laps
 _POINTS = 200
 _OBLIVIOUS_POINTS = 128
 _POINTS_PER_DRAW = 8
+_TRIAL_VOTES = 15
 _FAIR_CUBES = 2400
 _FAIR_CARVED_CELLS = 300
 
@@ -51,12 +53,16 @@ def oblivious_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], L
     x, y = as_array(moved), points.y.cpu().numpy()
 
     def laps(recipe: Recipe) -> Laps:
+        # Each query meets a fresh cell, and a few votes are enough to tell diameters apart.
+        ballot = recipe.voters.ballot
+        few = replace(ballot, votes=min(ballot.votes, _TRIAL_VOTES), first=min(ballot.votes, _TRIAL_VOTES // 3))
+        recipe = replace(recipe, voters=replace(recipe.voters, ballot=few))
         for lap in _groups(len(y), [16, 32, 64, 96]):
             answers = [
                 PartitionSmoothing(recipe, sepbench.seed_of(seed, int(rows[0]))).predict(x[rows])
                 for rows in lap.reshape(-1, _POINTS_PER_DRAW)
             ]
-            yield (np.concatenate(answers) != y[lap]).astype(np.float64), 0.0
+            yield (np.concatenate(answers) != y[lap]).astype(np.float64), (lap[-1] + 1) / len(y)
 
     return laps
 

@@ -5,14 +5,61 @@ from typing import ClassVar
 import numpy as np
 
 import sepbench
-from sepbench_defenses.partition.arrays import Floats, Ints, blocks, distances, length, uniform_in_ball
+from sepbench_defenses.partition.arrays import Floats, Ints, distances, length, ranks_within, uniform_in_ball
 from sepbench_defenses.partition.frame import Frame
 
 MAX_REGIONS = 2**17
 MAX_NUMBERS = 2**25
-_BATCH = 128
+_BATCH = 64
 _STRIDE = 2.0
-_MAX_DRAWS = 256
+_MAX_DRAWS = 64
+
+
+class _Events:
+    """Places with a time each, added in groups. A ball around each group speeds up the search for near ones."""
+
+    def __init__(self, dimension: int, p: float) -> None:
+        self.places: Floats = np.empty((0, dimension))
+        self.times: Floats = np.empty(0)
+        self._p = p
+        self._squares: Floats = np.empty(0)
+        self._anchors: Floats = np.empty((0, dimension))
+        self._groups: Floats = np.empty((0, 3))  # Radius, first place, size.
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def add(self, places: Floats, times: Floats, anchor: Floats, radius: float) -> None:
+        """Add places that lie within `radius` of `anchor`, of shape (1, d)."""
+        if len(times):
+            self._anchors = _extended(self._anchors, anchor)
+            self._groups = _extended(self._groups, np.array([[radius, len(self), len(times)]]))
+            self.places, self.times = _extended(self.places, places), _extended(self.times, times)
+            self._squares = _extended(self._squares, np.einsum("ij,ij->i", places, places) / 2)
+
+    def near(self, anchor: Floats, radius: float) -> Ints:
+        """The numbers of the places within `radius` of `anchor`, in order."""
+        if len(self) * anchor.size < 2**14:
+            return np.flatnonzero(distances(anchor, self.places, self._p)[0] <= radius)
+        close = distances(anchor, self._anchors, self._p)[0] <= radius + self._groups[:, 0]
+        starts, sizes = self._groups[close, 1:].T.astype(np.int64)
+        rows = np.repeat(starts, sizes) + ranks_within(sizes)
+        return rows if self._crowd(rows) else self.pairs(anchor, rows, radius)[1]
+
+    def pairs(self, points: Floats, among: Ints, radius: float) -> tuple[Ints, Ints]:
+        """The (point, place) pairs within `radius`: all of those with a place `among`, and perhaps others."""
+        if self._crowd(among):
+            scores = points @ self.places.T
+            scores -= self._squares
+            close = scores >= (np.einsum("ij,ij->i", points, points)[:, None] - radius**2) / 2
+            return np.divmod(np.flatnonzero(close), len(self))
+        close = distances(points, self.places.take(among, axis=0), self._p) <= radius
+        rows, columns = np.divmod(np.flatnonzero(close), len(among))
+        return rows, among[columns]
+
+    def _crowd(self, among: Ints) -> bool:
+        """Whether a product with all the places is cheaper than gathering these."""
+        return self._p == 2 and self.places.shape[1] >= 12 and len(among) > max(256, len(self) // 4)
 
 
 class LazyBalls:
@@ -29,10 +76,7 @@ class LazyBalls:
 
     def __init__(self, dimension: int, diameter: float, p: float, rng: np.random.Generator) -> None:
         self._radius, self._p, self._rng = diameter / 2, p, rng
-        self._regions: Floats = np.empty((0, dimension))
-        self._revealed_until: Floats = np.empty(0)
-        self._centres: Floats = np.empty((0, dimension))
-        self._arrivals: Floats = np.empty(0)
+        self._regions, self._centres = _Events(dimension, p), _Events(dimension, p)
         self._member: dict[int, Floats] = {}
 
     def locate(self, z: Floats) -> Ints:
@@ -42,20 +86,21 @@ class LazyBalls:
         for start in range(0, len(z), _BATCH):
             rows = order[start : start + _BATCH]
             keys[rows] = self._locate(z[rows])
-        for key, row in zip(*np.unique(keys, return_index=True), strict=True):
-            self._member.setdefault(int(key), z[row : row + 1].copy())
+        for row, key in enumerate(keys.tolist()):
+            if key not in self._member:
+                self._member[key] = z[row : row + 1].copy()
         return keys[:, None]
 
     def enclosure(self, key: Ints) -> tuple[Floats, float, float]:
-        return self._centres[key[0]], self._radius, self._p
+        return self._centres.places[key[0]], self._radius, self._p
 
     def sample(self, key: Ints, count: int, rng: np.random.Generator) -> Floats:
         """By rejection, with a limit on the draws. If none falls in the cell, the first point seen in it."""
-        centre = self._centres[key[0]]
+        centre = self._centres.places[key[0]]
         found = np.empty((0, len(centre)))
-        for draws in (2 * count, max(_MAX_DRAWS, 2 * count)):
+        for draws in (2 * count, _MAX_DRAWS):
             wanted = count - len(found)
-            draws = min(draws, int(1.5 * wanted * np.exp(min(20, self._arrivals[key[0]]))) + 2)
+            draws = min(draws, int(1.5 * wanted * np.exp(min(20, self._centres.times[key[0]]))) + 2)
             points = centre + self._radius * uniform_in_ball(draws, len(centre), self._p, rng)
             found = np.concatenate([found, points[self.locate(points)[:, 0] == key[0]]])
             if len(found) >= count:
@@ -67,14 +112,17 @@ class LazyBalls:
         return np.zeros(len(z))
 
     def _locate(self, z: Floats) -> Ints:
-        self._check_size(len(z))
-        reach = float(length(z - z[0], self._p).max()) + 2.001 * self._radius
-        old = np.flatnonzero(distances(z[:1], self._regions, self._p)[0] <= reach)
-        best, when = self._earliest(z, np.flatnonzero(distances(z[:1], self._centres, self._p)[0] <= reach))
+        anchor = z.mean(0, keepdims=True)
+        spread = float(length(z - anchor, self._p).max()) + 0.001 * self._radius
+        old = self._regions.near(anchor, spread + 2 * self._radius)
+        best, when = self._earliest(z, self._centres.near(anchor, spread + self._radius))
         todo, start = np.arange(len(z)), 0.0
         while len(todo):
+            self._check_size(len(todo))
             known, regions = len(self._centres), len(self._regions)
-            self._reveal(z[todo], start, np.minimum(when[todo], start + _STRIDE), old)
+            until = np.minimum(when[todo], start + _STRIDE)
+            self._centres.add(*self._arrivals(z[todo], start, until, old), anchor, spread + self._radius)
+            self._regions.add(z[todo], until, anchor, spread)
             old = np.concatenate([old, np.arange(regions, len(self._regions))])
             new, then = self._earliest(z[todo], np.arange(known, len(self._centres)))
             sooner = then < when[todo]
@@ -85,27 +133,30 @@ class LazyBalls:
 
     def _earliest(self, z: Floats, among: Ints) -> tuple[Ints, Floats]:
         """Of the centres `among`, the first whose ball holds each point, and its time: infinite if none does."""
-        if not len(among):
-            return np.zeros(len(z), dtype=np.int64), np.full(len(z), np.inf)
-        times = np.where(distances(z, self._centres[among], self._p) <= self._radius, self._arrivals[among], np.inf)
-        return among[times.argmin(1)], times.min(1)
+        rows, centres = self._centres.pairs(z, among, self._radius)
+        times = self._centres.times[centres]
+        best, when = np.zeros(len(z), dtype=np.int64), np.full(len(z), np.inf)
+        np.minimum.at(when, rows, times)
+        first = times == when[rows]
+        best[rows[first]] = centres[first]
+        return best, when
 
-    def _reveal(self, z: Floats, start: float, until: Floats, old: Ints) -> None:
-        """Extend the region of each point from `start` to `until`. Of the earlier regions, only `old` are near."""
+    def _arrivals(self, z: Floats, start: float, until: Floats, old: Ints) -> tuple[Floats, Floats]:
+        """The places and times of new centres near the points, from `start` to `until`. `old` regions are near."""
         source = np.repeat(np.arange(len(z)), self._rng.poisson(until - start))
         places = z[source] + self._radius * uniform_in_ball(len(source), z.shape[1], self._p, self._rng)
         times = start + self._rng.random(len(source)) * (until[source] - start)
         known = (distances(places, z, self._p) <= self._radius) & (times[:, None] < until)
-        fresh = np.flatnonzero(~(known & (np.arange(len(z)) < source[:, None])).any(1))
-        for part in blocks(len(old), max(len(fresh), z.shape[1])):
-            inside = distances(places[fresh], self._regions[old[part]], self._p) <= self._radius
-            fresh = fresh[~(inside & (times[fresh, None] < self._revealed_until[old[part]])).any(1)]
-        self._regions, self._revealed_until = _extended(self._regions, z), _extended(self._revealed_until, until)
-        self._centres, self._arrivals = _extended(self._centres, places[fresh]), _extended(self._arrivals, times[fresh])
+        fresh = ~(known & (np.arange(len(z)) < source[:, None])).any(1)
+        places, times = places[fresh], times[fresh]
+        rows, regions = self._regions.pairs(places, old[self._regions.times[old] > start], self._radius)
+        fresh = np.ones(len(times), dtype=bool)
+        fresh[rows[times[rows] < self._regions.times[regions]]] = False
+        return places[fresh], times[fresh]
 
     def _check_size(self, more: int) -> None:
         regions = len(self._regions) + more
-        if regions > MAX_REGIONS or regions * self._regions.shape[1] > MAX_NUMBERS:
+        if regions > MAX_REGIONS or regions * self._regions.places.shape[1] > MAX_NUMBERS:
             raise sepbench.NotApplicable(
                 f"one draw of the lazy partition was asked about {regions} points, votes included, and it must "
                 "remember them all. Redraw it more often, or use construction=lattice with project=k."

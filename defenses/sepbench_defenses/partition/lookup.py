@@ -66,14 +66,15 @@ class Scan:
             for part in blocks(len(todo), len(columns)):
                 rows = todo[part]
                 close = queries[rows] @ table <= bounds[rows, None]
-                while len(rows):
-                    place = close.argmax(1)
-                    hit = np.flatnonzero(close[np.arange(len(rows)), place])
-                    true = within(z, rows[hit], self._centres, columns[place[hit]], radius)
-                    result[rows[hit[true]]] = start + place[hit[true]]
-                    again = hit[~true]
-                    close[again, place[again]] = False
-                    rows, close = rows[again], close[again]
+                place = close.argmax(1)
+                hit = np.flatnonzero(close[np.arange(len(rows)), place])
+                true = within(z, rows[hit], self._centres, columns[place[hit]], radius)
+                result[rows[hit[true]]] = start + place[hit[true]]
+                if not true.all():  # A near miss came first, so check all the point's pairs.
+                    again, place = np.nonzero(close[hit[~true]])
+                    rows = rows[hit[~true]][again]
+                    true = within(z, rows, self._centres, columns[place], radius)
+                    np.minimum.at(result, rows[true], start + place[true])
             todo, start = todo[result[todo] == len(order)], start + step
         return result
 

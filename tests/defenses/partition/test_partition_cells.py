@@ -164,3 +164,13 @@ def test_the_table_agrees_with_a_dict(colliding, monkeypatch):
         for key, number in zip(map(tuple, keys), table.number(keys), strict=True):
             assert seen.setdefault(key, number) == number
     assert sorted(seen.values()) == list(range(len(table)))
+
+
+def test_a_crowded_lazy_partition_still_separates_as_the_closed_form_says():
+    """Pairs far enough apart to be independent, asked in many calls of one draw, in enough dimensions for products."""
+    rng = np.random.default_rng(0)
+    x = 0.45 * rng.standard_normal((1200, 100))
+    partition = LazyBalls(100, 2, 2, rng)
+    keys, moved = partition.locate(x), partition.locate(x + 0.05 * np.eye(100)[0])
+    assert_frequency(keys != moved, 0.3304)
+    assert (partition.locate(x) == keys).all()

@@ -152,5 +152,5 @@ def test_candidates_reuse_the_search_of_certify(monkeypatch):
     g, setting = defend("ball-carving:diameter=0.5", x, eps=EPS)
     y = g(x)
     everything = g.candidates(x, y, setting.threat)
-    monkeypatch.setattr(type(g._searcher), "search", None)
+    monkeypatch.setattr("sepbench_defenses.partition.search.Searcher.search", None)
     assert torch.equal(g.candidates(x[5:20], y[5:20], setting.threat).nan_to_num(9), everything[5:20].nan_to_num(9))

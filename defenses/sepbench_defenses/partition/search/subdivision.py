@@ -62,7 +62,8 @@ class _Outline:
         self._radius, self._p = reach.outline
         self._tolerance = reach.tolerance
         self._normals: Floats | None = None
-        if reach.frame.axes is not None and (reach.box is not None or reach.norm != 2):
+        self.exact = reach.frame.axes is None or (reach.box is None and reach.norm == 2)
+        if not self.exact:
             normals = np.random.default_rng(0).standard_normal((_FACETS, reach.frame.dimension))
             self._normals = normals / length(normals, 2)[:, None]
             self._offsets = reach.support(slice(None), self._normals)
@@ -89,9 +90,9 @@ def subdivide(inquiry: Inquiry, partition: Carved, near: Nearby, labels: CellLab
     low, high = reach.extent
     start = _Boxes(np.arange(len(low)), (low + high) / 2, (high - low) / 2, near.point, near.ball)
     outline, known = _Outline(reach), labels.at_hand(near.keys)
-    rounds, limit = (
-        (8 * dimension, 2**14 if dimension <= 3 else 2**11) if inquiry.thorough else (2 * dimension + 1, 2**9)
-    )
+    rounds, limit = 2 * dimension + 1, 2**9
+    if inquiry.thorough:
+        rounds, limit = 8 * dimension, 2**14 if dimension <= 3 and outline.exact else 2**11
     radius, p, tolerance = partition.radius, partition.p, reach.tolerance + 1e-11 * partition.radius
 
     def learn(balls: Ints) -> None:
