@@ -31,7 +31,8 @@ def _search(probe: Probe, eps: float) -> Tensor:
         for edges in due.split(max(1, BLOCK // (4 * probe.dimension))):
             edges = edges[~found(best)[rows[edges]]]
             ends = probe[rows[edges]]
-            middle = ends.within((ends.x.double() + probe.target.points.x[partners[edges]].double()) / 2, eps)
+            # Rounded first, so that both ends ask about the same input even if a boundary runs through it.
+            middle = ends.within(((ends.x.double() + probe.target.points.x[partners[edges]]) / 2).float(), eps)
             hits = ends.wrong(middle).nonzero()[:, 0]
             hits = hits[first_of_each(rows[edges[hits]])]
             best[rows[edges[hits]]] = middle[hits]

@@ -57,11 +57,14 @@ def find_grid(probe: Probe, crossings: Crossings, budget: int) -> Grid | None:
     order = (labels[0] != labels[1]).view(d, -1).sum(1).argsort(descending=True, stable=True)
     values = _thresholds(probe, places, order[:_SCOUTS], span)
     resolution, widest = 2 * span / 2**_BISECTIONS, 4 * span if box is None else box.high - box.low
-    if all(_fit(t, resolution, widest) is None for t in values.values()):
+    steps = sorted(fit.step for each in values.values() if (fit := _fit(each, resolution, widest)))
+    if not steps:
         return None
 
+    # Different steps can have a common divisor, which is no feature's own.
     shared = _fit(np.concatenate(list(values.values())), resolution, widest)
-    if shared is None:
+    if shared is None or steps[(len(steps) - 1) // 2] > 1.1 * shared.step:
+        shared = None
         values |= _thresholds(probe, places, order[_SCOUTS : _SCOUTS + budget // each], span)
     smooth = _Lattice(0.0, probe.radii(probe.setting.threat.reach)[0] / 256, 0.0)
     lattices = [shared or _fit(values.get(i, np.empty(0)), resolution, widest) or smooth for i in range(d)]

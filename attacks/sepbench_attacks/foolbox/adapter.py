@@ -89,12 +89,19 @@ class Scores:
             raise Exhausted
         self._left, self.latest = self._left - 1, z.detach()
         x = self.probe.valid(self.frame.outward(z.nan_to_num()))
-        lead = self._lead(x.clone())
-        with torch.no_grad():
-            cost = self.probe.distance(x).masked_fill(~(lead > 0), math.inf) if self._minimal else -lead
-            better = cost <= self._cost
-            self.best, self._cost = x.where(better[:, None], self.best), cost.where(better, self._cost)
-        return lead
+        given = x.detach().requires_grad_(x.requires_grad)
+        lead = self._lead(given.clone())
+        self._remember(x.detach(), lead.detach())
+        if not x.requires_grad:
+            return lead.detach()
+        # Foolbox calls `backward`, which would fill `.grad` in the user's module. It gets the tangent plane instead.
+        (slope,) = torch.autograd.grad(lead.sum(), given)
+        return lead.detach() + ((x - x.detach()) * slope.nan_to_num(0, 0, 0)).sum(1)
+
+    def _remember(self, x: Tensor, lead: Tensor) -> None:
+        cost = self.probe.distance(x).masked_fill(~(lead > 0), math.inf) if self._minimal else -lead
+        better = cost <= self._cost
+        self.best, self._cost = x.where(better[:, None], self.best), cost.where(better, self._cost)
 
 
 class Labels:
