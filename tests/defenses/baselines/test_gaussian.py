@@ -149,6 +149,6 @@ def test_candidates_break_a_linear_model_wherever_its_margin_allows(norm):
     for budget, found in zip(eps, built.classifier.candidates(x, y, built.setting.threat), strict=True):
         breakable = margin < 0.95 * budget
         assert breakable.any()
-        assert (built.classifier(found[breakable]) == 1 - y[breakable]).all()
+        assert (plain.classifier(found[breakable]) == 1 - y[breakable]).all()
         assert task.box.holds(found[breakable]).all()
         assert (sepbench.distance(found, x, norm)[breakable] <= budget).all()

@@ -93,3 +93,12 @@ def test_a_dense_graph_is_subsampled_and_the_size_recorded(monkeypatch):
 def test_auto_prunes_overlapping_classes():
     assert build(blobs(2, n=1500)).classifier.chosen().keys() == {"points"}
     assert build(blobs(2, n=1500), "pruned-nn").classifier.chosen()["eps"] in GRID
+
+
+def test_l2_search_settles_each_eps_among_thousands_of_equally_near_rivals():
+    built = build(sepbench.load_task("hard:d=300"), "pruned-nn:eps=0", eps=(1.0, 2.0))
+    points, threat = correct_points(built, 30), built.setting.threat
+    radius, distance = built.classifier.certify(points.x, points.y, threat).radius, witness_distances(built, points)
+    assert (distance <= 2).any()
+    assert (radius <= distance).all()
+    assert share_undecided(radius, distance, threat) == 0

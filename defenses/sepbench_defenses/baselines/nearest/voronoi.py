@@ -2,7 +2,8 @@
 
 A rival site z wins where it is nearer than each site s of the right class. With δ = x' − x that is the half-space
 2(z − s)·δ ≥ ‖z − x‖² − ‖s − x‖², so each rival's region is a polyhedron, and the box adds more faces to it.
-Rivals are refined best first, adding violated faces, until the one with the least lower bound is feasible.
+Rivals are refined best first, adding violated faces, until the one with the least lower bound is feasible, or
+no ε of the threat is left between that bound and an error.
 """
 
 import heapq
@@ -22,6 +23,7 @@ from sepbench_defenses.baselines.nearest.sites import TREE_DIMENSION, Sites
 Array = NDArray[np.float64]
 MAX_SOLVES = 400
 """For one point. The least lower bound at that moment is still a certificate."""
+PATIENCE = 25
 FACES_ADDED = 8
 
 
@@ -57,7 +59,9 @@ class Voronoi:
             for row, point, low, high, bound in zip(rows.tolist(), *(t.cpu().numpy() for t in limits), strict=True):
                 sepbench.checkpoint()
                 own = sites[labels == int(y[row])] - point
-                radius, step = _nearest_error(sites, point, own, bound, low, high, reach) if len(own) else (0.0, None)
+                if not len(own):
+                    continue
+                radius, step = _nearest_error(sites, point, own, bound, low, high, threat.eps)
                 found.radius[row] = min(reach, max(0.0, radius * (1 - 1e-9) - self.sites.tolerance))
                 if step is not None:
                     found.candidate[row] = torch.from_numpy(point + step)
@@ -83,24 +87,35 @@ class Voronoi:
 
 
 def _nearest_error(
-    sites: Array, point: Array, own: Array, bounds: Array, low: Array, high: Array, reach: float
+    sites: Array, point: Array, own: Array, bounds: Array, low: Array, high: Array, grid: tuple[float, ...]
 ) -> tuple[float, Array | None]:
-    """A lower bound on the distance to an error, and the step to that error if it is within `reach`."""
-    near = np.flatnonzero(bounds <= reach)
+    """A lower bound on the distance to an error, and the step to the nearest error found."""
+    near = np.flatnonzero(bounds <= grid[-1])
     queue = sorted(zip(bounds[near].tolist(), near.tolist(), strict=True))
     regions: dict[int, _Region] = {}
     sizes = np.einsum("ij,ij->i", own, own)
-    for _ in range(MAX_SOLVES):
-        if not queue or queue[0][0] > reach:
+    best, upper = None, math.inf
+    for solves in range(1, MAX_SOLVES + 1):
+        if not queue or queue[0][0] > grid[-1]:
             return math.inf, None
         bound, rival = queue[0]
         if rival not in regions:
             regions[rival] = _Region(sites[rival] - point, own, sizes, low, high)
-        region = regions[rival]
+        region, hair = regions[rival], 2.0**-22 * float(np.linalg.norm(np.abs(point) + bound))
         if not region.tighten():
-            return bound, region.inside(2.0**-22 * float(np.linalg.norm(np.abs(point) + bound)))
+            return bound, region.inside(hair)
+        # Among many rivals that are almost equally near, it is enough to know between which two ε the error lies.
+        if solves % PATIENCE == 0:
+            for _ in range(PATIENCE):
+                if not region.tighten():
+                    break
+            step = region.inside(hair)
+            if (size := float(np.linalg.norm(step))) < upper:
+                best, upper = step, size
+            if not any(0.999 * bound <= eps <= 1.001 * upper for eps in grid):
+                return bound, best
         heapq.heapreplace(queue, (max(bound, region.bound), rival))
-    return queue[0][0], None
+    return queue[0][0], best
 
 
 class _Region:
