@@ -58,7 +58,7 @@ class Voter:
     def mean_scores(self, x: Tensor, lifted: Tensor) -> Tensor:
         """The logarithm of the mean softmax over `lifted` noise at each row of `x`. It has gradients."""
         scores = self.scores((self.head(x)[:, None] + lifted).flatten(0, 1)).log_softmax(1)
-        return scores.unflatten(0, (len(x), len(lifted))).logsumexp(1) - math.log(len(lifted))
+        return torch.unflatten(scores, 0, (len(x), len(lifted))).logsumexp(1) - math.log(len(lifted))
 
     def votes(self, h: Tensor, lifted: Tensor) -> Tensor:
         """(n, classes + 1) counts over `lifted` noise at each row of `h` = head(x). Column 0 counts abstentions."""
