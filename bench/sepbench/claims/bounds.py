@@ -30,7 +30,7 @@ PANELS = tuple(
 
 def measure(effort: float) -> list[Measurement]:
     rows: list[Measurement] = []
-    count = sized(20, effort)
+    count = sized(60, effort)
     for name in TASKS:
         task = load_task(
             f"{name}:n={count * POINTS},train={max(40, sized(4000, effort))},unlabeled={sized(20_000, effort)}"

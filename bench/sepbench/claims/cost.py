@@ -21,7 +21,7 @@ DEFENSES = {
     "cube B": ("cube:scheme=B", CUBE_DIAMETERS),
     "ball-carving A, scan": ("ball-carving:scheme=A,lookup=scan", CARVING_DIAMETERS),
     "ball-carving B, scan": ("ball-carving:scheme=B,lookup=scan", CARVING_DIAMETERS),
-    "ball-carving B, indexed": ("ball-carving:scheme=B", CARVING_DIAMETERS),
+    "ball-carving B, tree": ("ball-carving:scheme=B,lookup=tree", CARVING_DIAMETERS),
 }
 CELLS = 24
 """In each cold batch, whatever the partition, so that a call's fixed cost weighs the same at every size."""
@@ -41,7 +41,7 @@ def measure(effort: float) -> list[Measurement]:
     rows: list[Measurement] = []
     for series, (spec, diameters) in DEFENSES.items():
         for diameter in diameters:
-            rows += _measure(series, f"{spec},diameter={diameter}", task, base, sized(5, effort))
+            rows += _measure(series, f"{spec},diameter={diameter}", task, base, sized(9, effort))
     return rows
 
 
@@ -85,7 +85,7 @@ def _grows_at_most(statement: str, rows: Sequence[Measurement], family: str, pow
     for panel, visit in ((COLD, "first"), (WARM, "later")):
         for series in dict.fromkeys(row.series for row in pick(rows, panel.title, family)):
             points = np.log([(row.x, row.estimate.low) for row in pick(rows, panel.title, series)])
-            slopes[f"{series}, {visit}"] = float(np.polyfit(*points.T, deg=1)[0])
+            slopes[f"{series}, {visit}"] = float(np.polyfit(points[:, 0], points[:, 1], 1)[0])
     return Check(
         f"{statement}: it grows no faster than Q^{power + SLACK:g}.",
         all(slope <= power + SLACK for slope in slopes.values()),
@@ -98,9 +98,10 @@ EXPERIMENT = Experiment(
     "Appendix C: a query costs O(log Q) evaluations once, and a lookup after that",
     claim="With Q cells, the first query in a cell takes O(log Q) evaluations of the base model, and later ones none. "
     "Finding the cell takes constant time for the cube, and O(Q) for ball carving.",
-    method="Batched queries on `gaussians` in the plane with the `mlp` model, in processor time, as Δ shrinks. Q counts "
-    "the cubes that hold unlabeled data, or the net's centres. Bars span the draws. Scheme A asks the base model while it is "
-    "fitted, not at a query. `scan` is the appendix's linear search; the index is this project's own.",
+    method="Batched queries on `gaussians` in the plane with the `mlp` model, in processor time, as Δ shrinks. Q "
+    "counts the cubes that hold unlabeled data, or the net's centres. Bars span the draws. Scheme A asks the base "
+    "model while it is fitted, not at a query. Scheme B stops early in a cell whose first votes agree. `scan` is the "
+    "appendix's linear search, and `tree` this project's own index.",
     panels=(COLD, WARM, COLD_CALLS, WARM_CALLS),
     measure=measure,
     judge=judge,

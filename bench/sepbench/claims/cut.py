@@ -33,10 +33,8 @@ def judge(rows: Sequence[Measurement]) -> list[Check]:
     bounded = [
         replace(row, theory=2 * d**1.5 * row.x) for d, panel in PANELS.items() for row in pick(rows, panel.title, CUBE)
     ]
-    beside = (
-        f"{panel.title}: {quote(pick(rows, panel.title, CARVING)[0])}, cube {pick(rows, panel.title, CUBE)[0].theory:.3g}"
-        for panel in PANELS.values()
-    )
+    first = ((panel.title, pick(rows, panel.title, CARVING)[0], cube_cut(RADII[0], d)) for d, panel in PANELS.items())
+    beside = (f"{title}: {quote(carving)}, cube {cube:.3g}" for title, carving, cube in first)
     return [
         equal("The cube's cut probability is the exact value in the lemma's proof.", pick(rows, series=CUBE)),
         at_most("It is at most 2·d^1.5/β.", bounded),

@@ -57,8 +57,8 @@ EXPERIMENT = Experiment(
     "dimension",
     "Remark 3: ball carving follows the data's own dimension, and the cube the ambient one",
     claim="On data of low intrinsic dimension, ball carving's guarantee improves without being told that dimension.",
-    method=f"The share of balls of radius {RADIUS}·Δ around data points that a partition with Δ = {DIAMETER:g} cuts. This "
-    "is the δ of Lemma 6, the only term of that bound in which the partitions differ.",
+    method=f"The share of balls of radius {RADIUS}·Δ around data points that a partition with Δ = {DIAMETER:g} cuts. "
+    "This is the δ of Lemma 6, the only term of that bound in which the partitions differ.",
     panels=(AMBIENT, OWN),
     measure=measure,
     judge=judge,

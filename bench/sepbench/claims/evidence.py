@@ -109,7 +109,7 @@ def level(statement: str, rows: Sequence[Measurement]) -> Check:
 
 
 def quote(row: Measurement) -> str:
-    return f"{row.estimate.value:.3g} ({row.estimate.low:.3g} to {row.estimate.high:.3g}) at {row.x:.4g}"
+    return f"{row.estimate.value:.3g} ({row.estimate.low:.3g} to {row.estimate.high:.3g}) at x = {row.x:g}"
 
 
 def _compare(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sepbench.api import benchmark
-from sepbench.building import load_task
+from sepbench.building import build, load_task
 from sepbench.claims.evidence import Check, Measurement, at_least, at_most, pick, share
 from sepbench.claims.experiment import Experiment, Panel, sized
 
@@ -17,11 +17,12 @@ ATTACKED, CERTIFIED = "found by attack", "certified bound"
 
 
 def measure(effort: float) -> list[Measurement]:
-    rows, n = [], sized(2000, effort)
+    rows, n = [], sized(4000, effort)
     for name, (defense, budgets) in TRIALS.items():
         task = load_task(f"{name}:n={n},train={max(40, sized(3000, effort))},unlabeled=100")
+        base = build(task, model="linear").setting.base
         for eps in budgets:
-            table = benchmark(task, defense.format(eps=eps), eps=eps, model="linear", attacks="white-box", points=n)
+            table = benchmark(task, defense.format(eps=eps), eps=eps, model=base, attacks="white-box", points=n)
             result = table.iloc[0]
             for series, rate in ((ATTACKED, result.adv_risk), (CERTIFIED, result.adv_risk_certified)):
                 rows.append(Measurement(name, series, eps, share(round(rate * n), n), result.separation_closed_form))
@@ -31,10 +32,7 @@ def measure(effort: float) -> list[Measurement]:
 def judge(rows: Sequence[Measurement]) -> list[Check]:
     return [
         at_least("No classifier is found below S(2ε).", pick(rows, series=ATTACKED)),
-        *(
-            at_most(f"On {name}, a classifier is certified to reach it.", pick(rows, name, CERTIFIED))
-            for name in TRIALS
-        ),
+        *(at_most(f"On {name}, one is certified to reach it.", pick(rows, name, CERTIFIED)) for name in TRIALS),
     ]
 
 
@@ -43,9 +41,9 @@ EXPERIMENT = Experiment(
     "Lemmas 1 and 7: the best classifier's adversarial risk is S(2ε)",
     claim="No classifier has an adversarial risk below S(2ε), and some classifier attains it, whether the task is "
     "separable (`spheres`) or not.",
-    method="Three tasks in the plane, in ℓ2, on fresh test points, against the distribution's own S(2ε). On `gaussians` "
-    "the classifier is a trained linear model. On the others it is `pruned-nn`, the construction in Lemma 7's proof "
-    "applied to the training data. Its true adversarial risk lies between the two series.",
+    method="Three tasks in the plane, in ℓ2, on fresh test points, against the distribution's own S(2ε). On "
+    "`gaussians` the classifier is a trained linear model. On the others it is `pruned-nn`, the construction in "
+    "Lemma 7's proof applied to the training data. Its true adversarial risk lies between the two series.",
     panels=PANELS,
     measure=measure,
     judge=judge,

@@ -16,15 +16,16 @@ SIGMAS = (0.01, 0.1, 1, 10, 100, 1000, 10_000)
 LEAST_RISK = 0.25
 LEAST_GROWTH = 0.005
 
-RATIO = Panel("Risk over R(f) on hard", "dimension d", "risk / R(f)", log_x=False, log_y=True, theory="claimed bound")
-SWEEP = Panel("Every σ, at d = 300", "kernel's σ", "risk", theory="claimed bound")
+_BOUNDS = "claimed: kernel above, partitions below"
+RATIO = Panel("The hard task, at σ = 10/d", "dimension d", "risk / R(f)", _BOUNDS, log_x=False, log_y=True)
+SWEEP = Panel(f"{SCALES} scales, at d = 300", "kernel's σ", "risk", _BOUNDS)
 KERNEL, ONE_SCALE = "kernel", "one scale: kernel"
 CUBE, CARVING, NEGATIVE = "partition: cube B", "partition: ball-carving A", "f = −1 off the shell: cube B"
 _CUBE = "cube:scheme=B,diameter=0.5"
 
 
 def measure(effort: float) -> list[Measurement]:
-    sizes = f"n={sized(2000, effort)},train=100,unlabeled={sized(20_000, effort)}"
+    sizes = f"n={sized(3000, effort)},train=100,unlabeled={sized(20_000, effort)}"
     rows = []
     for d in DIMENSIONS:
         task = load_task(f"hard:d={d},{sizes}")
@@ -58,14 +59,17 @@ def judge(rows: Sequence[Measurement]) -> list[Check]:
     growth = math.log(last.estimate.low / first.estimate.high) / (last.x - first.x) if last.estimate.low else -math.inf
     rescued = min(pick(rows, SWEEP.title, ONE_SCALE), key=lambda row: row.estimate.value)
     return [
-        _above(f"The kernel's risk is above {LEAST_RISK:.0%} at every d.", kernel),
+        _above(f"The kernel's risk is above {LEAST_RISK:.0%} at every d: the ratio exceeds {LEAST_RISK}/R(f).", kernel),
         Check(
             f"Its ratio to R(f) grows at least as e^({LEAST_GROWTH}·d); the construction aims at e^(0.01·d).",
             growth >= LEAST_GROWTH,
             f"At least e^({growth:.4f}·d), from {quote(first)} to {quote(last)}.",
         ),
         at_most("Partition smoothing stays within Lemma 5's 2·R(f).", pick(rows, series="partition")),
-        _above(f"With {SCALES} scales, no σ brings the kernel below 25% of one copy.", pick(rows, SWEEP.title, KERNEL)),
+        _above(
+            f"With {SCALES} scales, no σ brings the kernel's risk below 25% of one copy's mass.",
+            pick(rows, SWEEP.title, KERNEL),
+        ),
         Check("With one scale, the kernel's risk at its best σ.", None, f"{quote(rescued)}."),
         Check(
             "Scheme B's risk over R(f) when f answers −1 off the shell, which Lemma 5 does not cover.",
@@ -83,12 +87,13 @@ def _above(statement: str, rows: Sequence[Measurement]) -> Check:
 
 EXPERIMENT = Experiment(
     "kernel",
-    "Appendix A: kernel smoothing multiplies the risk, and partition smoothing does not",
+    "Appendix A: kernel smoothing multiplies the risk, while partition smoothing stays within Lemma 5",
     claim="On the hard distribution, smoothing with weights exp(−‖x − z‖²/σ) has a risk of at least 25%, which is "
     "e^Θ(d) times the base model's. Copies at several scales defeat every σ (Remark 2).",
-    method="`hard` and `hard-multiscale` with their own model, whose R(f) is known exactly. On the left, σ = 10/d. "
+    method="`hard` and `hard-multiscale` with their own model, whose R(f) is known exactly. "
     "The partitions have Δ = 0.5, where S(Δ) = 0. Scheme A, which Lemma 5 is about, runs where the unlabeled data "
-    "covers the support. Beyond that only Scheme B can, and it rests on what f answers off the support.",
+    "covers the support. Beyond that only Scheme B can, and it rests on what f answers off the support. "
+    "By default that is the nearer class; one series shows what becomes of Scheme B when it is not.",
     panels=(RATIO, SWEEP),
     measure=measure,
     judge=judge,

@@ -38,13 +38,13 @@ def measure(effort: float) -> list[Measurement]:
     for d in DIMENSIONS:
         for step in STEPS:
             t = step / math.sqrt(d)
-            apart = _leaves_cell(d, t, 1, sized(64, effort), 64)
+            apart = _leaves_cell(d, t, 1, sized(128, effort), 64)
             estimate = share(int(apart.sum()), len(apart))
             rows.append(Measurement(LIPSCHITZ.title, f"d = {d}", step, estimate, separation_probability(t, d)))
         rows += _carving(d, effort)
     for d in DIMENSIONS[::2]:
         t = STEPS[0] / math.sqrt(d)
-        apart = _leaves_cell(d, t, QUERIES[-1], sized(600, effort), 3)
+        apart = _leaves_cell(d, t, QUERIES[-1], sized(1200, effort), 3)
         for k in QUERIES:
             estimate = share(int(apart[:, :k].any(1).sum()), len(apart))
             rows.append(Measurement(REDRAWN.title, f"d = {d}", k, estimate, k * separation_probability(t, d)))
@@ -70,7 +70,7 @@ def _leaves_cell(d: int, t: float, k: int, count: int, sites: int) -> Tensor:
 
 def _carving(d: int, effort: float) -> Iterator[Measurement]:
     """On one Gaussian cloud, with pairs along its radius, where the centres' density changes fastest."""
-    size, count = sized(1000, effort), sized(200, effort)
+    size, count = sized(1000, effort), sized(600, effort)
     task = load_task(f"gaussians:d={d},mean=1e-9,sigma={1 / math.sqrt(d)},n=10,train=100,unlabeled={size}")
     diameter = 3.0  # Points are about √2 apart, which is then within the range of the carving radius.
     lengths = torch.tensor(STEPS)[:, None] * diameter / math.sqrt(d)
@@ -94,15 +94,22 @@ def judge(rows: Sequence[Measurement]) -> list[Check]:
     lipschitz, redrawn = pick(rows, LIPSCHITZ.title), pick(rows, REDRAWN.title)
     highest = pick(redrawn, series=redrawn[-1].series)
     bounded = [replace(row, theory=CONSTANT * row.x) for row in lipschitz]
-    carving = at_most(
-        "Remark 4, left open: does ball carving keep to 2·t·√d/Δ on this data?", pick(rows, CARVING.title)
+    slopes = (
+        f"{row.series}: {row.estimate.value / row.x:.2f} ({row.estimate.low / row.x:.2f} to "
+        f"{row.estimate.high / row.x:.2f})"
+        for row in pick(rows, CARVING.title)
+        if row.x == STEPS[1]
     )
     return [
         equal("The Lipschitz partition separates pairs as the closed form says.", lipschitz),
         at_most("That probability is at most 2·t·√d/Δ, in every dimension.", bounded),
         at_most("With k queries to a draw, the chance to leave the cell is at most k times as large.", redrawn),
         rises(f"That chance does grow with k ({highest[0].series}).", highest[0], highest[-1]),
-        replace(carving, holds=None),
+        Check(
+            f"Remark 4: ball carving's probability over t·√d/Δ, at {STEPS[1]}. It is conjectured to stay bounded.",
+            None,
+            f"{'; '.join(slopes)}.",
+        ),
     ]
 
 
@@ -112,9 +119,10 @@ EXPERIMENT = Experiment(
     claim="The Lipschitz partition separates points t apart with probability O(t·√d/Δ). If it is redrawn only every k "
     "queries, the guarantee weakens by a factor of k. Remark 4 asks whether ball carving does as well.",
     method="The lazy construction in ℓ2. The constant 2 is this project's own, from the closed form. Ball carving is "
-    "measured on one Gaussian cloud with pairs along its radius; one kind of data cannot settle Remark 4, so that "
-    f"panel decides nothing. On the right, k queries at t·√d/Δ = {STEPS[0]} go in random, pairwise opposite directions. "
-    "Adapting would not help: every answer is the same until one query has left the cell.",
+    "measured on one Gaussian cloud, with pairs along its radius and a net of at most 1,000 centres. Remark 4 is about "
+    "all data and nets of any size, so that panel decides nothing. On the right, k queries at "
+    f"t·√d/Δ = {STEPS[0]} go in random, pairwise opposite directions. Answers cannot guide them: all are the same "
+    "until one query has left the cell.",
     panels=(LIPSCHITZ, CARVING, REDRAWN),
     measure=measure,
     judge=judge,

@@ -55,9 +55,10 @@ def render(findings: Sequence[Finding], command: str) -> bytes:
         "(AISTATS 2020). f is the base model and R(f) its risk, ε the attack's budget, Δ the cells' diameter, and S(t) "
         "the least mass that must go for the classes to be t apart.",
         markdown.table(("claim", "verdict"), summary),
-        f"Every verdict is computed from the measurements. Rates carry {CONFIDENCE:.1%} intervals, shown as bars and in "
-        "brackets, and a bound or a formula fails when an interval lies wholly on its wrong side. So “holds” means that "
-        "these experiments could have refuted a claim and did not; it is no proof. Solid lines are theory.",
+        f"Every verdict is computed from the measurements. Rates carry {CONFIDENCE:.1%} intervals, shown as bars and "
+        "in brackets. A bound or a formula fails when an interval lies wholly on its wrong side; a claimed rise or "
+        "breakdown holds only when the intervals show it. So “holds” means that these experiments could have refuted "
+        "a claim and did not; it is no proof. Solid lines are theory, and x is a plot's horizontal axis.",
         *map(_section, findings),
         "## How this page was made",
         f"{markdown.code(command)}, with sepbench {__version__}, on {markdown.text(hardware())}. "

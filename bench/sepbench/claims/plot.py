@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from sepbench.claims.evidence import Measurement
 from sepbench.claims.experiment import Finding, Panel
@@ -31,10 +31,11 @@ def _draw(axes: Axes, panel: Panel, rows: Sequence[Measurement], names: list[str
     # A logarithmic axis has no place for 0, so a rate of 0 sits on its lower edge.
     bottom = min((row.estimate.value for row in rows if row.estimate.value > 0), default=1) / 2.5 if panel.log_y else 0
     for name, own in groups.items():
-        look = style.series(names.index(name)) | {"linestyle": ":", "linewidth": 1, "markerfacecolor": "none"}
+        look = style.series(names.index(name))
+        look.update(linestyle=":", linewidth=1, markerfacecolor="none", markersize=5.5)
         x, y = [row.x for row in own], [max(bottom, row.estimate.value) for row in own]
         zeros = ", 0 on the edge" if panel.log_y and bottom in y else ""
-        axes.plot(x, y, label=name + zeros, clip_on=False, zorder=3, **look | {"markersize": 5.5})
+        axes.plot(x, y, label=name + zeros, clip_on=False, zorder=3, **look)
         low, high = ([max(bottom, getattr(row.estimate, end)) for row in own] for end in ("low", "high"))
         axes.vlines(x, low, high, color=look["color"], linewidth=1)
     _draw_theory(axes, panel, groups, names)
@@ -44,6 +45,8 @@ def _draw(axes: Axes, panel: Panel, rows: Sequence[Measurement], names: list[str
             first, last = axis.get_view_interval()
             axis.set_major_locator(LogLocator(subs=(1, 3) if last / first < 500 else (1,)))
             style.plain_log_ticks(axis)
+    if not panel.log_x and all(isinstance(row.x, int) for row in rows):
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.set_ylim(bottom=bottom)
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, columnspacing=1)
 
@@ -60,5 +63,6 @@ def _draw_theory(axes: Axes, panel: Panel, groups: dict[str, list[Measurement]],
     axes.plot([], [], color=style.FLOOR, label=panel.theory)
     for name, points in known.items():
         if points:
-            look = style.series(names.index(name)) | {"linestyle": "-", "markersize": 3, "linewidth": 1.1}
+            look = style.series(names.index(name))
+            look.update(linestyle="-", linewidth=1.1, markersize=3)
             axes.plot(*zip(*points, strict=True), **look)
