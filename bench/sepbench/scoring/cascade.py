@@ -48,7 +48,7 @@ def run_cascade(cascade: Cascade, ledger: Ledger, target: Target, seed: int) -> 
             try:
                 with global_seed(seed_of("attack", seed, step.name, level)):
                     proposed = propose(step, target, ledger.points.x[rows], ledger.points.y[rows], eps)
-                    ledger.submit(step, number, rows, proposed, eps, best, target)
+                    ledger.submit(step, number, rows, proposed, eps, best)
             except NotApplicable as error:
                 reason, applies = f"not applicable: {error}", bool(tried.any())
                 break

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sepbench.adversary import Step, Target
+from sepbench.adversary import Step
 from sepbench.errors import FalseCertificate, PluginError
 from sepbench.geometry import Box, Threat, distance, length, shrink
 from sepbench.scoring.certificates import Proof
@@ -38,9 +38,7 @@ class Ledger:
     def undecided(self, level: int) -> Tensor:
         return (self.level > level) & ~self.certified[level]
 
-    def submit(
-        self, step: Step, number: int, rows: Tensor, proposed: object, eps: float, best: Tensor, target: Target
-    ) -> None:
+    def submit(self, step: Step, number: int, rows: Tensor, proposed: object, eps: float, best: Tensor) -> None:
         """Judge what `step` proposed for the points `rows`, and lower `best` (n,), its own tally, to match."""
         x, y = self.points.x[rows], self.points.y[rows]
         for candidates in shaped(proposed, x, step.name):
@@ -49,8 +47,6 @@ class Ledger:
                 gap = distance(variant, x, self.threat.norm)
                 level = torch.searchsorted(self._grid, gap)
                 ask = (usable & (level < best[rows])).nonzero()[:, 0]
-                if target.sampled and len(ask):
-                    ask = ask[target.fooled(variant[ask], y[ask])]  # The judge's samples are dear.
                 hits = ask[self.judge.wrong(variant[ask], y[ask])]
                 best[rows[hits]] = level[hits]
                 self._enter(rows[hits], variant[hits], level[hits], gap[hits], step, number)
