@@ -27,7 +27,6 @@ def blocks(rows: int, width: int) -> Iterator[slice]:
 
 def length(v: Floats, p: float) -> Floats:
     """ℓp length along the last axis. A row's result does not depend on the other rows."""
-    result: Floats
     if p == 2:
         result = np.sqrt(np.einsum("...i,...i->...", v, v))
     elif p == 1:
@@ -37,7 +36,7 @@ def length(v: Floats, p: float) -> Floats:
     else:
         top = np.maximum(length(v, math.inf), 1e-300)  # Keeps high powers in range.
         result = top * np.einsum("...i->...", np.abs(v / top[..., None]) ** p) ** (1 / p)
-    return result
+    return np.asarray(result)
 
 
 def distances(a: Floats, b: Floats, p: float) -> Floats:
@@ -52,8 +51,7 @@ def distances(a: Floats, b: Floats, p: float) -> Floats:
     result = (-2 * a) @ b.T
     result += np.einsum("ij,ij->i", a, a)[:, None]
     result += np.einsum("ij,ij->i", b, b)
-    np.sqrt(np.maximum(result, 0, out=result), out=result)
-    return result
+    return np.asarray(np.sqrt(np.maximum(result, 0, out=result), out=result))
 
 
 def uniform_in_ball(count: int, dimension: int, p: float, rng: np.random.Generator) -> Floats:

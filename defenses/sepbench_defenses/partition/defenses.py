@@ -1,6 +1,7 @@
 """The three partition defenses, each with Scheme A or B. docs/partition-smoothing.md describes every parameter."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -79,7 +80,9 @@ def ball_carving(
     limit = math.inf if net == "greedy" else float(patience)
 
     def family_for(size: float, points: Floats) -> Family:
-        centres = greedy_net(points, size / 4, Indexer.suited_to(points, lookup), limit)
+        centres = greedy_net(points, size / 4, Indexer.suited_to(points, "auto"), limit)
+        if lookup != "auto":  # The net is the same however it is built, so only queries pay for the choice.
+            centres = replace(centres, index=Indexer.suited_to(points, lookup)(centres.centres))
         return partial(BallCarving.draw, centres, size, sampler)
 
     return assemble(setting, Options(scheme, diameter, project, votes, unlabeled, fallback), family_for, 2, chosen)

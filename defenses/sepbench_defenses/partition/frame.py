@@ -30,7 +30,7 @@ class Frame:
 
     inputs: int
     axes: Floats | None = None
-    mean: Floats | None = None
+    mean: Floats | float = 0.0
 
     @classmethod
     def principal(cls, points: Floats, components: int) -> "Frame":

@@ -48,7 +48,7 @@ class Lattices:
 
     @property
     def width(self) -> int:
-        return self.shifts.shape[1] + 1
+        return len(self.shifts[0]) + 1
 
     def locate(self, z: Floats) -> Ints:
         first = self._first(z, self.radius, len(self.shifts))

@@ -43,7 +43,7 @@ class _Events:
             return np.flatnonzero(distances(anchor, self.places, self._p)[0] <= radius)
         close = distances(anchor, self._anchors, self._p)[0] <= radius + self._groups[:, 0]
         starts, sizes = self._groups[close, 1:].T.astype(np.int64)
-        rows = np.repeat(starts, sizes) + ranks_within(sizes)
+        rows: Ints = np.repeat(starts, sizes) + ranks_within(sizes)
         return rows if self._crowd(rows) else self.pairs(anchor, rows, radius)[1]
 
     def pairs(self, points: Floats, among: Ints, radius: float) -> tuple[Ints, Ints]:

@@ -71,7 +71,7 @@ class Scan:
                 true = within(z, rows[hit], self._centres, columns[place[hit]], radius)
                 result[rows[hit[true]]] = start + place[hit[true]]
                 if not true.all():  # A near miss came first, so check all the point's pairs.
-                    again, place = np.nonzero(close[hit[~true]])
+                    again, place = np.divmod(np.flatnonzero(close[hit[~true]]), len(columns))
                     rows = rows[hit[~true]][again]
                     true = within(z, rows, self._centres, columns[place], radius)
                     np.minimum.at(result, rows[true], start + place[true])

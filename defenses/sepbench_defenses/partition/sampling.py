@@ -23,10 +23,11 @@ class CarvedCell:
 
     def clearance(self, points: Floats) -> Floats:
         """Positive exactly inside the cell; elsewhere, minus the depth in the ball that is most in the way."""
-        room = 1 - length(points, self.p)
+        room: Floats = 1 - length(points, self.p)
         if not len(self.earlier):
             return room
-        return np.minimum(np.where(room < 0, room, np.inf), distances(self.earlier, points, self.p).min(0) - 1)
+        free: Floats = distances(self.earlier, points, self.p).min(0) - 1
+        return np.where(room < 0, np.minimum(room, free), free)
 
     def sample(self, count: int, sampler: Sampler, rng: np.random.Generator) -> Floats:
         """(count, d) points, each uniform in the cell, that depend on the cell and `rng` alone.
@@ -36,7 +37,7 @@ class CarvedCell:
         is empty or nearly so, and the points returned are those that came nearest to lying in it.
         """
         dimension = self.earlier.shape[1]
-        found = np.empty((0, dimension))
+        found: Floats = np.empty((0, dimension))
         wanted = count if sampler == "rejection" else 1
         for draws in (3 * count, _DRAWS + 4 * count):
             points = uniform_in_ball(draws, dimension, self.p, rng)

@@ -73,7 +73,7 @@ class Table:
         return numbers
 
     def _home(self, keys: Ints) -> Ints:
-        mixed = keys.view(np.uint64) @ self._mixer
+        mixed: Ints = keys.view(np.uint64) @ self._mixer
         mixed ^= mixed >> np.uint64(32)
         mixed *= self._mixer[0]
         mixed >>= np.uint64(65 - len(self._slots).bit_length())
@@ -81,7 +81,7 @@ class Table:
 
     def _clashes(self, entries: Ints, keys: Ints) -> Ints:
         """The rows whose slot holds some other key."""
-        rows = np.flatnonzero(self._keys.take(entries, axis=0) != keys) // keys.shape[1]
+        rows: Ints = np.flatnonzero(self._keys.take(entries, axis=0) != keys) // keys.shape[1]
         keep = entries[rows] > 0
         keep[1:] &= rows[1:] != rows[:-1]
         return rows[keep]

@@ -94,3 +94,26 @@ def test_the_lazy_partition_serves_the_oblivious_adversary_in_any_dimension(monk
     monkeypatch.setattr("sepbench_defenses.partition.lazy.MAX_REGIONS", 10)
     with pytest.raises(sepbench.NotApplicable, match="Redraw"):
         g(x)
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"), [("cube:scheme=B,fallback=true", "fallback"), ("ball-carving:patience=5", "net=online")]
+)
+def test_a_parameter_without_effect_is_refused(spec, cause):
+    with pytest.raises(sepbench.InputError, match=cause):
+        sepbench.benchmark("iris", spec, eps=0.1)
+
+
+def test_the_online_net_stops_sooner_for_a_worse_model():
+    x = uniform(5000, 2)
+    flawed = defend("ball-carving:diameter=0.2,net=online", x, truth=lambda z: wavy(z + 0.05))[0]
+    exact = defend("ball-carving:diameter=0.2,net=online", x)[0]
+    assert flawed.chosen()["patience"] < 100 < exact.chosen()["patience"]
+    assert flawed.statistics(x)["cells"] < exact.statistics(x)["cells"]
+
+
+@pytest.mark.parametrize("spec", SIX)
+def test_one_feature_and_few_rows_are_enough(spec):
+    x = torch.tensor([[0.0], [0.1], [0.1], [0.9], [1.0]])
+    g, setting = defend(spec, x, lambda z: (z[:, 0] > 0.5).long(), eps=0.01, classes=2)
+    assert (g.certify(x, setting.train.y, setting.threat).radius == 0.01).all()

@@ -62,7 +62,7 @@ def _hair(inquiry: Inquiry, cubes: Cubes) -> Floats:
     """How far into a cell each point must step, to be there still after rounding to float32."""
     reach = inquiry.reach
     size = length(np.abs(reach.x) + reach.eps, np.inf if reach.frame.axes is None else 2)
-    return np.minimum(cubes.side / 4, 2.0**-22 * size)
+    return (2.0**-22 * size).clip(max=cubes.side / 4)
 
 
 def _cross_nearest_faces(inquiry: Inquiry, cubes: Cubes) -> None:

@@ -44,7 +44,7 @@ def search_regions(inquiry: Inquiry, partition: Carved, near: Nearby, labels: Ce
     rows = np.flatnonzero(inquiry.undecided & ~near.crowded)
     bounds = np.searchsorted(near.point, np.arange(len(inquiry.y) + 1))
     touched = []
-    for row in rows:
+    for row in rows.tolist():
         balls = near.ball[bounds[row] : bounds[row + 1]]
         kept, enclosed = _touched(reach, row, near.centres[balls] - reach.z[row], partition)
         touched.append((row, balls[kept], enclosed))
@@ -147,7 +147,8 @@ def lune_distance(to_in: Floats, to_out: Floats, between: Floats, radius: float)
     plain = straight_in | straight_out | (simple == 0) | (half >= radius) | (half < 1e-2 * radius)
     axial = np.where(plain, 0, axial)
     radial = np.sqrt(np.maximum(to_out**2 - (half - axial) ** 2, 0))
-    return np.where(plain, simple, np.hypot(axial, radial - np.sqrt(np.maximum(radius**2 - half**2, 0))))
+    to_rim: Floats = np.hypot(axial, radial - np.sqrt(np.maximum(radius**2 - half**2, 0)))
+    return np.where(plain, simple, to_rim)
 
 
 def _aims(around: _Surroundings) -> Floats:
