@@ -33,7 +33,7 @@ def hyperplane(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 
 def plan(setting: Setting) -> Plan:
-    usual, frugal = by_dimension(setting, 400, 3000, 1000), by_dimension(setting, 80, 100, 12)
+    usual, frugal = by_dimension(setting, 400, 3000, 1000), by_dimension(setting, 80, 100, 0)
     return Plan("hyperplane", _search, usual, frugal, minimal=True, width=_MAX_RACERS * _MAX_SAMPLES)
 
 

@@ -22,8 +22,6 @@ from sepbench_attacks.probe import Probe, found, pick
 from sepbench_attacks.steepest import steepest
 
 Draw: TypeAlias = Callable[[torch.Generator], Target]
-_ROWS = 512
-"""The most queries put to one draw, as the state of a lazy partition grows with them."""
 _SCREENING, _LIKELIEST = 3, 6
 """The first draws try the likeliest candidates. Rehearsal goes on only where it can then change the choice."""
 _MAX_CANDIDATES = 32
@@ -121,12 +119,14 @@ def _rehearse(probe: Probe, draw: Draw, candidates: Tensor) -> Tensor:
     draws = max(0, probe.budget - _descent_budget(probe)) // len(queries)
     wins = torch.zeros(draws, *candidates.shape[:2], dtype=torch.bool, device=probe.x.device)
     rows = torch.arange(len(probe), device=probe.x.device)
+    # Queries are spread over copies of a draw, as each one slows a lazy partition down, most of all in high dimension.
+    most = by_dimension(probe.setting, 512, 128, 128)
     for turn in range(draws):
         if turn == _SCREENING:
             early = wins[:turn].sum(0).amax(0)
             rows = rows[(early > 0) & (early < turn)]
         asked = queries[: 1 + _LIKELIEST] if turn < _SCREENING else queries
-        for part in rows.split(max(1, _ROWS // len(asked))) if len(rows) else ():
+        for part in rows.split(max(1, most // len(asked))) if len(rows) else ():
             wrong = draw(probe.generator("rehearsal", turn)).fooled(asked[:, part], probe.y[part])
             wins[turn, : len(asked) - 1, part] = wrong[1:] & ~wrong[0]
     return wins

@@ -12,6 +12,8 @@ import sepbench
 from sepbench import Auto, Count, NotApplicable, Partitioned, Setting, Step, Target
 from sepbench_attacks.probe import BLOCK, Probe
 
+_MAX_POINTS = 1024
+
 Budget: TypeAlias = Count | Auto
 Search: TypeAlias = Callable[[Probe, float], Tensor]
 """Maps a probe and ε > 0 to candidates (n, d) or (k, n, d), within the probe's budget."""
@@ -19,7 +21,7 @@ Search: TypeAlias = Callable[[Probe, float], Tensor]
 
 @dataclass(frozen=True)
 class Plan:
-    """An attack and its queries per point and call: `usual`, or `frugal` where a query is dear.
+    """An attack and its queries per point and call: `usual`, or `frugal` where a query is dear (0: not at all).
 
     `width` is how many candidates per point the search holds at once, which sets how many points go together.
     """
@@ -42,9 +44,11 @@ class Plan:
         def attack(target: Target, x: Tensor, y: Tensor, eps: float) -> Tensor:
             dear = target.sampled or (self.access == "black-box" and _has_tiny_cells(target, setting))
             probe = Probe(target, setting, x.detach(), y.long(), frugal if dear else usual, seed)
+            if not probe.budget:
+                raise NotApplicable("it needs more queries than this costly defense is given by default; set `budget`")
             if not len(x) or eps == 0:
                 return probe.nothing()
-            rows = max(1, BLOCK // (self.width * x.shape[1]))
+            rows = max(1, min(_MAX_POINTS, BLOCK // (self.width * x.shape[1])))
             return torch.cat([self.search(probe[at : at + rows], eps) for at in range(0, len(x), rows)], -2)
 
         return Step(self.name, attack, self.access, self.minimal, usual)

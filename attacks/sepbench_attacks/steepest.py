@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sepbench import Box
+from sepbench import Box, length
 
 
 def room(x: Tensor, w: Tensor, box: Box | None) -> Tensor:
@@ -21,7 +21,7 @@ def steepest(x: Tensor, w: Tensor, eps: float | Tensor, norm: float, box: Box | 
     tiny = torch.finfo(w.dtype).tiny
     size = w.abs() / w.abs().amax(-1, keepdim=True).clamp(min=tiny)
     if norm == 2 and box is None:
-        return w.sign() * size * radius / size.norm(dim=-1, keepdim=True).clamp(min=1)
+        return w.sign() * size * radius / length(size, 2)[..., None].clamp(min=1)
     limit = torch.minimum(room(x, w, box), radius)
     if norm == math.inf:
         return w.sign() * limit

@@ -71,7 +71,7 @@ def _search(copies: WeakKeyDictionary[Target, Copy], probe: Probe, eps: float) -
         copies[probe.target] = learn(probe, probe.budget - own)
     copy = copies[probe.target]
     # Behind a grid there is often the base model, whose gradient the other attacks could not put to use.
-    models = [model for model in (copy.linear, copy.grid and probe.target.transfer) if model is not None]
+    models = [model for model in (copy.linear, probe.target.transfer if copy.grid else None) if model is not None]
     for radius in radii:
         for model in models:
             rows = ~found(best)

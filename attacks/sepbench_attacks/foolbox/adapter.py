@@ -145,10 +145,10 @@ class Labels:
 
 def launch(attack: Any, model: Scores | Labels, **options: Any) -> Tensor:
     """(n, d): the best inputs seen while a Foolbox `attack` runs to its end, or to the end of the budget."""
-    import eagerpy
+    from eagerpy.astensor import astensor
 
     probe = model.probe
-    z = eagerpy.astensor(model.frame.inward(probe.x))
+    z = astensor(model.frame.inward(probe.x))
     with sepbench.global_seed(probe.seed), torch.enable_grad(), suppress(Exhausted):
         attack.run(model, z, torch.zeros_like(probe.y), **options)
     return model.best

@@ -19,7 +19,8 @@ _MAX_SAMPLES = 128
 
 def _search(make: Callable[[Labels], object], probe: Probe, eps: float) -> Tensor:
     """Foolbox gives up on a whole batch if one point has no start, so it gets only those that have one."""
-    (best,), spent = starting_points(probe)
+    starts, spent = starting_points(probe)
+    best = starts[0]
     distance = probe.distance(best)
     rows = (distance > probe.radii(eps)[0]) & distance.isfinite()
     if rows.any():
@@ -39,7 +40,7 @@ def hop_skip_jump(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 def hop_skip_jump_plan(setting: Setting) -> Plan:
     """The short run that is part of `strong`."""
-    usual, frugal = by_dimension(setting, 200, 600, 400), by_dimension(setting, 60, 60, 12)
+    usual, frugal = by_dimension(setting, 200, 600, 400), by_dimension(setting, 60, 60, 0)
     return Plan("hop-skip-jump", partial(_search, _hop_skip_jump), usual, frugal, minimal=True, width=4 * _MAX_SAMPLES)
 
 
@@ -60,7 +61,7 @@ def boundary(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 
 def _boundary(model: Labels) -> object:
-    from foolbox.attacks import BoundaryAttack
+    from foolbox.attacks.boundary_attack import BoundaryAttack
 
     # Its defaults suit 25,000 steps: these start larger and adapt sooner. No point stops early for the others.
     spherical = 0.5 / math.sqrt(model.probe.dimension)

@@ -119,7 +119,7 @@ def ddn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto"
     require_norm(setting, 2, instead="fmn")
 
     def run(duels: Duels) -> Tensor:
-        from foolbox.attacks import DDNAttack
+        from foolbox.attacks.ddn import DDNAttack
 
         return launch(DDNAttack(init_epsilon=0.5, steps=duels.probe.budget), duels.model())
 
@@ -132,7 +132,7 @@ def deepfool(setting: Setting, *, budget: Budget = "auto", gradients: Source = "
     require_norm(setting, 2, math.inf, instead="fmn")
 
     def run(duels: Duels) -> Tensor:
-        from foolbox.attacks import L2DeepFoolAttack, LinfDeepFoolAttack
+        from foolbox.attacks.deepfool import L2DeepFoolAttack, LinfDeepFoolAttack
 
         kind = L2DeepFoolAttack if duels.probe.norm == 2 else LinfDeepFoolAttack
         return launch(kind(steps=duels.probe.budget, overshoot=0.002), duels.model())
@@ -146,7 +146,7 @@ def carlini_wagner(setting: Setting, *, budget: Budget = "auto", gradients: Sour
     require_norm(setting, 2, instead="fmn")
 
     def run(duels: Duels) -> Tensor:
-        from foolbox.attacks import L2CarliniWagnerAttack
+        from foolbox.attacks.carlini_wagner import L2CarliniWagnerAttack
 
         # The optimiser works on the inverse tanh of the frame, where a feature that starts on a bound is stuck.
         model = duels.model(frame=Frame.wide)
@@ -163,7 +163,7 @@ def ead(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto"
     require_norm(setting, 1, instead="fmn")
 
     def run(duels: Duels) -> Tensor:
-        from foolbox.attacks import EADAttack
+        from foolbox.attacks.ead import EADAttack
 
         steps = max(1, duels.probe.budget // (2 * _CONSTANTS))
         attack = EADAttack(

@@ -3,11 +3,18 @@
 import math
 from typing import Any
 
-import eagerpy as ep
 import torch
-from foolbox import attacks
-from foolbox.attacks.fast_minimum_norm import FMNAttackLp
-from foolbox.attacks.gradient_descent_base import BaseGradientDescent, Optimizer, clip_lp_norms
+from eagerpy.astensor import astensor
+from eagerpy.tensor.tensor import Tensor as Eager
+from foolbox.attacks.fast_minimum_norm import FMNAttackLp, L1FMNAttack, L2FMNAttack, LInfFMNAttack
+from foolbox.attacks.gradient_descent_base import (
+    BaseGradientDescent,
+    L1BaseGradientDescent,
+    L2BaseGradientDescent,
+    LinfBaseGradientDescent,
+    Optimizer,
+)
+from foolbox.attacks.hop_skip_jump import HopSkipJumpAttack
 from torch import Tensor
 
 from sepbench_attacks.foolbox.adapter import Labels, Scores
@@ -45,7 +52,7 @@ class _Annealed(Optimizer):
     def __init__(self, first: float, steps: int) -> None:
         self._sizes = (first * (1 + math.cos(math.pi * step / steps)) / 2 for step in range(steps))
 
-    def __call__(self, gradient: ep.Tensor) -> ep.Tensor:
+    def __call__(self, gradient: Eager) -> Eager:
         return gradient * next(self._sizes)
 
 
@@ -53,36 +60,36 @@ class _Descent(BaseGradientDescent):
     """PGD from given starts, on the lead itself: cross-entropy has no gradient left at a confident point."""
 
     def __init__(self, model: Scores, starts: Tensor) -> None:
-        BaseGradientDescent.__init__(self, rel_stepsize=1.0, steps=model.probe.budget, random_start=True)
+        super().__init__(rel_stepsize=1.0, steps=model.probe.budget, random_start=True)
         self._model, self._starts = model, model.frame.inward(starts)
 
-    def get_random_start(self, x0: ep.Tensor, epsilon: float) -> ep.Tensor:
-        return ep.astensor(self._starts)
+    def get_random_start(self, x0: Eager, epsilon: float) -> Eager:
+        return astensor(self._starts)
 
-    def get_loss_fn(self, model: Any, labels: ep.Tensor) -> Any:
-        return lambda z: ep.astensor(model.lead(z.raw).sum())
+    def get_loss_fn(self, model: Any, labels: Eager) -> Any:
+        return lambda z: astensor(model.lead(z.raw).sum())
 
-    def get_optimizer(self, x: ep.Tensor, stepsize: float) -> Optimizer:
+    def get_optimizer(self, x: Eager, stepsize: float) -> Optimizer:
         return _Annealed(stepsize, self.steps)
 
 
-class _L1Descent(_Descent, attacks.L1PGD):
+class _L1Descent(_Descent, L1BaseGradientDescent):
     """Moves the features of the largest gradients, as Foolbox's `L1PGD` spreads ε over all and falls far short."""
 
-    def normalize(self, gradients: ep.Tensor, *, x: ep.Tensor, bounds: Any) -> ep.Tensor:
+    def normalize(self, gradients: Eager, *, x: Eager, bounds: Any) -> Eager:
         step = _unblocked(gradients.raw, x.raw, bounds.upper) ** 9
-        return ep.astensor(step / step.abs().sum(-1, keepdim=True).clamp(min=1))
+        return astensor(step / step.abs().sum(-1, keepdim=True).clamp(min=1))
 
-    def project(self, x: ep.Tensor, x0: ep.Tensor, epsilon: float) -> ep.Tensor:
-        return ep.astensor(_project_l1(x.raw, x0.raw, epsilon, self._model.frame.upper))
-
-
-class _L2Descent(_Descent, attacks.L2PGD):
-    def normalize(self, gradients: ep.Tensor, *, x: ep.Tensor, bounds: Any) -> ep.Tensor:
-        return ep.astensor(_unit(_unblocked(gradients.raw, x.raw, bounds.upper)))
+    def project(self, x: Eager, x0: Eager, epsilon: float) -> Eager:
+        return astensor(_project_l1(x.raw, x0.raw, epsilon, self._model.frame.upper))
 
 
-class _LinfDescent(_Descent, attacks.LinfPGD):
+class _L2Descent(_Descent, L2BaseGradientDescent):
+    def normalize(self, gradients: Eager, *, x: Eager, bounds: Any) -> Eager:
+        return astensor(_unit(_unblocked(gradients.raw, x.raw, bounds.upper)))
+
+
+class _LinfDescent(_Descent, LinfBaseGradientDescent):
     pass
 
 
@@ -99,26 +106,27 @@ class _MinimumNorm(FMNAttackLp):
         super().__init__(steps=model.probe.budget, max_stepsize=stepsize, gamma=0.1)
         self._model = model
 
-    def normalize(self, gradients: ep.Tensor) -> ep.Tensor:
-        return ep.astensor(_unit(_unblocked(gradients.raw, self._model.latest, self._model.frame.upper)))
+    def normalize(self, gradients: Eager) -> Eager:
+        return astensor(_unit(_unblocked(gradients.raw, self._model.latest, self._model.frame.upper)))
 
 
-class _L1MinimumNorm(_MinimumNorm, attacks.L1FMNAttack):
-    def normalize(self, gradients: ep.Tensor) -> ep.Tensor:
+class _L1MinimumNorm(_MinimumNorm, L1FMNAttack):
+    def normalize(self, gradients: Eager) -> Eager:
         """Features held by the box keep their push, or the projection would draw them back."""
-        return ep.astensor(_unit(gradients.raw.nan_to_num(0, 0, 0)))
+        return astensor(_unit(gradients.raw.nan_to_num(0, 0, 0)))
 
-    def project(self, x: ep.Tensor, x0: ep.Tensor, epsilon: ep.Tensor) -> ep.Tensor:
-        return ep.astensor(_project_l1(x.raw, x0.raw, epsilon.raw, self._model.frame.upper))
+    def project(self, x: Eager, x0: Eager, epsilon: Eager) -> Eager:
+        return astensor(_project_l1(x.raw, x0.raw, epsilon.raw, self._model.frame.upper))
 
 
-class _L2MinimumNorm(_MinimumNorm, attacks.L2FMNAttack):
-    def project(self, x: ep.Tensor, x0: ep.Tensor, epsilon: ep.Tensor) -> ep.Tensor:
+class _L2MinimumNorm(_MinimumNorm, L2FMNAttack):
+    def project(self, x: Eager, x0: Eager, epsilon: Eager) -> Eager:
         """Foolbox's own divides a norm by itself, and so never projects."""
-        return x0 + clip_lp_norms(x - x0, norm=epsilon, p=2)  # type: ignore[arg-type]
+        delta = x.raw - x0.raw
+        return astensor(_unit(delta) * torch.minimum(delta.norm(dim=1), epsilon.raw)[:, None]) + x0
 
 
-class _LinfMinimumNorm(_MinimumNorm, attacks.LInfFMNAttack):
+class _LinfMinimumNorm(_MinimumNorm, LInfFMNAttack):
     pass
 
 
@@ -129,7 +137,7 @@ def fmn(model: Scores) -> FMNAttackLp:
     return _L1MinimumNorm(model, 8.0) if model.probe.norm == 1 else _L2MinimumNorm(model, 2.0)
 
 
-class HopSkipJump(attacks.HopSkipJumpAttack):
+class HopSkipJump(HopSkipJumpAttack):
     """One call of the model per gradient, and nothing shared between points but the random directions."""
 
     def __init__(self, model: Labels, samples: int, bisections: int) -> None:
@@ -141,20 +149,20 @@ class HopSkipJump(attacks.HopSkipJumpAttack):
         )
         self._model, self._bisections, self._round = model, bisections, 0
 
-    def select_delta(self, originals: ep.Tensor, distances: ep.Tensor, step: int) -> ep.Tensor:
+    def select_delta(self, originals: Eager, distances: Eager, step: int) -> Eager:
         """An ℓ2 radius for the samples that is well above what bisection leaves, in any dimension."""
         width = 1 if self.constraint == "l2" else math.sqrt(originals.shape[1])
         return distances * (width * min(0.5, 8 * math.sqrt(originals.shape[1]) / 2**self._bisections))
 
-    def approximate_gradients(self, is_adversarial: Any, x_advs: ep.Tensor, steps: int, delta: ep.Tensor) -> ep.Tensor:
+    def approximate_gradients(self, is_adversarial: Any, x_advs: Eager, steps: int, delta: Eager) -> Eager:
         self._round += 1
         directions = _unit(self._model.probe.normal(steps, self._round).double())
         z = (x_advs.raw + delta.raw[:, None] * directions[:, None]).clamp_(0, 1)
         votes = self._model.sample(z).double() * 2 - 1
         mean = votes.mean(0)
-        return ep.astensor(_unit((votes - mean * (mean.abs() < 1)).T @ directions))
+        return astensor(_unit((votes - mean * (mean.abs() < 1)).T @ directions))
 
-    def _binary_search(self, is_adversarial: Any, originals: ep.Tensor, perturbed: ep.Tensor) -> ep.Tensor:
+    def _binary_search(self, is_adversarial: Any, originals: Eager, perturbed: Eager) -> Eager:
         """A fixed number of halvings, where Foolbox goes on until the slowest point of the batch is done."""
         origin, best = originals.raw, perturbed.raw
         delta = best - origin
@@ -165,4 +173,5 @@ class HopSkipJump(attacks.HopSkipJumpAttack):
             z = origin + (delta * share if self.constraint == "l2" else delta.clamp(-size * share, size * share))
             wrong = self._model.wrong(z)[:, None]
             low, best = low.where(wrong, share), z.where(wrong, best)
-        return ep.astensor(best)
+        result: Eager = astensor(best)
+        return result
