@@ -148,3 +148,14 @@ def test_foolbox_is_imported_late_and_without_git():
     )
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")} | {"PATH": ""}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+def test_carlini_wagner_moves_features_that_start_on_a_bound():
+    x, y = torch.arange(40.0)[:, None].remainder(2).repeat(1, 4), torch.arange(40) % 2
+    task = sepbench.Task.from_arrays(x[4:], y[4:], x[:4], y[:4], box=sepbench.Box(0, 1))
+
+    def logits(z):
+        return torch.stack([2 - z.sum(1), z.sum(1) - 2], 1)
+
+    ring = Arena.of(task, WithLogits(labels_of(logits), logits), labels_of(logits), 1.5, 2)
+    assert ring.distances("carlini-wagner").tolist() == pytest.approx([1.0] * 4, rel=0.02)
