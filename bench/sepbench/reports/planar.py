@@ -12,7 +12,7 @@ from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
 from sepbench.reports import style, wording
-from sepbench.reports.panels import caption, panels
+from sepbench.reports.panels import name_panel, panels
 from sepbench.reports.standings import Contest
 from sepbench.tables import Picture
 
@@ -41,7 +41,7 @@ def planar_plot(contest: Contest, pictures: Mapping[str, Picture]) -> bytes | No
     with style.styled():
         figure, axes = panels(len(entries), title, keys, height=1.85)
         for ax, entry in zip(axes, entries, strict=True):
-            ax.set_title(f"{caption(entry.label)}\n{caption(f'on {entry.model}')}", fontsize=8, pad=3)
+            name_panel(ax, entry.label, f"on {entry.model}")
             _draw(ax, pictures[entry.records[0]], board.eps)
         return style.png(figure)
 

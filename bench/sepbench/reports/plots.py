@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from sepbench.reports import style, wording
-from sepbench.reports.panels import caption, panels
+from sepbench.reports.panels import caption, name_panel, panels
 from sepbench.reports.standings import Board, Contest, Entry, grouped
 
 _FLOOR_AREA: dict[str, Any] = {"facecolor": "#d4d4d4", "edgecolor": style.FLOOR, "linewidth": 0.6}
@@ -23,7 +23,7 @@ def risk_plot(contest: Contest) -> bytes:
     by_defense = sorted(grouped(rows, lambda row: (row[1].defense, row[1].params)).items())
     models = sorted({entry.model for _, entry in rows})
     # Later markers are smaller, so that lines which coincide can all be seen.
-    looks = {model: style.series(i) | {"markersize": max(3, 6.5 - 2 * i)} for i, model in enumerate(models)}
+    looks = {model: style.series(i, markersize=max(3, 6.5 - 2 * i)) for i, model in enumerate(models)}
     keys: list[Any] = [Line2D([], [], label=caption(model), **look) for model, look in looks.items()]
     keys += [
         Patch(color=style.COLOURS[0], alpha=0.25, linewidth=0, label="up to the certified bound"),
@@ -36,13 +36,13 @@ def risk_plot(contest: Contest) -> bytes:
     with style.styled():
         figure, axes = panels(len(by_defense), title, keys, labels=("ε", "adversarial risk (%)"), height=1.6)
         for ax, (_, own) in zip(axes, by_defense, strict=True):
-            ax.set_title(caption(own[0][1].label), fontsize=8, pad=3)
+            name_panel(ax, own[0][1].label)
             _floor(ax, contest.boards)
             for model, curve in sorted(grouped(own, lambda row: row[1].model).items()):
                 _curve(ax, curve, looks[model])
             reach = contest.boards[-1].eps or 1
             ax.set(xlim=(-0.04 * reach, 1.04 * reach), ylim=(-4, 104), yticks=(0, 50, 100))
-            ax.locator_params("x", nbins=3)
+            ax.locator_params("x", nbins=4)
         return style.png(figure)
 
 
@@ -65,14 +65,14 @@ def _curve(ax: Axes, curve: list[tuple[float, Entry]], look: dict[str, Any]) -> 
     ax.plot(eps, attacked, fillstyle="none" if any(map(math.isnan, proven)) else "full", **look)
     span, lower, upper = _spanned(eps, attacked, proven)
     ax.fill_between(span, lower, upper, color=look["color"], alpha=0.2, linewidth=0)
-    ax.plot(span, upper, **look | {"marker": "", "linewidth": 0.6})
+    ax.plot(span, upper, color=look["color"], linestyle=look["linestyle"], linewidth=0.6)
 
 
 def cost_plot(contests: Sequence[Contest]) -> bytes:
     """A panel for each contest at its headline ε. The marker tells the defense, and its filling the base model."""
     entries = [entry for contest in contests for entry in contest.headline.entries]
     labels, models = sorted({entry.label for entry in entries}), sorted({entry.model for entry in entries})
-    looks = {label: style.series(i) | {"linestyle": "", "markersize": 6.5} for i, label in enumerate(labels)}
+    looks = {label: style.series(i, linestyle="", markersize=6.5) for i, label in enumerate(labels)}
     fills: dict[str, Any] = {model: _FILLS[i % len(_FILLS)] for i, model in enumerate(models)}
     keys: list[Any] = [Line2D([], [], label=caption(label), **look) for label, look in looks.items()]
     keys += [
@@ -84,19 +84,18 @@ def cost_plot(contests: Sequence[Contest]) -> bytes:
         Line2D([], [], color=style.FLOOR, linestyle=":", label="dotted: unproven"),
         Patch(label="floor Ŝ(2ε)", **_FLOOR_AREA),
     ]
-    times = [entry.query_us for entry in entries if entry.query_us > 0] or [1.0]
-    decades = 10 ** math.floor(math.log10(min(times) / 1.2)), 10 ** math.ceil(math.log10(max(times) * 1.2))
+    ticks = _log_ticks([entry.query_us for entry in entries if entry.query_us > 0] or [1.0])
     with style.styled():
         names = ("µs per query, warm and batched", "adversarial risk (%)")
         title = f"{contests[0].dataset}: robustness against query cost"
         figure, axes = panels(len(contests), title, keys, labels=names, columns=3, height=2.7)
         for ax, contest in zip(axes, contests, strict=True):
             board = contest.headline
-            ax.set_title(caption(f"{wording.threat(contest)}, ε = {board.eps:g}", 44), fontsize=8, pad=3)
-            ax.set(xscale="log", xlim=decades, ylim=(-4, 104))
+            ax.set_title(caption(f"{wording.threat(contest)}, ε = {board.eps:g}"), fontsize=8, pad=3)
+            ax.set(xscale="log", xlim=(ticks[0], ticks[-1]), ylim=(-4, 104))
             style.plain_log_ticks(ax.xaxis)
             ax.minorticks_off()
-            ax.set_xticks([tick for tick in ax.get_xticks() if decades[0] <= tick < decades[1]])
+            ax.set_xticks(ticks[:-1])
             ax.axhspan(0, 100 * board.floor, **_FLOOR_AREA)
             for entry in board.entries:
                 look, low = looks[entry.label], 100 * entry.attacked.mean
@@ -104,3 +103,10 @@ def cost_plot(contests: Sequence[Contest]) -> bytes:
                 ax.plot([entry.query_us] * 2, [low, high], color=look["color"], linestyle=dash, linewidth=0.7)
                 ax.plot(entry.query_us, low, fillstyle=fills[entry.model], zorder=3, **look)
         return style.png(figure)
+
+
+def _log_ticks(values: list[float]) -> list[float]:
+    """Round numbers from a power of ten below `values` to one above them."""
+    low, high = math.floor(math.log10(min(values) / 1.2)), math.ceil(math.log10(max(values) * 1.2))
+    steps = (1, 2, 5) if high - low <= 2 else (1,)
+    return [step * 10.0**power for power in range(low, high) for step in steps] + [10.0**high]

@@ -38,12 +38,13 @@ _RULES: dict[str, Any] = {
 }
 
 
-def series(index: int) -> dict[str, Any]:
+def series(index: int, **changes: Any) -> dict[str, Any]:
     """Keywords of `Axes.plot` for the series with this number."""
     return {
         "color": COLOURS[index % len(COLOURS)],
         "marker": MARKERS[index % len(MARKERS)],
         "linestyle": DASHES[index % len(DASHES)],
+        **changes,
     }
 
 

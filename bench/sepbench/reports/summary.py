@@ -12,7 +12,7 @@ from sepbench.reports.standings import Board, Contest
 
 ABOUT_WINNERS = (
     "*Over floor* is the winner's certified bound minus Ŝ(2ε), in points. A row that attacks broke clearly less often "
-    "than that, but whose certificate is loose or missing, is named as *unproven*. Among the values of ε at which some "
+    "than that bound, but whose certificate is loose or missing, is named as *unproven*. Of the ε at which some "
     "row beats a constant answer, the one shown has the positive floor nearest 10%, or else is the largest. Each "
     "dataset's page has every ε, and its units."
 )
@@ -114,7 +114,7 @@ def tally(contests: Sequence[Contest]) -> str:
         first = {entry.label for entry in board.winners}
         entered.update({entry.label for entry in board.entries})
         (shared if len(first) > 1 else alone).update(first)
-    order = sorted(entered, key=lambda label: (-(alone[label] + shared[label]) / entered[label], label))
+    order = sorted(entered, key=lambda label: (-(alone[label] + shared[label]) / entered[label], -alone[label], label))
     rows = [
         [md.code(label), *map(str, (alone[label], shared[label], entered[label] - alone[label] - shared[label]))]
         for label in order

@@ -12,6 +12,7 @@ from sepbench.scoring.flags import MEANINGS
 from sepbench.tables import Tables
 
 _STATUS_STYLES = {"exact": "green", "bracketed": "", "attack only": "yellow"}
+_UNRANKED = "No rank: no trusted certificate, or no row at that ε beats a constant answer."
 _ROOMY = 100
 _UNLIMITED = 1000
 
@@ -28,7 +29,7 @@ def print_table(tables: Tables, console: Console) -> None:
             table.width = console.measure(table, options=console.options.update_width(_UNLIMITED)).maximum
         console.print(table, crop=False)
     if every:
-        console.print(Text(f"\nRates are in percent. {wording.HOW_TO_READ}", style="dim"))
+        console.print(Text(f"\nRates are in percent. {wording.HOW_TO_READ} {_UNRANKED}", style="dim"))
     for number, flag in enumerate(flags, 1):
         console.print(Text(plain(f"!{number} {flag}: {MEANINGS.get(flag.partition(':')[0], '')}")))
 
@@ -48,8 +49,8 @@ def _table(contest: Contest, flags: list[str], *, roomy: bool) -> Table:
             marks = "".join(f" !{flags.index(flag) + 1}" for flag in entry.flags)
             cells = (
                 str(entry.rank or wording.NOTHING),
-                plain(entry.label),
-                plain(entry.model),
+                # In a narrow terminal, a long spec then breaks between its parameters.
+                *(plain(spec if roomy else spec.replace(",", ", ")) for spec in (entry.label, entry.model)),
                 *(wording.mean(rate, sign="") for rate in (entry.risk, entry.attacked, entry.certified)),
                 wording.figure(entry.ratio),
                 wording.figure(entry.query_us),

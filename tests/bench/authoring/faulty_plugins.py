@@ -45,8 +45,8 @@ class HalfSpaces:
         return (self.margin(x) > 0).long() * (self.fault != "cells")
 
     def certify(self, x, y, threat):
-        if self.fault == "candidates":
-            return None  # The attack on a certificate would trip over them too.
+        if not self.fault.startswith(("certificate", "none", "needs-plane")):
+            return None  # Other faults would trip the attack on it, or make it false.
         radius = self.radius(x, 2 if self.fault == "certificate/norm" else threat.norm)
         factor = {"certificate": 1.5, "certificate/alpha": 10}.get(self.fault, 1)
         return sepbench.Certificate(factor * radius, alpha=0.001 * (self.fault == "certificate/alpha"))
@@ -82,7 +82,7 @@ def faulty_defense(setting, *, fault="none"):
     classifier = HalfSpaces(fault, draw(setting.generator, seeded=fault != "seeding"), setting.classes)
     if fault == "builds":
         return None
-    # These faults would make a certificate false as well.
+    # These faults would give a cell two labels as well.
     return classifier.__call__ if fault in ("repeatable", "batch-independence", "inputs-unchanged") else classifier
 
 
