@@ -74,6 +74,6 @@ def assemble(
     if diameter == "auto":
         size = min(len(rows), isqrt(_TUNING_WORK // frame.dimension))
         laps = (oblivious_risk if setting.threat.oblivious else certified_risk)(setting, seed)
-        diameter = choose_diameter(lambda trial: laps(recipe(trial, size)), voters.points, p, setting.threat)
+        diameter = choose_diameter(lambda trial: laps(recipe(trial, size)), voters.points, p, setting)
         chosen["diameter"] = diameter
     return PartitionSmoothing(replace(recipe(diameter, len(rows)), chosen=chosen), seed)

@@ -80,9 +80,9 @@ def ball_carving(
     limit = math.inf if net == "greedy" else float(patience)
 
     def family_for(size: float, points: Floats) -> Family:
-        centres = greedy_net(points, size / 4, Indexer.suited_to(points, "auto"), limit)
+        centres = greedy_net(points, size / 4, Indexer.suited_to(points, size / 4, "auto"), limit)
         if lookup != "auto":  # The net is the same however it is built, so only queries pay for the choice.
-            centres = replace(centres, index=Indexer.suited_to(points, lookup)(centres.centres))
+            centres = replace(centres, index=Indexer.suited_to(points, size / 4, lookup)(centres.centres))
         return partial(BallCarving.draw, centres, size, sampler)
 
     return assemble(setting, Options(scheme, diameter, project, votes, unlabeled, fallback), family_for, 2, chosen)

@@ -18,7 +18,6 @@ MAX_LATTICES = 1000
 _DRAWN = 36
 """Lattices drawn, over those needed on average. A point is in none of their balls with probability e^−36."""
 _SEARCHED = 14
-_MAX_NEARBY = 2**15
 
 
 def lattices_needed(dimension: int, p: float, spacing: float) -> float:
@@ -79,7 +78,8 @@ class Lattices:
     def nearby(self, z: Floats, reach: float) -> Nearby:
         searched = len(self.shifts) * _SEARCHED // _DRAWN
         counts = np.minimum(self._first(z, self.radius - reach, searched) + 1, searched)
-        points, keys, crowded = self._balls(z, self.radius + reach, counts, _MAX_NEARBY)
+        limit = 2**15 if z.shape[1] <= 3 else 2**11 if z.shape[1] <= 6 else 2**6
+        points, keys, crowded = self._balls(z, self.radius + reach, counts, limit)
         keys, balls = distinct(keys)
         return Nearby(points, balls, keys, self._centres(keys), crowded)
 

@@ -127,12 +127,13 @@ class Indexer:
     tree_from: int = 0
 
     @classmethod
-    def suited_to(cls, points: Floats, lookup: Lookup) -> "Indexer":
-        """`auto` takes the tree where a few axes hold 99% of the variance of `points`."""
+    def suited_to(cls, points: Floats, spacing: float, lookup: Lookup) -> "Indexer":
+        """`auto` takes the tree where `points` lie within about `spacing` of the span of a few axes."""
         if lookup == "scan":
             return cls(None)
         _, variances, axes = principal_axes(points[:256])
-        needed = int(np.searchsorted(np.cumsum(variances), 0.99 * variances.sum())) + 1
+        unexplained = max(1e-12 * variances.sum(), min(0.01 * variances.sum(), spacing**2))
+        needed = int(np.searchsorted(np.cumsum(variances), variances.sum() - unexplained)) + 1
         if lookup == "tree":
             return cls(axes[: min(needed, _TREE_AXES)])
         return cls(axes[:needed] if needed <= _AUTO_TREE_AXES else None, _AUTO_TREE_CENTRES)

@@ -24,7 +24,7 @@ class _Trial:
     effort: float
 
 
-def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float, threat: sepbench.Threat) -> float:
+def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float, setting: sepbench.Setting) -> float:
     """The best of a falling geometric ladder of diameters, refined twice around its best rung.
 
     The ladder runs from four times the typical ℓp distance between `points` down to twice the smallest ε, or to
@@ -33,8 +33,9 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
     sample = points[:512].astype(np.float64)
     spread = float(np.sqrt(np.mean(length(sample - np.roll(sample, 1, axis=0), p) ** 2))) or 1.0
     top = 4 * spread
-    bottom = min(spread / 8, next((2 * eps for eps in threat.eps if eps > 0), spread / 64))
+    bottom = min(spread / 8, next((2 * eps for eps in setting.threat.eps if eps > 0), spread / 64))
     ratio = max(2.0, (top / bottom) ** (1 / _MAX_RUNGS))
+    constant = 1 - int(setting.validation.y.bincount().max()) / len(setting.validation)
     trials: dict[float, _Trial] = {}
 
     def best() -> float:
@@ -42,7 +43,7 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
 
     def attempt(diameter: float) -> None:
         diameter = float(f"{diameter:.3g}")  # Short enough to be typed back in.
-        if any(trial.effort > _DEAR and diameter < tried for tried, trial in trials.items()):
+        if any(trial.score == 0 or (trial.effort > _DEAR and diameter < tried) for tried, trial in trials.items()):
             return
         try:
             trials[diameter] = _race(laps_for(diameter), trials[best()] if trials else None)
@@ -54,8 +55,8 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
     for rung in range(round(math.log(top / bottom, ratio)) + 1):
         attempt(top / ratio**rung)
         scores = [trial.score for trial in trials.values()]
-        # The largest cells give a constant classifier. Once something clearly beats that, stop past the dip.
-        if min(scores) < 0.8 * scores[0] and min(scores[-2:]) > min(scores) + 0.02:
+        # Once something clearly beats a constant classifier, stop past the dip.
+        if min(scores) < 0.8 * constant and min(scores[-2:]) > min(scores) + 0.02:
             break
     for factor in (ratio ** (1 / 2), ratio ** (1 / 4)):
         middle = best()

@@ -119,7 +119,7 @@ def plain_net(stream, spacing, patience):
 @pytest.mark.parametrize("patience", [math.inf, 1, 15, 200])
 def test_the_net_is_that_of_the_plain_loop(lookup, patience):
     stream = np.random.default_rng(0).random((1500, 2))
-    net = greedy_net(stream, 0.08, Indexer.suited_to(stream, lookup), patience)
+    net = greedy_net(stream, 0.08, Indexer.suited_to(stream, 0.08, lookup), patience)
     assert np.array_equal(net.centres, plain_net(stream, 0.08, patience))
     assert pdist(net.centres).min() > 0.08 >= cdist(stream[: net.seen], net.centres).min(1).max()
 

@@ -12,12 +12,14 @@ import numpy as np
 import sepbench
 from sepbench_defenses.partition.arrays import Floats, Ints, Mask, distances, length
 from sepbench_defenses.partition.cells import Carved, Nearby
-from sepbench_defenses.partition.schemes import CellLabels
+from sepbench_defenses.partition.schemes import UNKNOWN, CellLabels
 from sepbench_defenses.partition.search.inquiry import Inquiry, Reach
 from sepbench_defenses.partition.search.programs import enter_carved, programs_allowed
 
 _MAX_SHIELDS = 48
 _AIMED_AT = 3
+_MAX_NEW_CELLS = 2048
+"""The most cells that may vote by Scheme B for one batch of points at one ε."""
 _OUTSIDE = -1
 
 
@@ -48,12 +50,17 @@ def search_regions(inquiry: Inquiry, partition: Carved, near: Nearby, labels: Ce
         balls = near.ball[bounds[row] : bounds[row + 1]]
         kept, enclosed = _touched(reach, row, near.centres[balls] - reach.z[row], partition)
         touched.append((row, balls[kept], enclosed))
-    wanted = np.unique(np.concatenate([np.empty(0, dtype=np.int64), *(balls for _, balls, _ in touched)]))
-    known = np.empty(len(near.keys), dtype=np.int64)
+    known = labels.at_hand(near.keys)
+    wanted, affordable = np.zeros(len(known), dtype=bool), []
+    for each in sorted(touched, key=lambda each: len(each[1])):
+        fresh = each[1][(known[each[1]] == UNKNOWN) & ~wanted[each[1]]]
+        if wanted.sum() + len(fresh) <= (_MAX_NEW_CELLS if inquiry.thorough else _MAX_NEW_CELLS // 8):
+            wanted[fresh] = True
+            affordable.append(each)
     known[wanted] = labels(near.keys[wanted])
 
     left = []
-    for row, balls, enclosed in touched:
+    for row, balls, enclosed in affordable:
         sepbench.checkpoint()
         own = known[balls] == inquiry.y[row]
         centres = near.centres[balls] - reach.z[row]
