@@ -12,6 +12,7 @@ import sepbench
 from sepbench_defenses.partition.arrays import Ints
 from sepbench_defenses.partition.classifier import PartitionSmoothing, Recipe, as_array
 from sepbench_defenses.partition.cube import Cubes
+from sepbench_defenses.partition.lattice import Lattices
 from sepbench_defenses.partition.tuning import Laps
 
 _POINTS = 200
@@ -31,8 +32,10 @@ def certified_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], L
     def laps(recipe: Recipe) -> Laps:
         classifier = PartitionSmoothing(recipe, seed)
         fair = _FAIR_CUBES if isinstance(classifier.partition, Cubes) else _FAIR_CARVED_CELLS
-        # In many dimensions even a good diameter gives most points cells of their own.
-        fair *= 1 if recipe.frame.dimension <= 8 else 3
+        if isinstance(classifier.partition, Lattices) and recipe.frame.dimension > 6:
+            fair //= 8  # A cell lies behind hundreds of lattices.
+        elif recipe.frame.dimension > 8:
+            fair *= 3  # Even a good diameter gives most points cells of their own.
         for rows in _groups(len(y), [24, 80]):
             radius = classifier.search(x[rows], y[rows], setting.threat, thorough=False).radius
             failures = (radius[:, None] < grid).sum(1) / (len(grid) + 1)

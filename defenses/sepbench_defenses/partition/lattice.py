@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from sepbench_defenses.partition.arrays import Floats, Ints, Mask, blocks, length, ranks_within
+from sepbench_defenses.partition.arrays import Floats, Ints, Mask, blocks, length, ranks_within, uniform_in_ball
 from sepbench_defenses.partition.cells import OUTSIDE, Nearby, carved_padding
 from sepbench_defenses.partition.frame import Frame
 from sepbench_defenses.partition.grid import integer_points
@@ -62,6 +62,12 @@ class Lattices:
 
     def sample(self, key: Ints, count: int, rng: np.random.Generator) -> Floats:
         centre = self.enclosure(key)[0]
+        if self.sampler == "rejection" and self.width > 5:
+            # Here it is cheaper to put a few points to the earlier lattices than to list their balls.
+            points: Floats = centre + self.radius * uniform_in_ball(8 * count, len(centre), self.p, rng)
+            points = points[self._first(points, self.radius, int(key[0])) == key[0]]
+            if len(points) >= count:
+                return points[:count]
         if self.pitch >= 4 * self.radius:  # Only the nearest ball of a lattice can meet this one.
             offsets = self.shifts[: key[0]] - centre / self.pitch
             earlier = (offsets - np.rint(offsets)) * (self.pitch / self.radius)

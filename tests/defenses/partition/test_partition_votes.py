@@ -135,3 +135,10 @@ def test_a_redraw_depends_on_its_generator_alone(spec):
     assert torch.equal(one(x), same(x))
     assert not torch.equal(one.cells(x), other.cells(x))
     assert (other(x) == wavy(x)).float().mean() > 0.6
+
+
+def test_scheme_b_samples_lie_in_the_cell_among_many_lattices():
+    partition = defend("lipschitz:scheme=B,diameter=1", uniform(50, 6))[0].partition
+    rng = np.random.default_rng(0)
+    for key in partition.locate(rng.random((20, 6))):
+        assert (partition.locate(partition.sample(key, 12, rng)) == key).all()
