@@ -64,10 +64,10 @@ class Lattices:
         centre = self.enclosure(key)[0]
         if self.sampler == "rejection" and self.width > 5:
             # Here it is cheaper to put a few points to the earlier lattices than to list their balls.
-            points: Floats = centre + self.radius * uniform_in_ball(8 * count, len(centre), self.p, rng)
+            points = centre + self.radius * uniform_in_ball(8 * count, len(centre), self.p, rng)
             points = points[self._first(points, self.radius, int(key[0])) == key[0]]
             if len(points) >= count:
-                return points[:count]
+                return np.asarray(points[:count])
         if self.pitch >= 4 * self.radius:  # Only the nearest ball of a lattice can meet this one.
             offsets = self.shifts[: key[0]] - centre / self.pitch
             earlier = (offsets - np.rint(offsets)) * (self.pitch / self.radius)
