@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import sepbench
 from sepbench import Cascade, Natural, NotApplicable, Positive, Setting
-from sepbench_attacks import hyperplane, line_search, midpoints, random_search
+from sepbench_attacks import hyperplane, known_errors, line_search, midpoints, random_search
 from sepbench_attacks.extraction import attack as extraction
 from sepbench_attacks.foolbox import decision, gradient
 from sepbench_attacks.white_box import white_box
@@ -22,6 +22,7 @@ def strong(setting: Setting, *, effort: Positive = 1.0, audit: Natural = 32) -> 
     plans = [
         gradient.pgd_plan(setting),
         gradient.fmn_plan(setting),
+        known_errors.plan(),
         line_search.plan(setting),
         random_search.plan(setting),
         extraction.plan(setting),

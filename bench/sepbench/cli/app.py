@@ -150,8 +150,12 @@ def new(kind: Annotated[str, Argument(help="defense, attack, dataset or model.")
 
 
 @app.command()
-def check(target: Annotated[str, Argument(metavar="NAME-OR-FILE.py")], plugin: Plugins = None) -> None:
+def check(
+    target: Annotated[str, Argument(metavar="NAME-OR-FILE.py")],
+    plugin: Plugins = None,
+    dataset: Annotated[str | None, Option(metavar="SPEC", help="Check on this data, not on a small task.")] = None,
+) -> None:
     """Run the conformance checks on a plugin."""
     from sepbench.authoring.commands import check_command
 
-    raise typer.Exit(check_command(target, plugin or [], Console()))
+    raise typer.Exit(check_command(target, plugin or [], Console(), dataset=dataset))

@@ -14,7 +14,7 @@ from sepbench.geometry import Threat, norm_name
 from sepbench.record import FileNote, Identity, Job, StoredSpec
 from sepbench.registry import Registry, describe, package_digest
 from sepbench.separation.graph import refuse_if_dense
-from sepbench.specs import Bound, Spec, file_digest
+from sepbench.specs import Bound, Spec, file_digest, format_params
 from sepbench.suites.suite import MAX_JOBS, Experiment, Suite
 from sepbench.task import Task
 
@@ -135,7 +135,12 @@ def adversaries(attacks: Sequence[Bound]) -> Iterator[list[Bound]]:
 def identify(dataset: str, model: str, defense: Bound, attacks: Sequence[Bound], norm: float, seed: int) -> Identity:
     oblivious = attacks[0].plugin.oblivious
     # An oblivious row is meaningless without its k. Elsewhere, defaults would only be noise.
-    params = [attack.params if oblivious else attack.label.partition(":")[2] for attack in attacks]
+    params = [
+        format_params({key: value for key, value in attack.values.items() if value != "auto"})
+        if oblivious
+        else attack.label.partition(":")[2]
+        for attack in attacks
+    ]
     return Identity(
         dataset=dataset,
         model=model,

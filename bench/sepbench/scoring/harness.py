@@ -1,7 +1,7 @@
 """Scores one defense against one adversary, over a grid of ε."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -72,7 +72,9 @@ def score(job: Job, task: Task, base: Model, defense: Defense, attacks: Sequence
         fixed = not setting.threat.oblivious
         if fixed and isinstance(classifier, Partitioned):
             tensors["padding"] = classifier.padding(points.x.clone(), norm)
-        statistics = dict(classifier.statistics(points.x.clone())) if isinstance(classifier, Measured) else {}
+        statistics: Mapping[str, float] = (
+            classifier.statistics(points.x.clone()) if isinstance(classifier, Measured) else {}
+        )
         arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
         if fixed and task.dimension == 2 and seed == 0:
             arrays |= picture(Target(classifier, setting, points), setting.threat.reach)

@@ -1,0 +1,42 @@
+"""Heads for labelled data that the classifier gets wrong. Such a pocket may be far too small to find by search."""
+
+import math
+
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench import ABSTAIN, Setting, Step
+from sepbench_attacks.line_search import POOL, pool
+from sepbench_attacks.plan import Budget, Plan
+from sepbench_attacks.probe import Probe, found
+
+_NEAREST = 2
+_STEPS = 8
+
+
+@sepbench.attack("known-errors")
+def known_errors(setting: Setting, *, budget: Budget = "auto") -> Step:
+    """Walks toward the nearest labelled data that the classifier gets wrong, and bisects."""
+    return plan().step(setting, budget)
+
+
+def plan() -> Plan:
+    """The look at the data is shared by all points of a call, so a point costs far less than its budget."""
+    return Plan("known-errors", _search, POOL, POOL // 4, minimal=True, width=_NEAREST)
+
+
+def _search(probe: Probe, eps: float) -> Tensor:
+    steps = min(_STEPS, probe.budget // (4 * _NEAREST))
+    data = pool(probe)[: probe.budget - steps * _NEAREST]
+    answers = probe.target(data.x)
+    errors = (answers != data.y) & ~((answers == ABSTAIN) & probe.target.sampled)
+    if not errors.any():
+        return probe.nothing()
+    places, answers = data.x[errors], answers[errors]
+    apart = torch.cdist(probe.x.double(), places.double(), p=probe.norm)
+    apart, nearest = apart.masked_fill(answers == probe.y[:, None], math.inf).sort(dim=1, stable=True)
+    ends = places[nearest[:, :_NEAREST].T].masked_fill(apart[:, :_NEAREST].T.isinf()[..., None], math.nan)
+    line, row = found(ends).nonzero().T
+    ends[line, row] = probe[row].bisect(ends[line, row], steps)
+    return ends
