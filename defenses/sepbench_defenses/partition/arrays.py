@@ -15,6 +15,10 @@ Mask: TypeAlias = NDArray[np.bool_]
 
 BLOCK = 2**20
 """The most numbers that a temporary array should hold."""
+PRODUCT_RANGE = 1000
+"""A product of two points tells their distance only if they are at most this many times as long as it."""
+FARTHEST = 2.0**62
+"""A point this many grid steps from the origin has no int64 key, so it lies in no cell."""
 
 
 def blocks(rows: int, width: int) -> Iterator[slice]:
@@ -39,13 +43,19 @@ def length(v: Floats, p: float) -> Floats:
     return np.asarray(result)
 
 
-def distances(a: Floats, b: Floats, p: float) -> Floats:
-    """(len(a), len(b)) ℓp distances. Accurate to about 1e-8 of the points' spread, so not for deciding cells."""
+def distances(a: Floats, b: Floats, p: float, scale: float = math.inf) -> Floats:
+    """(len(a), len(b)) ℓp distances, whose last digits depend on the other rows.
+
+    In ℓ2 their squares are accurate to about 1e-16 of the squared spread of `a`, and to 1e-9 of `scale`².
+    """
     from scipy.spatial.distance import cdist
 
-    if p != 2 or a.shape[1] < 12 or min(len(a), len(b)) < 4:
-        named = {1.0: "cityblock", 2.0: "euclidean", math.inf: "chebyshev"}
-        result: Floats = cdist(a, b, named[p]) if p in named else cdist(a, b, "minkowski", p=p)
+    named = {1.0: "cityblock", 2.0: "euclidean", math.inf: "chebyshev"}
+    if p not in named:  # SciPy's Minkowski distance overflows and underflows at high powers.
+        parts = [length(np.subtract(a[rows, None], b, dtype=np.float64), p) for rows in blocks(len(a), b.size)]
+        return np.concatenate([np.empty((0, len(b))), *parts])
+    if p != 2 or a.shape[1] < 12 or min(len(a), len(b)) < 4 or length(a - a[0], 2).max() > PRODUCT_RANGE * scale:
+        result: Floats = cdist(a, b, named[p])
         return result
     a, b = a - a[0], b - a[0]
     result = (-2 * a) @ b.T

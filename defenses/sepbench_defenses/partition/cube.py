@@ -7,10 +7,9 @@ from typing import ClassVar
 import numpy as np
 
 import sepbench
-from sepbench_defenses.partition.arrays import Floats, Ints, length
+from sepbench_defenses.partition.arrays import FARTHEST, Floats, Ints, length
+from sepbench_defenses.partition.cells import OUTSIDE
 from sepbench_defenses.partition.frame import Frame
-
-_FARTHEST = 2.0**62
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,9 @@ class Cubes:
 
     def locate(self, z: Floats) -> Ints:
         position = self.position(z)
-        return np.floor(position, out=position).clip(-_FARTHEST, _FARTHEST, out=position).astype(np.int64)
+        if position.min(initial=0) <= -FARTHEST or position.max(initial=0) >= FARTHEST:
+            position[length(position, inf) >= FARTHEST] = OUTSIDE
+        return np.floor(position, out=position).astype(np.int64)
 
     def enclosure(self, key: Ints) -> tuple[Floats, float, float]:
         return self.corner(key) + self.side / 2, self.side / 2, inf

@@ -6,7 +6,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from sepbench_defenses.partition.arrays import Floats, Ints, Mask, blocks, length, ranks_within, uniform_in_ball
+from sepbench_defenses.partition.arrays import (
+    FARTHEST,
+    Floats,
+    Ints,
+    Mask,
+    blocks,
+    length,
+    ranks_within,
+    uniform_in_ball,
+)
 from sepbench_defenses.partition.cells import OUTSIDE, Nearby, carved_padding
 from sepbench_defenses.partition.frame import Frame
 from sepbench_defenses.partition.grid import integer_points
@@ -51,10 +60,10 @@ class Lattices:
 
     def locate(self, z: Floats) -> Ints:
         first = self._first(z, self.radius, len(self.shifts))
-        found = first < len(self.shifts)
+        found = (first < len(self.shifts)) & (length(z, math.inf) < FARTHEST * self.pitch)
         keys = np.full((len(z), self.width), OUTSIDE)
         keys[found, 0] = first[found]
-        keys[found, 1:] = np.rint(z[found] / self.pitch - self.shifts[first[found]]).clip(-(2.0**62), 2.0**62)
+        keys[found, 1:] = np.rint(z[found] / self.pitch - self.shifts[first[found]])
         return keys
 
     def enclosure(self, key: Ints) -> tuple[Floats, float, float]:

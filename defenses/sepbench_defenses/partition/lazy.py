@@ -5,7 +5,15 @@ from typing import ClassVar
 import numpy as np
 
 import sepbench
-from sepbench_defenses.partition.arrays import Floats, Ints, distances, length, ranks_within, uniform_in_ball
+from sepbench_defenses.partition.arrays import (
+    PRODUCT_RANGE,
+    Floats,
+    Ints,
+    distances,
+    length,
+    ranks_within,
+    uniform_in_ball,
+)
 from sepbench_defenses.partition.frame import Frame
 
 MAX_REGIONS = 2**17
@@ -48,12 +56,12 @@ class _Events:
 
     def pairs(self, points: Floats, among: Ints, radius: float) -> tuple[Ints, Ints]:
         """The (point, place) pairs within `radius`: all of those with a place `among`, and perhaps others."""
-        if self._crowd(among):
+        if self._crowd(among) and length(points, 2).max(initial=0) <= PRODUCT_RANGE * radius:
             scores = points @ self.places.T
             scores -= self._squares
             close = scores >= (np.einsum("ij,ij->i", points, points)[:, None] - radius**2) / 2
             return np.divmod(np.flatnonzero(close), len(self))
-        close = distances(points, self.places.take(among, axis=0), self._p) <= radius
+        close = distances(points, self.places.take(among, axis=0), self._p, radius) <= radius
         rows, columns = np.divmod(np.flatnonzero(close), len(among))
         return rows, among[columns]
 
@@ -146,7 +154,7 @@ class LazyBalls:
         source = np.repeat(np.arange(len(z)), self._rng.poisson(until - start))
         places = z[source] + self._radius * uniform_in_ball(len(source), z.shape[1], self._p, self._rng)
         times = start + self._rng.random(len(source)) * (until[source] - start)
-        known = (distances(places, z, self._p) <= self._radius) & (times[:, None] < until)
+        known = (distances(places, z, self._p, self._radius) <= self._radius) & (times[:, None] < until)
         fresh = ~(known & (np.arange(len(z)) < source[:, None])).any(1)
         places, times = places[fresh], times[fresh]
         rows, regions = self._regions.pairs(places, old[self._regions.times[old] > start], self._radius)

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 import sepbench
-from sepbench_defenses.partition.arrays import Floats, Ints, Mask, blocks, distances, ranks_within
+from sepbench_defenses.partition.arrays import Floats, Ints, Mask, blocks, distances, length, ranks_within
 from sepbench_defenses.partition.cells import OUTSIDE, Partition
 from sepbench_defenses.partition.table import ABSENT, Table, distinct
 from sepbench_defenses.partition.votes import Ballot
@@ -46,12 +46,13 @@ class SchemeA:
 
     def _vote(self, key: Ints) -> int:
         centre, radius, p = self._partition.enclosure(key)
+        radius = radius * 1.000001 + 1e-14 * float(length(centre, p))  # Far out, the centre itself is rounded.
         ballot = self._ballot
         votes = np.empty(0, dtype=np.int64)
         start = 0
         while start < len(self._points) and len(votes) < ballot.votes:
             stop = start + min(max(1024, 3 * start), 2**21 // len(centre))
-            near = start + np.flatnonzero(distances(centre[None], self._points[start:stop], p)[0] <= radius * 1.000001)
+            near = start + np.flatnonzero(distances(centre[None], self._points[start:stop], p)[0] <= radius)
             while len(near) and len(votes) < ballot.votes:
                 size = 2 * (ballot.first if len(votes) < ballot.first else ballot.votes - len(votes))
                 rows, near = near[:size], near[size:]

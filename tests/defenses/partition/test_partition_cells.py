@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist, pdist
 
 import sepbench
 from sepbench_defenses.partition.lattice import Lattices
-from sepbench_defenses.partition.lazy import LazyBalls
+from sepbench_defenses.partition.lazy import LazyBalls, _Events
 from sepbench_defenses.partition.lookup import Indexer
 from sepbench_defenses.partition.net import greedy_net, patience_for
 from sepbench_defenses.partition.table import Table
@@ -174,3 +174,31 @@ def test_a_crowded_lazy_partition_still_separates_as_the_closed_form_says():
     keys, moved = partition.locate(x), partition.locate(x + 0.05 * np.eye(100)[0])
     assert_frequency(keys != moved, 0.3304)
     assert (partition.locate(x) == keys).all()
+
+
+def test_lazy_cells_keep_their_diameter_at_a_high_power():
+    z = np.random.default_rng(0).random((200, 2))
+    keys = LazyBalls(2, 0.02, 400, np.random.default_rng(1)).locate(z)
+    assert cdist(z, z, "chebyshev")[keys == keys.T].max() <= 0.02
+
+
+def test_the_lazy_partition_finds_near_pairs_far_from_the_origin():
+    z = 1e7 + 0.3 * np.random.default_rng(0).random((400, 16))
+    events = _Events(16, 2)
+    events.add(z, np.ones(len(z)), z[:1], 2.0)
+    assert np.array_equal(events.pairs(z[:8], np.arange(len(z)), 0.5), np.nonzero(cdist(z[:8], z) <= 0.5))
+
+
+def test_the_lazy_partition_keeps_its_answers_beside_an_outlier():
+    z = np.vstack([0.3 * np.random.default_rng(0).random((400, 16)), np.full(16, -1e9)])
+    partition = LazyBalls(16, 1.0, 2, np.random.default_rng(1))
+    keys = partition.locate(z)
+    assert (np.concatenate([partition.locate(row[None]) for row in z]) == keys).all()
+    assert max(np.linalg.norm(row - partition.enclosure(key)[0]) for row, key in zip(z, keys, strict=True)) <= 0.5
+
+
+@pytest.mark.parametrize("name", ["cube", "lipschitz"])
+def test_points_too_far_out_for_a_key_share_no_cell(name):
+    g, _ = defend(f"{name}:scheme=B,diameter=0.5", uniform(50, 2))
+    x = torch.tensor([[1e25, 0.5], [1e30, 0.5], [0.5, -1e30], [0.5, 0.5]])
+    assert (g.cells(x) == -1).tolist() == (g(x) == sepbench.ABSTAIN).tolist() == [True, True, True, False]

@@ -154,3 +154,12 @@ def test_candidates_reuse_the_search_of_certify(monkeypatch):
     everything = g.candidates(x, y, setting.threat)
     monkeypatch.setattr("sepbench_defenses.partition.search.Searcher.search", None)
     assert torch.equal(g.candidates(x[5:20], y[5:20], setting.threat).nan_to_num(9), everything[5:20].nan_to_num(9))
+
+
+@pytest.mark.parametrize("eps", [1e200, 1.7e308])
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("dimension", [2, 8])
+def test_a_huge_eps_certifies_nothing(dimension, norm, eps):
+    x = uniform(100, dimension)
+    g, setting = defend("ball-carving:diameter=0.8", x, eps=eps, norm=norm)
+    assert not g.certify(x[:2], g(x[:2]), setting.threat).radius.any()

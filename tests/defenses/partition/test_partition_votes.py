@@ -142,3 +142,21 @@ def test_scheme_b_samples_lie_in_the_cell_among_many_lattices():
     rng = np.random.default_rng(0)
     for key in partition.locate(rng.random((20, 6))):
         assert (partition.locate(partition.sample(key, 12, rng)) == key).all()
+
+
+@pytest.mark.parametrize(
+    ("spec", "scale"),
+    [
+        ("lipschitz:p=400,diameter=30", (100, 100)),
+        ("cube:diameter=0.003", (1, 1e12)),
+        ("lipschitz:diameter=0.003", (1, 1e12)),
+        ("cube:diameter=1e-20", (1, 1)),
+    ],
+)
+def test_the_first_cells_asked_for_vote_like_the_rest_at_extreme_scales(spec, scale):
+    def base(x):
+        return (x[:, 0] > scale[0] / 2).long()
+
+    x = uniform(400, 2) * torch.tensor(scale)
+    together = defend(spec, x, base)[0](x)
+    assert torch.equal(torch.cat([defend(spec, x, base)[0](part) for part in x.split(10)]), together)

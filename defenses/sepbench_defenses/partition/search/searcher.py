@@ -18,6 +18,7 @@ from sepbench_defenses.partition.search.subdivision import subdivide
 
 _SUBDIVIDE_FIRST = 3
 _SUBDIVIDE_LAST = 6
+_FLOAT32_SPAN = 2.0**129
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,13 @@ class Searcher:
         """A search that is not `thorough` is as sound, but gives up sooner and seeks no witnesses."""
         standing = self.predict(x) == y
         radius, witness = np.zeros(len(x)), np.where(standing[:, None], np.nan, x)
+        # This ε already reaches every float32 input, and a far larger one would overflow the geometry.
+        everywhere = _FLOAT32_SPAN * self.frame.inputs
         for eps in filter(None, threat.eps):
             todo = np.flatnonzero(standing)
             for part in blocks(len(todo), 4096 if self.frame.dimension <= 128 else 16384):
                 rows = todo[part]
-                reach = Reach(x[rows], eps, threat.norm, self.box, self.frame)
+                reach = Reach(x[rows], min(eps, everywhere), threat.norm, self.box, self.frame)
                 inquiry = Inquiry(reach, y[rows], self.predict, thorough=thorough)
                 self._decide(inquiry)
                 radius[rows[inquiry.safe]], witness[rows] = eps, inquiry.witness
