@@ -23,7 +23,8 @@ def step_into(normal: Tensor, gap: Tensor, low: Tensor, high: Tensor, norm: floa
     else:
         speed = torch.where(slope > 0, slope, 1.0) if norm == 2 else torch.ones_like(slope)
         moved = _all_at_once(slope, room, needed, speed, start.abs() / speed)
-    possible = (slope * room).sum(1) >= needed[:, 0]
+    # An infinite length is a proof, which a NaN must never give.
+    possible = ~((slope * room).sum(1) < needed[:, 0])
     step = start + normal.sign() * torch.where(possible[:, None], moved, room)
     return step, torch.where(possible, sepbench.length(step, norm), math.inf)
 

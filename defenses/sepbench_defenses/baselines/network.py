@@ -30,9 +30,10 @@ def leaves(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def is_plain(module: nn.Module, types: tuple[type, ...]) -> bool:
-    """Whether `module` does what one of `types` does in evaluation mode: no subclass, hook or patch."""
+    """Whether `module` acts as one of `types` in evaluation mode: no subclass, hook, patch or quantised weight."""
     altered = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return type(module) in types and not altered and not (module.training and type(module) is nn.Dropout)
+    ordinary = all(type(weight) is nn.Parameter for weight in module.parameters(recurse=False))
+    return type(module) in types and ordinary and not altered and not (module.training and type(module) is nn.Dropout)
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Cone:
 
 
 def read_network(module: nn.Module, example: Tensor) -> Network | None:
-    """`module` on inputs like `example` (1, d), or None if it has an unknown layer or is too large."""
+    """`module` on inputs like `example` (1, d), or None if it is too large, or a layer is unknown or not finite."""
     parts = list(leaves(module))
     origin, scale = torch.zeros_like(example[0]).double(), torch.ones_like(example[0]).double()
     if parts and isinstance(first := parts[0], Standardise) and is_plain(first, (Standardise,)):
@@ -135,7 +136,8 @@ def read_network(module: nn.Module, example: Tensor) -> Network | None:
             h = torch.zeros_like(bias)
         else:
             return None
-    if not layers or layers[-1].relu:
+    numbers = (origin, *(tensor for layer in layers for tensor in (layer.weight, layer.bias)))
+    if not layers or layers[-1].relu or not all(tensor.isfinite().all() for tensor in numbers):
         return None
     return Network(origin, tuple(layers))
 

@@ -184,7 +184,7 @@ def _tighten(
     inputs, layer = cone.kept[0], cone.network.layers[-1]
     regions = replace(regions, x=regions.x[:, inputs], low=regions.low[:, inputs], high=regions.high[:, inputs])
     relaxed = [each[..., kept] for each, kept in zip(relaxed, cone.kept[1:], strict=True)]
-    widest = max(each.weight.shape[1] for each in cone.network.layers)
+    widest = max(1, *(each.weight.shape[1] for each in cone.network.layers))
     for rows in unstable.split(max(1, BLOCK // (len(regions) * widest))):
         sepbench.checkpoint()
         neurons = cone.neurons[rows]

@@ -152,3 +152,28 @@ def test_candidates_break_a_linear_model_wherever_its_margin_allows(norm):
         assert (plain.classifier(found[breakable]) == 1 - y[breakable]).all()
         assert task.box.holds(found[breakable]).all()
         assert (sepbench.distance(found, x, norm)[breakable] <= budget).all()
+
+
+def test_an_outlier_in_the_training_data_does_not_swallow_the_noise():
+    task = blobs(D, 2)
+    task.train.x[0, 0] = 1e9
+    built = sepbench.build(task, "gaussian:sigma=0.5", model=half_space(), eps=(0.05, 1.0))
+    assert 0.05 <= built.classifier.certify(*at([0.2]), built.setting.threat).radius <= 0.2
+
+
+def test_radii_hold_when_the_first_layer_rounds_as_coarsely_as_the_noise():
+    """The hidden unit is x₀ + 1e6, in steps of 1/16, so class 1 begins at x₀ = 1/32."""
+    module = nn.Sequential(nn.Linear(D, 1), nn.ReLU(), nn.Linear(1, 2)).requires_grad_(False)
+    values = {"0.weight": [[1.0, 0, 0, 0]], "0.bias": [1e6], "2.weight": [[0.0], [1.0]], "2.bias": [0.0, -1e6]}
+    module.load_state_dict({name: torch.tensor(value) for name, value in values.items()})
+    built = build("gaussian:sigma=0.05,radii=full", sepbench.Model(module, 2), eps=0.01)
+    x, _ = at(torch.linspace(-0.05, 0.1, 31))
+    margin = x[:, 0] - 1 / 32
+    radius = built.classifier.certify(x, (margin > 0).long(), built.setting.threat).radius
+    assert (radius <= margin.abs()).all()
+    assert (radius > margin.abs() - 0.01).all()
+
+
+def test_sampling_goes_on_until_eps_zero_is_settled():
+    built = build("gaussian:sigma=0.5", eps=0.0)
+    assert (built.classifier.certify(*at(torch.linspace(0.1, 0.6, 20)), built.setting.threat).radius > 0).all()

@@ -7,6 +7,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import sepbench
 from sepbench_defenses.baselines.nearest import plugin
+from sepbench_defenses.baselines.tuning import subsample
 from support.baselines import NORMS, blobs, correct_points, nearest_errors, share_undecided, witness_distances
 
 GRID = (0.02, 0.05, 0.1, 0.2)
@@ -102,3 +103,28 @@ def test_l2_search_settles_each_eps_among_thousands_of_equally_near_rivals():
     assert (distance <= 2).any()
     assert (radius <= distance).all()
     assert share_undecided(radius, distance, threat) == 0
+
+
+@pytest.mark.parametrize("outlier", [1e8, 1e10])
+def test_an_outlier_changes_no_answer_and_no_radius(outlier):
+    task, found = blobs(12, 2), []
+    for value in (100.0, outlier):
+        task.train.x[subsample(task.train.x, 1), 0] = value
+        built = build(task, "pruned-nn:eps=0")
+        radius = built.classifier.certify(task.test.x, task.test.y, built.setting.threat).radius
+        found.append((built.classifier(task.test.x), radius))
+    assert torch.equal(found[0][0], found[1][0])
+    assert found[1][1] == pytest.approx(found[0][1], abs=1e-6)
+
+
+def test_a_cluster_too_far_out_for_float64_gets_no_false_certificate():
+    task = blobs(12, 2)
+    task.train.x[torch.arange(len(task.train)) % 3 > 0, 0] = 1e9
+    built = build(task, "pruned-nn:eps=0")
+    x = task.test.x[:20]
+    y = built.classifier(x)
+    radius = built.classifier.certify(x, y, built.setting.threat).radius
+    steps = GRID[-1] * sepbench.sample_ball(100, 12, 2, torch.Generator().manual_seed(0))
+    changed = built.classifier((x[:, None] + steps).flatten(0, 1).float()).view(len(x), -1) != y[:, None]
+    assert changed.any()
+    assert not (changed & (sepbench.length(steps, 2) < radius[:, None])).any()

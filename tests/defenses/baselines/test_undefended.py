@@ -136,3 +136,34 @@ def test_unknown_layers_get_gradients_and_no_certificate(make):
 def test_a_black_box_offers_nothing():
     classifier = sepbench.build(blobs(2), model=sepbench.Model(lambda x: (x[:, 0] > 0).long(), 3)).classifier
     assert not isinstance(classifier, sepbench.Differentiable | sepbench.Certifier | sepbench.Searchable)
+
+
+def test_a_unit_switched_off_by_an_infinite_bias_gets_no_certificate():
+    module = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 3))
+    module[0].bias.data[0] = -math.inf
+    assert not isinstance(wrap(module, blobs(2)).classifier, sepbench.Certifier)
+
+
+class Coarse(torch.Tensor):
+    """A weight that rounds the layer's input, as those of quantisation libraries do."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        args = (args[0].round(), *args[1:]) if function is nn.functional.linear else args
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def test_a_plain_layer_with_a_quantised_weight_gets_no_certificate():
+    layer = nn.Linear(2, 3)
+    layer.weight = nn.Parameter(layer.weight.detach().as_subclass(Coarse))
+    assert torch.equal(layer(torch.zeros(1, 2)), layer(torch.full((1, 2), 0.4)))
+    assert not isinstance(wrap(layer, blobs(2)).classifier, sepbench.Certifier)
+
+
+def test_a_filter_pruned_to_zero_is_certified_as_if_it_were_absent():
+    conv, last = nn.Conv2d(1, 2, 3, bias=False), nn.Linear(72, 2)
+    conv.weight.data[0], conv.weight.data[1] = 0, 1
+    last.weight.data[0], last.weight.data[1], last.bias.data[:] = 0, 1, 0
+    module = nn.Sequential(nn.Unflatten(1, (1, 8, 8)), conv, nn.ReLU(), nn.Flatten(), last)
+    built = wrap(module, blobs(64, 2), eps=(0.5, 1.5), norm=math.inf)
+    assert radii(built, sepbench.Split(torch.ones(1, 64), torch.tensor([1]))) == 0.5

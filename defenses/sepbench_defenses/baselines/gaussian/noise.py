@@ -1,5 +1,6 @@
 """The base model's votes at x + z, for a bank of noise z that all points share."""
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ KEPT = 2**25
 """Numbers of a bank that stay in memory. Later blocks are drawn again each time."""
 BATCH = 2**18
 """Numbers in one batch of noisy copies, so that it stays in the processor's cache."""
+NEGLIGIBLE = 1e-5
+"""Where float32 moves head(x) by less than this share of the noise, the two are added in float32, which is faster."""
 
 
 @dataclass(frozen=True)
@@ -29,23 +32,28 @@ class Voter:
     """
 
     base: sepbench.Model
-    head: nn.Module
+    affine: nn.Module | None
+    """The head, in float64: the certificate needs votes that depend on x + z alone, not on x and z rounded apart."""
     tail: nn.Module | None
-    anchor: Tensor
-    """(1, d), amid the data, where Wz = head(anchor + z) − head(anchor) loses no more to rounding than x + z."""
+    zero: Tensor
+    """(1, d)"""
 
     @classmethod
     def of(cls, base: sepbench.Model, example: Tensor) -> "Voter":
         parts = list(leaves(base.source)) if isinstance(base.source, nn.Module) else []
         head = list(takewhile(lambda part: is_plain(part, (Standardise, nn.Linear, *RESHAPING)), parts))
         if not any(isinstance(part, nn.Linear) for part in head):
-            return cls(base, nn.Identity(), None, torch.zeros_like(example))
-        return cls(base, nn.Sequential(*head), nn.Sequential(*parts[len(head) :]), example)
+            return cls(base, None, None, torch.zeros_like(example))
+        affine = copy.deepcopy(nn.Sequential(*head)).double().requires_grad_(False)
+        return cls(base, affine, nn.Sequential(*parts[len(head) :]), torch.zeros_like(example))
+
+    def head(self, x: Tensor) -> Tensor:
+        h: Tensor = x if self.affine is None else self.affine(x.double())
+        return h
 
     def lift(self, noise: Tensor) -> Tensor:
         """Wz for each row z."""
-        lifted: Tensor = noise if self.tail is None else self.head(self.anchor + noise) - self.head(self.anchor)
-        return lifted
+        return noise if self.affine is None else (self.head(noise) - self.head(self.zero)).float()
 
     def scores(self, h: Tensor) -> Tensor:
         if self.tail is None:
@@ -57,15 +65,18 @@ class Voter:
 
     def mean_scores(self, x: Tensor, lifted: Tensor) -> Tensor:
         """The logarithm of the mean softmax over `lifted` noise at each row of `x`. It has gradients."""
-        scores = self.scores((self.head(x)[:, None] + lifted).flatten(0, 1)).log_softmax(1)
+        scores = self.scores((self.head(x).float()[:, None] + lifted).flatten(0, 1)).log_softmax(1)
         return torch.unflatten(scores, 0, (len(x), len(lifted))).logsumexp(1) - math.log(len(lifted))
 
     def votes(self, h: Tensor, lifted: Tensor) -> Tensor:
         """(n, classes + 1) counts over `lifted` noise at each row of `h` = head(x). Column 0 counts abstentions."""
         counts = torch.zeros(len(h), self.base.classes + 1, dtype=torch.int64, device=h.device)
         rows = max(1, (BATCH if h.is_cpu else 64 * BATCH) // lifted.numel())
+        coarse = h.float()
+        if ((h - coarse).abs() <= NEGLIGIBLE * lifted[:FIRST_STAGE].abs().amax(0)).all():
+            h = coarse
         for part, tally in zip(h.split(rows), counts.split(rows), strict=True):
-            copies = (part[:, None] + lifted).flatten(0, 1)
+            copies = (part[:, None] + lifted).float().flatten(0, 1)
             labels = self.base(copies) if self.tail is None else self.scores(copies).max(1).indices
             labels = labels.view(len(part), len(lifted)) - sepbench.ABSTAIN
             tally.scatter_add_(1, labels, torch.ones_like(labels))
@@ -97,10 +108,10 @@ class Bank:
     def _block(self, begin: int, size: int) -> Tensor:
         if begin in self._kept:
             return self._kept[begin]
-        anchor = self.voter.anchor
-        noise = torch.randn(size, anchor.shape[1], generator=sepbench.generator_for(self.seed, begin))
+        zero = self.voter.zero
+        noise = torch.randn(size, zero.shape[1], generator=sepbench.generator_for(self.seed, begin))
         with torch.no_grad():
-            block = self.voter.lift(noise.mul_(self.sigma).to(anchor.device))
+            block = self.voter.lift(noise.mul_(self.sigma).to(zero.device))
         if (begin + size) * block[0].numel() <= KEPT:
             self._kept[begin] = block
         return block

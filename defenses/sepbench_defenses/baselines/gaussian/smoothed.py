@@ -57,7 +57,8 @@ class Smoothed:
         """
         unit = self.sigma / sepbench.norm_ratio(threat.norm, 2, x.shape[1])
         stages = [(self.n, self.alpha)] if self.full else confidence.stages(self.n, self.alpha)
-        goals = np.array([eps / unit for eps in threat.eps if eps])
+        # Even ε = 0 needs a positive radius, since the answer at the point itself is only a test's.
+        goals = np.array([max(eps / unit, 1e-12) for eps in threat.eps])
         goals = goals[goals <= confidence.largest_radius(*stages[-1])]
         h = self.voter.head(x)
         radius, hits, rows, done = np.zeros(len(x)), np.zeros(len(x), dtype=np.int64), np.arange(len(x)), 0

@@ -20,7 +20,7 @@ def approach(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threa
         distances, own = sites.distances(x[rows]), sites.y == y[rows, None]
         near, defenders = distances.where(own, math.inf).topk(min(DEFENDERS, own.shape[1]), largest=False)
         far, rivals = distances.where(~own, math.inf).topk(min(RIVALS, own.shape[1]), largest=False)
-        radii = (far - near[:, :1]) / 2 - sites.tolerance
+        radii = (far - near[:, :1]) / 2 - sites.tolerance(x[rows], near[:, 0])[:, None]
         found.radius[rows] = radii[:, 0].clamp(min=0)
         defenders = defenders.where(near.isfinite(), defenders[:, :1])
         for eps in filter(None, threat.eps):

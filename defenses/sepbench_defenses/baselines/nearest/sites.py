@@ -41,7 +41,7 @@ class Sites:
         """(n, m) float64, within `tolerance`."""
         if self.norm != 2:
             return self._order(x)
-        return (self._order(x) + (x - self.x[0]).square().sum(1, keepdim=True)).clamp_(min=0).sqrt_()
+        return (self._order(x) + (x - self._centre).square().sum(1, keepdim=True)).clamp_(min=0).sqrt_()
 
     def radius(self, x: Tensor, y: Tensor, norm: float) -> Tensor:
         """(n,): half of what the nearest site of another class is farther than the nearest of class `y`."""
@@ -50,12 +50,11 @@ class Sites:
         for label, sites in self._classes.items():
             nearest = sepbench.distance(x, sites.x[sites.nearest(x)], norm)
             own, other = nearest.where(y == label, own), nearest.minimum(other).where(y != label, other)
-        return ((other - own) / 2 - self.tolerance).clamp(min=0)
+        return ((other - own) / 2 - self.tolerance(x, own)).clamp(min=0)
 
-    @cached_property
-    def tolerance(self) -> float:
-        """More than float64 loses in a distance near the data; in ℓ2, cancellation costs half of the digits."""
-        return (1e-7 if self.norm == 2 else 1e-12) * float(sepbench.length(self.x - self.x[0], self.norm).max())
+    def tolerance(self, x: Tensor, within: Tensor | float) -> Tensor:
+        """(n,): more than float64 loses in distances of about `within` from `x`. In ℓ2 that is half of the digits."""
+        return (1e-7 if self.norm == 2 else 1e-12) * (sepbench.length(x - self._centre, self.norm) + within)
 
     def _order(self, x: Tensor) -> Tensor:
         """(n, m) values that rise with distance."""
@@ -63,12 +62,16 @@ class Sites:
         if self.norm != 2:
             return torch.cdist(x.double(), self.x, p=self.norm)
         sizes, centred = self._centred
-        return torch.addmm(sizes, x - self.x[0], centred, alpha=-2)
+        return torch.addmm(sizes, x - self._centre, centred, alpha=-2)
+
+    @cached_property
+    def _centre(self) -> Tensor:
+        """A median: no outlier moves it, and data on a binary grid stays on the grid, so its ties stay exact."""
+        return self.x[:: max(1, len(self.x) // 128)].cpu().median(0).values.to(self.x.device)
 
     @cached_property
     def _centred(self) -> tuple[Tensor, Tensor]:
-        # Measured from a site, data on a binary grid stays on it, so its ties stay exact.
-        centred = self.x - self.x[0]
+        centred = self.x - self._centre
         return centred.square().sum(1), centred.T.contiguous()
 
     @cached_property

@@ -42,7 +42,8 @@ class Voronoi:
         near, which = squares.where(own, math.inf).topk(min(faces, squares.shape[1]), largest=False)
         bounds = torch.zeros_like(squares)
         for k in range(near.shape[1]):
-            apart = self.sites.distances(self.sites.x[which[:, k]]).add_(self.sites.tolerance + 1e-300)
+            tolerance = self.sites.tolerance(x, near[:, k].sqrt().nan_to_num(posinf=0.0))
+            apart = self.sites.distances(self.sites.x[which[:, k]]).add_(tolerance[:, None] + 1e-300)
             bounds = bounds.maximum((squares - near[:, k, None]) / (2 * apart))
         return bounds.masked_fill_(own, math.inf)
 
@@ -61,8 +62,11 @@ class Voronoi:
                 own = sites[labels == int(y[row])] - point
                 if not len(own):
                     continue
-                radius, step = _nearest_error(sites, point, own, bound, low, high, threat.eps)
-                found.radius[row] = min(reach, max(0.0, radius * (1 - 1e-9) - self.sites.tolerance))
+                sizes = np.einsum("ij,ij->i", own, own)
+                tolerance = float(self.sites.tolerance(x[row], math.sqrt(sizes.min()) + reach))
+                grid = tuple(eps + tolerance for eps in threat.eps)
+                radius, step = _nearest_error(sites, point, own, sizes, bound, low, high, grid)
+                found.radius[row] = min(reach, max(0.0, radius - tolerance))
                 if step is not None:
                     found.candidate[row] = torch.from_numpy(point + step)
         return found
@@ -82,18 +86,24 @@ class Voronoi:
         parts = [self.sites.distances(p).topk(k, largest=False) for p in self.sites.x.split(self.sites.rows_at_once)]
         apart = torch.cat([part.values for part in parts]).T
         # Sites that nearly coincide have no bisector worth trusting.
-        apart = apart.where(apart > 1000 * self.sites.tolerance, math.inf)
+        apart = apart.where(apart > 1000 * self.sites.tolerance(self.sites.x, 0.0).max(), math.inf)
         return apart, torch.cat([part.indices for part in parts]).T
 
 
 def _nearest_error(
-    sites: Array, point: Array, own: Array, bounds: Array, low: Array, high: Array, grid: tuple[float, ...]
+    sites: Array,
+    point: Array,
+    own: Array,
+    sizes: Array,
+    bounds: Array,
+    low: Array,
+    high: Array,
+    grid: tuple[float, ...],
 ) -> tuple[float, Array | None]:
     """A lower bound on the distance to an error, and the step to the nearest error found."""
     near = np.flatnonzero(bounds <= grid[-1])
     queue = sorted(zip(bounds[near].tolist(), near.tolist(), strict=True))
     regions: dict[int, _Region] = {}
-    sizes = np.einsum("ij,ij->i", own, own)
     best, upper = None, math.inf
     for solves in range(1, MAX_SOLVES + 1):
         if not queue or queue[0][0] > grid[-1]:
