@@ -18,6 +18,7 @@ from sepbench.running.plan import Plan
 from sepbench.running.publish import publish
 from sepbench.running.runner import Resources, Runner
 from sepbench.store import Store
+from sepbench.tables import COLUMNS
 
 _MOST_PROCESSES = 8
 
@@ -69,8 +70,9 @@ def run_command(
         raise InputError(f"time-limit: expected a positive number of seconds, got {time_limit_s}.")
     if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
         raise InputError(f"--out {out} is not a folder.")
-    if (out / "README.md").exists() and not any((out / name).exists() for name in (".lock", "records", "runs.csv")):
-        raise InputError(f"--out {out} has a README.md that a run would replace. Choose another folder.")
+    taken = [name for name in ("README.md", *(f"{table}.csv" for table in COLUMNS)) if (out / name).exists()]
+    if taken and not any((out / name).exists() for name in (".lock", "records", "failures")):
+        raise InputError(f"--out {out} has a {taken[0]} that a run would replace. Choose another folder.")
     display, store = Display(), Store(out)
     suite, registry = request.resolve(display.warn)
     plan = Plan(registry, checked_device(device, here=scheduler is None))

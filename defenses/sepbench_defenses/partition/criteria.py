@@ -24,10 +24,10 @@ _FAIR_CARVED_CELLS = 300
 
 
 def certified_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], Laps]:
-    """A point's loss is the share of the ε, 0 among them, at which the draw `seed` does not certify it."""
+    """A point has a loss at each ε, 0 among them, at which the draw `seed` does not certify it."""
     points = setting.validation[:_POINTS]
     x, y = as_array(points.x), points.y.cpu().numpy()
-    grid = np.array(setting.threat.eps)
+    grid = np.array([0.0, *setting.threat.eps])
 
     def laps(recipe: Recipe) -> Laps:
         classifier = PartitionSmoothing(recipe, seed)
@@ -38,8 +38,8 @@ def certified_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], L
             fair *= 3  # Even a good diameter gives most points cells of their own.
         for rows in _groups(len(y), [24, 80]):
             radius = classifier.search(x[rows], y[rows], setting.threat, thorough=False).radius
-            failures = (radius[:, None] < grid).sum(1) / (len(grid) + 1)
-            yield np.where(classifier.predict(x[rows]) == y[rows], failures, 1.0), classifier.sampled_cells / fair
+            failures = (radius[:, None] < grid) | (classifier.predict(x[rows]) != y[rows])[:, None]
+            yield failures.astype(np.float64), classifier.sampled_cells / fair
 
     return laps
 
@@ -65,7 +65,7 @@ def oblivious_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], L
                 PartitionSmoothing(recipe, sepbench.seed_of(seed, int(rows[0]))).predict(x[rows])
                 for rows in lap.reshape(-1, _POINTS_PER_DRAW)
             ]
-            yield (np.concatenate(answers) != y[lap]).astype(np.float64), (lap[-1] + 1) / len(y)
+            yield (np.concatenate(answers) != y[lap]).astype(np.float64)[:, None], 2 * (lap[-1] + 1) / len(y)
 
     return laps
 

@@ -8,13 +8,15 @@ from typing import TypeAlias
 import numpy as np
 
 import sepbench
+from sepbench_defenses.objective import constant_risk, grid_risk
 from sepbench_defenses.partition.arrays import Floats, length
 
 Laps: TypeAlias = Iterator[tuple[Floats, float]]
-"""The losses of one more group of validation points, and the effort spent so far, where 1 is a fair share."""
+"""The losses (points, levels of ε) of one more group of validation points, and the effort spent so far, where 1 is a fair share."""
 
 _MAX_RUNGS = 10
 _DEAR = 2.5
+_FEW = 8
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,14 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
     """The best of a falling geometric ladder of diameters, refined twice around its best rung.
 
     The ladder runs from four times the typical ℓp distance between `points` down to twice the smallest ε, or to
-    the first diameter whose cells take too much effort to label.
+    the first diameter whose cells take too much effort to label. In many dimensions it also ends past a clear dip.
     """
     sample = points[:512].astype(np.float64)
     spread = float(np.sqrt(np.mean(length(sample - np.roll(sample, 1, axis=0), p) ** 2))) or 1.0
     top = 4 * spread
     bottom = min(spread / 8, next((2 * eps for eps in setting.threat.eps if eps > 0), spread / 64))
     ratio = max(2.0, (top / bottom) ** (1 / _MAX_RUNGS))
-    constant = 1 - int(setting.validation.y.bincount().max()) / len(setting.validation)
+    constant = constant_risk(setting)
     trials: dict[float, _Trial] = {}
 
     def best() -> float:
@@ -46,7 +48,7 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
         if any(trial.score == 0 or (trial.effort > _DEAR and diameter < tried) for tried, trial in trials.items()):
             return
         try:
-            trials[diameter] = _race(laps_for(diameter), trials[best()] if trials else None)
+            trials[diameter] = _race(laps_for(diameter), trials[best()] if trials else None, constant)
         except sepbench.NotApplicable:
             if not trials:
                 raise
@@ -55,8 +57,8 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
     for rung in range(round(math.log(top / bottom, ratio)) + 1):
         attempt(top / ratio**rung)
         scores = [trial.score for trial in trials.values()]
-        # Once something clearly beats a constant classifier, stop past the dip.
-        if min(scores) < 0.8 * constant and min(scores[-2:]) > min(scores) + 0.02:
+        # In few dimensions, a dip among huge cells is luck, and the lower rungs are cheap enough to try.
+        if points.shape[1] > _FEW and min(scores) < 0.8 * constant and min(scores[-2:]) > min(scores) + 0.02:
             break
     for factor in (ratio ** (1 / 2), ratio ** (1 / 4)):
         middle = best()
@@ -65,20 +67,17 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
     return best()
 
 
-def _race(laps: Laps, leader: _Trial | None) -> _Trial:
+def _race(laps: Laps, leader: _Trial | None, constant: float) -> _Trial:
     """Run the laps, but drop out when clearly behind the leader on the same points, or costly and not ahead."""
-    losses, effort = np.empty(0), 0.0
+    losses, effort = np.empty((0, 0)), 0.0
     for lap, effort in laps:
-        losses = np.concatenate([losses, lap])
+        losses = np.concatenate([losses, lap]) if len(losses) else lap
         if leader is not None and len(losses) < len(leader.losses):
-            behind = losses - leader.losses[: len(losses)]
-            doubt = behind.std() / math.sqrt(len(behind))
-            if (
-                behind.mean() > 2 * doubt + 0.01
-                or (effort > 1 / 2 and behind.mean() > -doubt - 1e-9)
-                or effort > 2 * _DEAR
-            ):
+            theirs = leader.losses[: len(losses)]
+            behind = grid_risk(losses, constant) - grid_risk(theirs, constant)
+            doubt = (losses - theirs).mean(1).std() / math.sqrt(len(losses))
+            if behind > 2 * doubt + 0.01 or (effort > 1 and behind > -1e-9) or effort > 2 * _DEAR:
                 # It would have cost more had it gone on.
                 effort *= math.sqrt(len(leader.losses) / len(losses))
-                return _Trial(leader.score + max(float(behind.mean()), 1e-9), losses, effort)
-    return _Trial(float(losses.mean()), losses, effort)
+                return _Trial(leader.score + max(behind, 1e-9), losses, effort)
+    return _Trial(grid_risk(losses, constant), losses, effort)
