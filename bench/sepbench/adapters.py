@@ -51,14 +51,20 @@ def adapt(classifier: Any, x: NDArray[Any], y: NDArray[Any], device: str) -> Ada
 
 def _adapt_module(module: nn.Module, x: NDArray[Any], y: NDArray[Any], device: str) -> Adapted:
     with torch.no_grad():
-        scores = module(torch.tensor(x[:2], dtype=torch.float32, device=device))
+        example = torch.tensor(x[:2], dtype=torch.float32, device=device)
+        scores = module(example.flatten(1) if isinstance(module, Certifier | Searchable) else example)
     if not isinstance(scores, Tensor) or scores.ndim != 2 or scores.shape[1] < 2:
         got = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
         raise InputError(f"classifier: a module must return (n, classes) scores for two classes or more, got {got}.")
     codes = _indices(y)
     if codes.max() >= scores.shape[1]:
         raise InputError(f"y: has label {codes.max()}, but the module scores only {scores.shape[1]} classes.")
-    flat = module if x.ndim == 2 else nn.Sequential(nn.Unflatten(1, x.shape[1:]), module)
+    # A module with protocols of its own is given flat inputs, like any other object that has them.
+    flat = (
+        module
+        if x.ndim == 2 or isinstance(module, Certifier | Searchable)
+        else nn.Sequential(nn.Unflatten(1, x.shape[1:]), module)
+    )
     return flat, _numbered(scores.shape[1]), codes
 
 

@@ -1,7 +1,8 @@
 """Scoring in the caller's own process, for notebooks and tests. Each call returns rows of `results.csv`."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -93,7 +94,8 @@ def benchmark(
             points=points,
             device=device,
         )
-        records.append(record_job(job, task, base, guard, lineup, "sepbench.benchmark"))
+        with _full_precision():
+            records.append(record_job(job, task, base, guard, lineup, "sepbench.benchmark"))
     tables = tables_of(records)
     if tables.results.empty:
         raise NotApplicable("; ".join(tables.skipped.reason))
@@ -130,6 +132,19 @@ def evaluate(
     return benchmark(
         task, defense, eps=eps, model=source, attacks=attacks, norm=norm, points=len(data), seed=seed, device=device
     )
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """Certificates allow for float32 rounding, and not for TF32's."""
+    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before[0])
+        torch.backends.cudnn.allow_tf32 = before[1]
 
 
 def _as_given(classifier: Classifier) -> Factory:

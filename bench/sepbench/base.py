@@ -64,10 +64,11 @@ class Model:
         self.evaluations += evaluations
 
     def _labels(self, x: Tensor) -> Tensor:
+        """The source gets a copy, because a model that scales its input in place would spoil the data."""
         if isinstance(self.source, nn.Module):
-            return self._logits(x).argmax(1)
+            return self._logits(x.clone()).argmax(1)
         self.count(len(x))
-        return checked_labels(self.source(x), x, self.classes, "the base model")
+        return checked_labels(self.source(x.clone()), x, self.classes, "the base model")
 
     def _logits(self, x: Tensor) -> Tensor:
         assert self._scores is not None

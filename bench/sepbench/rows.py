@@ -12,7 +12,7 @@ from sepbench.record import Record
 
 Row = dict[str, Any]
 
-ABOUT_THE_ATTACK = ("zero-gradients", "black-box-beats-white-box", "unbounded-attack-fails")
+ABOUT_THE_ATTACK = ("zero-gradients", "black-box-beats-white-box", "unbounded-attack-fails", "witness-lost")
 """Flags that doubt the attack's strength. They do not apply where a certificate meets the attack."""
 
 

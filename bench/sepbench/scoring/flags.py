@@ -9,5 +9,6 @@ MEANINGS = {
     "certificate-broken": "A probabilistic certificate was refuted and withdrawn, as is expected at rate α.",
     "overstep": "This attack proposed inputs beyond ε or outside the box. They were ignored.",
     "over-budget": "This attack ran out of queries before it answered.",
+    "witness-lost": "A witness did not hold when asked again in another batch, and was withdrawn.",
     "timing-contended": "Another job was running while queries were timed.",
 }

@@ -33,6 +33,7 @@ class Ledger:
         self.alpha = None if proof is None else proof.alpha
         self.radius = correct.double() * 0 if proof is None else proof.radius.clone()
         self.certified = correct.new_zeros(self.never, len(points)) if proof is None else proof.certified.clone()
+        self._earlier: list[tuple[Tensor, Tensor, int]] = []
         self._grid = torch.tensor(threat.eps, dtype=torch.float64, device=points.x.device)
 
     def undecided(self, level: int) -> Tensor:
@@ -48,6 +49,9 @@ class Ledger:
                 level = torch.searchsorted(self._grid, gap)
                 ask = (usable & (level < best[rows])).nonzero()[:, 0]
                 hits = ask[self.judge.wrong(variant[ask], y[ask])]
+                if not self.judge.sampled:
+                    # Once more, in another batch: a lucky witness would spare its point all further attack.
+                    hits = hits[self.judge.wrong(variant[hits], y[hits])]
                 best[rows[hits]] = level[hits]
                 self._enter(rows[hits], variant[hits], level[hits], gap[hits], step, number)
 
@@ -60,13 +64,29 @@ class Ledger:
         self.certified[:, rows] = False
 
     def confirm(self) -> Tensor:
-        """The rows whose witnesses hold when asked together, as `sepbench verify` will ask. Others are dropped."""
+        """The rows with a witness, each of which holds when all are asked together, as `sepbench verify` will ask."""
         while True:
             rows = (self.finder >= 0).nonzero()[:, 0]
+            if not self.judge.repeatable:
+                return rows
             lost = rows[~self.judge.wrong(self.witness[rows], self.points.y[rows])]
-            self.level[lost], self.finder[lost] = self.never, -1
-            if not len(lost) or not self.judge.repeatable:
-                return (self.finder >= 0).nonzero()[:, 0]
+            if not len(lost):
+                return rows
+            self.flags.add("witness-lost")
+            for row in lost.tolist():
+                self._fall_back(row)
+
+    def _fall_back(self, row: int) -> None:
+        """Replace a witness that did not hold by the best at a larger ε: an earlier one, or one farther along it."""
+        x, y, failed = self.points.x[row : row + 1], self.points.y[row : row + 1], int(self.level[row])
+        farther = self._variants(x, self.witness[row : row + 1].clone())
+        options = [(variant, int(self.finder[row])) for variant in farther]
+        options += [(witness[rows == row], number) for rows, witness, number in self._earlier if row in rows]
+        self.level[row], self.finder[row] = self.never, -1
+        for option, number in options:
+            level = int(torch.searchsorted(self._grid, distance(option, x, self.threat.norm)))
+            if failed < level < self.level[row] and self.judge.wrong(option, y):
+                self.level[row], self.witness[row], self.finder[row] = level, option[0], number
 
     def _admit(self, step: Step, x: Tensor, candidates: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """Which candidates to judge. An overshoot by rounding is mended; a larger one is flagged and ignored."""
@@ -106,6 +126,7 @@ class Ledger:
             )
         nearer = level < self.level[rows]
         rows = rows[nearer]
+        self._earlier.append((rows, witness[nearer], number))
         self.level[rows], self.witness[rows], self.finder[rows] = level[nearer], witness[nearer], number
 
 

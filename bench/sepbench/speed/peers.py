@@ -79,7 +79,7 @@ def separation(
     yield Comparison(work, "cdist and linear_sum_assignment", ours_s, peer_s, 10, f"{a:.4f} against {b:.4f}", a == b)
 
 
-def adversary(points: int = 500, peer_points: int = 30) -> Iterator[Comparison]:
+def adversary(points: int = 500, peer_points: int = 12) -> Iterator[Comparison]:
     """Seconds a point. Ours is the whole job: fitting, timing, certifying, auditing and attacking."""
     os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
     import foolbox

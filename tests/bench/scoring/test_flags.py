@@ -62,3 +62,31 @@ def test_undeclared_randomness_is_flagged_and_not_judged_on_one_pass():
 
 def test_batch_statistics_are_flagged():
     assert flags(score(lambda setting: lambda x: sign(x - x.mean(0)), [idle])) == {"batch-dependent"}
+
+
+def test_a_lucky_witness_against_a_random_classifier_does_not_end_the_attack():
+    def noisy(setting):
+        return lambda x: sign(x + 0.2 * torch.randn_like(x))
+
+    task = line_task(gap=1.0)
+    assert score(noisy, [across], task, eps=(1.4, 3)).adv_risk[1] == 1
+
+
+def test_a_witness_that_does_not_hold_gives_way_to_one_at_a_larger_eps():
+    task = line_task(gap=0.5)
+
+    def fickle(setting):
+        """Near its boundary, it changes its mind in a batch of 200."""
+        return lambda x: sign(x).where((x[:, 0].abs() > 0.2) | (len(x) != len(task.test)), 1 - sign(x))
+
+    def all_but_one(setting):
+        def attack(target, x, y, eps):
+            candidates = across(setting)(target, x, y, eps)
+            candidates[: len(x) // 200] = torch.nan
+            return candidates
+
+        return attack
+
+    rows = score(fickle, [all_but_one], task, eps=(1.0, 2.0))
+    assert "witness-lost" in flags(rows)
+    assert rows.adv_risk[1] == 1

@@ -193,3 +193,9 @@ def test_plugins_cannot_spoil_the_test_points():
 @pytest.mark.parametrize(("count", "n"), [(0, 10), (3, 10), (10, 10), (170, 500)])
 def test_intervals(count, n):
     assert clopper_pearson(count, n) == pytest.approx(tuple(binomtest(count, n).proportion_ci(method="exact")))
+
+
+def test_a_model_cannot_spoil_the_test_points():
+    task = line_task()
+    sepbench.benchmark(task, model=lambda x: sign(x.mul_(2)), attacks=[across], eps=0.1)
+    assert torch.equal(task.test.x, line_task().test.x)
