@@ -12,7 +12,7 @@ from sepbench_defenses.objective import constant_risk, grid_risk
 from sepbench_defenses.partition.arrays import Floats, length
 
 Laps: TypeAlias = Iterator[tuple[Floats, float]]
-"""The losses (points, levels of ε) of one more group of validation points, and the effort spent so far, where 1 is a fair share."""
+"""One more group of validation points' losses (points, levels of ε), and the effort so far, 1 being a fair share."""
 
 _MAX_RUNGS = 10
 _DEAR = 2.5

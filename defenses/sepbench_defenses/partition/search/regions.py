@@ -25,19 +25,24 @@ _OUTSIDE = -1
 
 @dataclass(frozen=True)
 class _Surroundings:
-    """The balls that one point can touch, in carving order, with centres relative to the point."""
+    """The balls that one point can touch, in carving order, as rows of a `pool` of centres that points share."""
 
     row: int
-    centres: Floats
-    own: Mask
-    """Which of them have the point's label."""
+    origin: Floats
+    pool: Floats
+    balls: Ints
+    own: Ints
+    """The places in `balls` of those with the point's label, nearest first."""
     targets: Ints
     """The regions not ruled out, likeliest first: a ball of another label, or `_OUTSIDE`."""
 
+    def centres(self, places: Ints | list[int]) -> Floats:
+        """Relative to the point. Keeping them for every point of a batch would take gigabytes on images."""
+        return self.pool[self.balls[places]] - self.origin
+
     def shields(self, target: int) -> Floats:
         """The centres of the nearest balls that hide part of the target. Leaving some out is sound."""
-        centres = self.centres[self.own] if target == _OUTSIDE else self.centres[:target][self.own[:target]]
-        return centres[np.argsort(length(centres, 2), kind="stable")[:_MAX_SHIELDS]]
+        return self.centres((self.own if target == _OUTSIDE else self.own[self.own < target])[:_MAX_SHIELDS])
 
 
 def search_regions(inquiry: Inquiry, partition: Carved, near: Nearby, labels: CellLabels) -> list[_Surroundings]:
@@ -69,7 +74,8 @@ def search_regions(inquiry: Inquiry, partition: Carved, near: Nearby, labels: Ce
             targets = np.append(targets, _OUTSIDE)
         inquiry.safe[row] = not len(targets)
         if len(targets) and inquiry.thorough:
-            left.append(_Surroundings(row, centres, own, targets))
+            nearest = np.flatnonzero(own)[np.argsort(length(centres[own], 2), kind="stable")]
+            left.append(_Surroundings(row, reach.z[row], near.centres, balls, nearest, targets))
     if left:
         aims = [_aims(each) for each in left]
         points = np.repeat([each.row for each in left], [len(aim) for aim in aims])
@@ -85,7 +91,7 @@ def solve_regions(inquiry: Inquiry, radius: float, around: _Surroundings) -> Non
     for tried, target in enumerate(around.targets[:allowed]):
         if not safe and tried >= max(1, allowed // 8):
             break  # The proof is lost, and the likeliest regions gave no witness.
-        inside, outside = around.centres[:0] if target == _OUTSIDE else around.centres[[target]], around.shields(target)
+        inside, outside = around.centres([] if target == _OUTSIDE else [target]), around.shields(target)
         outcome = enter_carved(reach, row, inside, outside, radius)
         safe &= outcome.impossible
         if outcome.move is not None:
@@ -166,7 +172,7 @@ def _aims(around: _Surroundings) -> Floats:
         if target == _OUTSIDE:
             aims += [away[:1], away.sum(0, keepdims=True)]
         else:
-            into = around.centres[[target]]
+            into = around.centres([target])
             aims += [into, into + away[:1], into + 3 * away[:1], 3 * into + away[:1]]
     return np.concatenate(aims)
 
