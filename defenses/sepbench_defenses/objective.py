@@ -1,5 +1,7 @@
 """What every parameter left at `auto` minimises on validation data."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,7 +16,7 @@ def constant_risk(setting: sepbench.Setting) -> float:
     return 1 - int(setting.validation.y.bincount().max()) / len(setting.validation)
 
 
-def grid_risk(losses: NDArray[np.float64], constant: float) -> float:
+def grid_risk(losses: NDArray[np.floating[Any]], constant: float) -> float:
     """The mean over the levels of ε of the risk in `losses` (points, levels).
 
     At an ε where nothing beats a `constant` answer, it matters little by how much a candidate loses. Counted in

@@ -82,7 +82,8 @@ def separation(
 def adversary(points: int = 500, peer_points: int = 12) -> Iterator[Comparison]:
     """Seconds a point. Ours is the whole job: fitting, timing, certifying, auditing and attacking."""
     os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
-    import foolbox
+    from foolbox.attacks.hop_skip_jump import HopSkipJumpAttack
+    from foolbox.models.pytorch import PyTorchModel
 
     defense, eps = "ball-carving:scheme=A,diameter=5", 0.25
     built = build("digits", defense, eps=eps)
@@ -95,11 +96,11 @@ def adversary(points: int = 500, peer_points: int = 12) -> Iterator[Comparison]:
         def forward(self, x: Tensor) -> Tensor:
             return torch.nn.functional.one_hot(built.classifier(x) % (task.classes + 1), task.classes + 1).float()
 
-    model = foolbox.PyTorchModel(OneHot().eval(), bounds=(0, 1), device="cpu")
+    model = PyTorchModel(OneHot().eval(), bounds=(0, 1), device="cpu")
 
     def peer(row: int) -> bool:
         point = task.test[row : row + 1]
-        found = foolbox.attacks.HopSkipJumpAttack()(model, point.x, point.y, epsilons=None)[0]
+        found = HopSkipJumpAttack()(model, point.x, point.y, epsilons=None)[0]
         return bool(distance(found, point.x, 2) <= eps and built.classifier(found) != point.y)
 
     sample = attacked[:peer_points].tolist()

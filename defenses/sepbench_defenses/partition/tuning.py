@@ -69,7 +69,8 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
 
 def _race(laps: Laps, leader: _Trial | None, constant: float) -> _Trial:
     """Run the laps, but drop out when clearly behind the leader on the same points, or costly and not ahead."""
-    losses, effort = np.empty((0, 0)), 0.0
+    losses: Floats = np.empty((0, 0))
+    effort = 0.0
     for lap, effort in laps:
         losses = np.concatenate([losses, lap]) if len(losses) else lap
         if leader is not None and len(losses) < len(leader.losses):
