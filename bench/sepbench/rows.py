@@ -61,6 +61,7 @@ def result_rows(record: Record) -> Iterator[Row]:
         "alpha": math.nan if score.alpha is None else score.alpha,
         "abstained": float((arrays["clean"] < 0).mean()),
         "base_risk": float((arrays["base"] != arrays["y"]).mean()),
+        "constant_risk": (n - int(np.bincount(arrays["y"]).max())) / n,
         "attack_s": sum(step.seconds for step in score.steps),
         "attack_queries": sum(step.queries for step in score.steps) / n,
         "record": header.job.slot,

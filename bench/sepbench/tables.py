@@ -36,7 +36,7 @@ COLUMNS: dict[str, dict[str, type]] = {
         **_typed(float, "risk_low risk_high adv_risk_low adv_risk_high"),
         **_typed(float, "adv_risk_certified_low adv_risk_certified_high alpha"),
         "implied": int,
-        **_typed(float, "separation_upper separation_closed_form padded abstained base_risk"),
+        **_typed(float, "separation_upper separation_closed_form padded abstained base_risk constant_risk"),
         **_typed(float, "query_cold_us query_single_us query_single_cold_us base_evals base_evals_cold"),
         **_typed(float, "train_s attack_s attack_queries"),
         "statistics": str,

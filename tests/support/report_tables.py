@@ -25,6 +25,7 @@ def job(defense, **fields):
 def result(defense, broken, unproven=None, **fields):
     """A row of results: `broken` and `unproven` count points, of 200."""
     row = job(defense, separation=0.01, query_us=1.5, classes=2, dimension=3, points_digest="points") | fields
+    row.setdefault("constant_risk", 1 - 1 / row["classes"])
     status = "attack only" if unproven is None else "exact" if unproven == broken else "bracketed"
     rates = _rate("risk", 0, row["n"]) | _rate("adv_risk", broken, row["n"])
     derived = {"status": status, "record": f"{row['dataset']}/{defense}/{row['model']}/{row.get('seed', 0)}"}

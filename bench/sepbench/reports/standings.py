@@ -103,7 +103,7 @@ class Board:
     floor: float
     closed_form: float
     chance: float
-    """1 − 1/classes: always answering the commonest class has at most this adversarial risk, at any ε."""
+    """The adversarial risk, at any ε, of always answering the commonest class of the test points."""
     entries: tuple[Entry, ...]
 
     @property
@@ -113,14 +113,14 @@ class Board:
 
     @property
     def winners(self) -> list[Entry]:
-        """The rows in first place that are proven to do better than a constant answer."""
+        """The rows in first place that are proven to do clearly better than a constant answer."""
         first = (entry for entry in self.entries if entry.rank and entry.rank.place == 1)
-        return [entry for entry in first if entry.certified and entry.certified.mean < self.chance]
+        return [entry for entry in first if entry.certified and entry.certified.high < self.chance]
 
     @property
     def least_broken(self) -> Entry | None:
         """The row that attacks did least against, if it is credible and does better than a constant answer."""
-        rows = [entry for entry in self.entries if entry.credible and entry.attacked.mean < self.chance]
+        rows = [entry for entry in self.entries if entry.credible and entry.attacked.high < self.chance]
         return min(rows, key=lambda entry: entry.attacked.mean, default=None)
 
 
@@ -198,8 +198,10 @@ def _contest_order(contest: Contest) -> tuple[object, ...]:
 
 def _board(rows: list[Row]) -> Board:
     entries = [_entry(part) for part in grouped(rows, lambda r: (r["defense"], r["params"], r["model"])).values()]
-    entries.sort(key=lambda e: (e.proven.mean if e.proven else 2, not e.credible, e.attacked.mean, e.identity))
-    floor, chance = max(row["separation"] for row in rows), (rows[0]["classes"] - 1) / rows[0]["classes"]
+    # Of equal rows the one on the plainest model leads, since some defenses never ask the model.
+    entries.sort(key=lambda e: (len(e.model), e.identity))
+    entries.sort(key=lambda e: (e.proven.mean if e.proven else 2, not e.credible, e.attacked.mean))
+    floor, chance = max(row["separation"] for row in rows), rows[0]["constant_risk"]
     board = Board(rows[0]["eps"], floor, rows[0]["separation_closed_form"], chance, tuple(entries))
     if board.trivial:
         return board

@@ -69,7 +69,7 @@ def _runner_up(board: Board) -> str:
     """The best proven row of a defense other than the winner's."""
     winners = board.winners
     for entry in board.entries:
-        if winners and entry.defense != winners[0].defense and entry.proven and entry.proven.mean < board.chance:
+        if winners and entry.defense != winners[0].defense and entry.proven and entry.proven.high < board.chance:
             return f"{who(entry)}, {wording.mean(entry.proven)}"
     return ""
 

@@ -113,3 +113,8 @@ def test_the_order_of_rows_does_not_matter():
     rows = [result(name, 5 + seed, 9, seed=seed, eps=eps) for name in "abc" for seed in (0, 1) for eps in (0.1, 0.2)]
     shuffled = random.Random(0).sample(rows, len(rows))
     assert repr(contests(tables(shuffled).results)) == repr(contests(tables(rows).results))
+
+
+def test_a_row_no_better_than_the_commonest_class_does_not_win():
+    rows = [result("nearly-constant", 58, 58, constant_risk=0.3), result("worse", 150, 150, constant_risk=0.3)]
+    assert contests(tables(rows).results)[0].boards[0].winners == []
