@@ -180,9 +180,17 @@ def _class_names(lines: dict[str, int], header: _Header) -> tuple[str, ...]:
             raise fault(name, "holds a line break or another control character. Check the quotation marks.")
         if counted and name.casefold() in _MISSING:
             raise fault(name, "among numbered classes is a missing label. Remove the row, or rename the class.")
-        plain = re.sub(r"[.,]0*$", "", name) if name in numbers else unicodedata.normalize("NFC", name)
+        plain = re.sub(r"[.,]0*$", "", name) if name in numbers else _spelling(name)
         if seen.setdefault(plain, name) != name:
             raise fault(name, f"is also written {seen[plain]!r}. Write each class one way.")
         if not header.by_name and not numbers.get(name, 0.0).is_integer():
             raise fault(name, "looks like a feature. Name the column of labels with --label.")
-    return tuple(sorted(numbers, key=numbers.__getitem__) if len(numbers) == len(lines) else sorted(lines))
+    if len(numbers) == len(lines):
+        return tuple(sorted(numbers, key=numbers.__getitem__))
+    return tuple(sorted(lines, key=lambda name: unicodedata.normalize("NFC", name)))
+
+
+def _spelling(name: str) -> str:
+    """What `Oak`, `oak` and `oak.` have in common. Single letters keep their case, as classes of letters need."""
+    plain = unicodedata.normalize("NFKC", name)
+    return plain if len(plain) == 1 else plain.casefold().rstrip(".")

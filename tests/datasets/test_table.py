@@ -114,3 +114,10 @@ def test_a_large_file_is_refused_unread(tmp_path):
         file.truncate(MAX_BYTES + 1)
     with pytest.raises(InputError, match="limit is 200,000,000"):
         load_task(str(tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize("slip", ["Oak", "oak.", "ｏａｋ"])
+def test_a_class_typed_another_way_is_not_taken_for_a_new_one(tmp_path, slip):
+    (tmp_path / "trees.csv").write_text(f"height,label\n1,oak\n2,ash\n3,{slip}\n", encoding="utf-8")
+    with pytest.raises(sepbench.InputError, match=r"line 4.*also written 'oak'"):
+        sepbench.load_task(str(tmp_path / "trees.csv"))
