@@ -119,5 +119,5 @@ def test_a_large_file_is_refused_unread(tmp_path):
 @pytest.mark.parametrize("slip", ["Oak", "oak.", "ｏａｋ"])
 def test_a_class_typed_another_way_is_not_taken_for_a_new_one(tmp_path, slip):
     (tmp_path / "trees.csv").write_text(f"height,label\n1,oak\n2,ash\n3,{slip}\n", encoding="utf-8")
-    with pytest.raises(sepbench.InputError, match=r"line 4.*also written 'oak'"):
-        sepbench.load_task(str(tmp_path / "trees.csv"))
+    with pytest.raises(InputError, match=r"line 4.*also written 'oak'"):
+        load_task(str(tmp_path / "trees.csv"))
