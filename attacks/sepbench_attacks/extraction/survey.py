@@ -68,7 +68,7 @@ def find_crossings(probe: Probe, count: int) -> Crossings | None:
 
 
 def fit_linear(ends: Tensor, labels: Tensor, classes: int) -> Logits | None:
-    """Linear scores s whose ties pass through the crossings; None if too few lie between two real classes.
+    """Linear scores s whose ties pass through the crossings; None if those between real classes do not fix them.
 
     Minimises Σ (s_a − s_b)² at the middles of crossings from label a to label b, which fixes s up to a factor.
     The constraint that s_a − s_b falls along the segments fixes the factor and its sign.
@@ -97,7 +97,10 @@ def fit_linear(ends: Tensor, labels: Tensor, classes: int) -> Logits | None:
     system = gram[free][:, :, free].reshape(len(free) * size, -1)
     system.diagonal().add_(1e-9 * len(inputs))
     weights = torch.zeros_like(pull)
-    weights[free] = torch.linalg.solve(system, pull[free].flatten()).view(-1, size)
+    solution, singular = torch.linalg.solve_ex(system, pull[free].flatten())
+    if singular:
+        return None
+    weights[free] = solution.view(-1, size)
     weights /= weights.abs().max().clamp(min=1e-300)
     bias = torch.full_like(weights[:, -1], -1e9).index_copy_(0, seen, weights[seen, -1])
     return lambda x: (x.double() - centre) / scale @ weights[:, :-1].T + bias
