@@ -120,7 +120,8 @@ def test_an_edited_table_names_the_row(folder):
 def test_a_flipped_byte(folder, pattern):
     victim = next(folder.glob(pattern))
     data = bytearray(victim.read_bytes())
-    data[len(data) // 3] ^= 1
+    # Byte 100 is content in each of them. Some bytes of a zip archive, such as its dates, mean nothing.
+    data[100] ^= 1
     victim.write_bytes(data)
     outcome = sepbench("verify", folder)
     assert outcome.code == 1 and victim.name in outcome.out

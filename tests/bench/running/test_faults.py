@@ -163,6 +163,20 @@ def test_no_prefix_of_a_record_reads_as_whole(reference):
             Record.decode(data[:size], "cut")
 
 
+def test_no_flipped_bit_changes_a_record_unnoticed(reference):
+    data = next((reference[1] / "records").iterdir()).read_bytes()
+    whole, noticed = Record.decode(data, "whole"), 0
+    for at in range(0, len(data), 11):
+        try:
+            read = Record.decode(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :], "flipped")
+        except Damaged:
+            noticed += 1
+        else:
+            assert read.header == whole.header
+            np.testing.assert_equal(read.arrays, whole.arrays)
+    assert noticed
+
+
 def test_a_newer_record_is_refused_and_left_alone(reference, tmp_path):
     out = shutil.copytree(reference[1], tmp_path / "out")
     victim, buffer = next((out / "records").iterdir()), io.BytesIO()
