@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 SUITE ?= quick
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 
 .PHONY: bench test lint speed leaderboard
 
