@@ -8,7 +8,7 @@ from typing import ClassVar, Protocol, runtime_checkable
 
 import numpy as np
 
-from sepbench_defenses.partition.arrays import Floats, Ints, Mask, firsts, length
+from sepbench_defenses.partition.arrays import Floats, Ints, Mask, blocks, firsts, length
 from sepbench_defenses.partition.frame import Frame
 
 OUTSIDE = np.iinfo(np.int64).min
@@ -73,7 +73,10 @@ def carved_padding(partition: Carved, z: Floats) -> Floats:
     todo = np.arange(len(z))
     for reach in partition.radius * np.array([1 / 16, 1 / 4, 1]):
         near = partition.nearby(z[todo], reach)
-        gap = length(z[todo][near.point] - near.centres[near.ball], partition.p) - partition.radius
+        gap = np.empty(len(near.point))
+        for pairs in blocks(len(gap), z.shape[1]):
+            offsets = z[todo[near.point[pairs]]] - near.centres[near.ball[pairs]]
+            gap[pairs] = length(offsets, partition.p) - partition.radius
         holding = np.flatnonzero(gap <= 0)
         holding = holding[firsts(near.point[holding])]
         own = np.full(len(todo), -1)
