@@ -49,7 +49,7 @@ def hard_multiscale(
     generator: torch.Generator,
     *,
     d: Dimension = 300,
-    scales: Annotated[int, Field(ge=1, le=8)] = 3,
+    scales: Annotated[int, Field(ge=1, le=8)] = 4,
     off_support: OffSupport = "nearest",
     n: Count = 2000,
     train: Count = 2000,
