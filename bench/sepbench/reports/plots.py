@@ -32,7 +32,7 @@ def risk_plot(contest: Contest) -> bytes:
     ]
     if any(not math.isnan(board.closed_form) for board in contest.boards):
         keys.append(Line2D([], [], label="closed form S(2ε)", **_CLOSED_FORM))
-    title = f"{contest.dataset}: {wording.threat(contest)}"
+    title, top = f"{contest.dataset}: {wording.threat(contest)}", _top(contest.boards)
     with style.styled():
         figure, axes = panels(len(by_defense), title, keys, labels=("ε", "adversarial risk (%)"), height=1.6)
         for ax, (_, own) in zip(axes, by_defense, strict=True):
@@ -41,9 +41,16 @@ def risk_plot(contest: Contest) -> bytes:
             for model, curve in sorted(grouped(own, lambda row: row[1].model).items()):
                 _curve(ax, curve, looks[model])
             reach = contest.boards[-1].eps or 1
-            ax.set(xlim=(-0.04 * reach, 1.04 * reach), ylim=(-4, 104), yticks=(0, 50, 100))
+            ax.set(xlim=(-0.04 * reach, 1.04 * reach), ylim=(-0.04 * top, 1.04 * top), yticks=(0, top / 2, top))
             ax.locator_params("x", nbins=4)
         return style.png(figure)
+
+
+def _top(boards: Sequence[Board]) -> int:
+    """A round percentage above all that is plotted, so that small rates can be told apart."""
+    rates = [(entry.proven or entry.attacked).mean for board in boards for entry in board.entries]
+    rates += [board.closed_form for board in boards]
+    return next((top for top in (10, 20, 30, 50) if not any(100 * rate > top for rate in rates)), 100)
 
 
 def _spanned(eps: list[float], *curves: list[float]) -> list[list[float]]:

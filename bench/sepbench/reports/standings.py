@@ -112,10 +112,14 @@ class Board:
         return all(entry.attacked.mean >= self.chance for entry in self.entries)
 
     @property
+    def first(self) -> list[Entry]:
+        """The rows whose certified bound no other row is clearly below."""
+        return [entry for entry in self.entries if entry.rank and entry.rank.place == 1]
+
+    @property
     def winners(self) -> list[Entry]:
         """The rows in first place that are proven to do clearly better than a constant answer."""
-        first = (entry for entry in self.entries if entry.rank and entry.rank.place == 1)
-        return [entry for entry in first if entry.certified and entry.certified.high < self.chance]
+        return [entry for entry in self.first if entry.certified and entry.certified.high < self.chance]
 
     @property
     def least_broken(self) -> Entry | None:

@@ -66,9 +66,9 @@ def plain_log_ticks(axis: matplotlib.axis.Axis) -> None:
 
 
 def png(figure: Figure) -> bytes:
-    """The figure in 128 colours, which takes a third of the space and looks the same."""
+    """The figure in 256 colours, in under half the space. Median cut keeps the tints of large areas."""
     raw, packed = io.BytesIO(), io.BytesIO()
     figure.savefig(raw, format="png", pil_kwargs={"compress_level": 1})
-    image = Image.open(raw).convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE)
+    image = Image.open(raw).convert("RGB").quantize(256, Image.Quantize.MEDIANCUT, dither=Image.Dither.NONE)
     image.save(packed, format="png", optimize=True)
     return packed.getvalue()

@@ -59,17 +59,18 @@ def _proven(board: Board) -> list[str]:
     if not board.winners:
         certificates = any(entry.proven for entry in board.entries)
         return ["none proven better than a constant" if certificates else "none: no certificate", "", ""]
-    best, *tied = board.winners
+    best = board.winners[0]
     assert best.certified is not None
     excess = f"{100 * (best.certified.mean - board.floor):+.1f}"
-    return [who(best) + _tie(len(tied)), wording.mean(best.certified), excess]
+    return [who(best) + _tie(len(board.first) - 1), wording.mean(best.certified), excess]
 
 
 def _runner_up(board: Board) -> str:
-    """The best proven row of a defense other than the winner's."""
+    """The best proven row of another defense, if it ties with the winner or clearly beats a constant answer."""
     winners = board.winners
     for entry in board.entries:
-        if winners and entry.defense != winners[0].defense and entry.proven and entry.proven.high < board.chance:
+        rival = winners and entry.defense != winners[0].defense
+        if rival and entry.proven and (entry in board.first or entry.proven.high < board.chance):
             return f"{who(entry)}, {wording.mean(entry.proven)}"
     return ""
 
@@ -111,7 +112,7 @@ def tally(contests: Sequence[Contest]) -> str:
     """How often each defense is in first place, on any base model, over every ε that has a winner."""
     entered, shared, alone = Counter[str](), Counter[str](), Counter[str]()
     for board in (board for contest in contests for board in contest.boards if board.winners):
-        first = {entry.label for entry in board.winners}
+        first = {entry.label for entry in board.first}
         entered.update({entry.label for entry in board.entries})
         (shared if len(first) > 1 else alone).update(first)
     order = sorted(entered, key=lambda label: (-(alone[label] + shared[label]) / entered[label], -alone[label], label))

@@ -3,6 +3,7 @@ from statistics import stdev
 
 import pytest
 
+from sepbench.reports import summary
 from sepbench.reports.standings import contests, main_contests
 from support.report_tables import result, tables
 
@@ -118,3 +119,13 @@ def test_the_order_of_rows_does_not_matter():
 def test_a_row_no_better_than_the_commonest_class_does_not_win():
     rows = [result("nearly-constant", 58, 58, constant_risk=0.3), result("worse", 150, 150, constant_risk=0.3)]
     assert contests(tables(rows).results)[0].boards[0].winners == []
+
+
+def test_a_tie_is_shown_even_if_the_other_row_does_not_clearly_beat_a_constant():
+    # Of 200 points: 44 is [16.5, 28.4]%, and 54 is [21.0, 33.7]%, which holds the constant answer's 30%.
+    rows = [result("a", 44, 44, constant_risk=0.3), result("b", 54, 54, constant_risk=0.3)]
+    every = contests(tables(rows).results)
+    assert [entry.label for entry in every[0].boards[0].winners] == ["a"]
+    front = summary.winners(every, str)
+    assert "tied with 1 row" in front and "27.0%" in front
+    assert "| `a` | 0 | 1 | 0 |" in summary.tally(every)
