@@ -1,4 +1,4 @@
-"""Tables for papers, in ASCII, needing only the booktabs package."""
+"""Tables for papers, in ASCII, needing only the booktabs and graphicx packages."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from sepbench.reports.layout import Chapter
 from sepbench.reports.plain import plain
 from sepbench.reports.standings import Contest, Entry
 
-_PREAMBLE = r"""% Written by `sepbench leaderboard`. Needs \usepackage{booktabs}.
+_PREAMBLE = r"""% Written by `sepbench leaderboard`. Needs \usepackage{booktabs,graphicx}.
 % One table for each dataset and norm, at the radius that the leaderboard's front page shows.
 """
 _HEADER = r"Rank & Defense & Model & Risk & Adv.\ risk & 95\% interval & Certified & Ratio & $\mu$s & Status \\"
@@ -49,6 +49,7 @@ def _table(contest: Contest) -> str:
         r"\begin{table}[!htbp]",
         r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{caption}}}",
+        r"\begin{lrbox}{0}",
         r"\begin{tabular}{rllrrrrrrl}",
         r"\toprule",
         _HEADER,
@@ -56,6 +57,8 @@ def _table(contest: Contest) -> str:
         *(_row(entry, bold=entry in winners) for entry in board.entries),
         r"\bottomrule",
         r"\end{tabular}",
+        r"\end{lrbox}",
+        r"\smallskip\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{\usebox{0}}",
         r"\end{table}",
     ]
     return "".join(f"{line}\n" for line in lines)
