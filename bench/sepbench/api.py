@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
@@ -17,7 +16,7 @@ from sepbench.adapters import adapt
 from sepbench.base import Model
 from sepbench.building import build_model, load_task
 from sepbench.errors import InputError, NotApplicable
-from sepbench.geometry import Box, Threat, parse_norm
+from sepbench.geometry import Box, Threat
 from sepbench.plugins import Kind, Plugin
 from sepbench.protocols import Classifier
 from sepbench.registry import Registry
@@ -68,7 +67,7 @@ def benchmark(
     from sepbench.tables import tables_of
 
     registry = registry or Registry()
-    threat = Threat(parse_norm(norm), tuple(np.atleast_1d(np.asarray(eps, dtype=float)).tolist()))
+    threat = Threat.of(norm, eps)
     if points < 1:
         raise InputError(f"points: expected a whole number of at least 1, got {points!r}.")
     guard = _bound(registry, "defense", defense)

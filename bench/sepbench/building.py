@@ -1,6 +1,6 @@
 """Calls plugins' factories, each under a seed of its own: task, base model, defense."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -100,18 +100,18 @@ def build(
     defense: str = "undefended",
     *,
     model: str | Model | None = None,
-    eps: float | tuple[float, ...] = 0.0,
-    norm: float = 2.0,
+    eps: float | Sequence[float] = 0.0,
+    norm: float | str = 2.0,
     oblivious: bool = False,
     seed: int = 0,
     registry: Registry | None = None,
 ) -> Built:
     """Build a defense from specs exactly as a run would, to query it by hand."""
+    threat = Threat.of(norm, eps, oblivious=oblivious)
     registry = registry or Registry()
     task = dataset if isinstance(dataset, Task) else load_task(dataset, registry)
     if not isinstance(model, Model):
         model = build_model(registry, registry.bind("model", model or task.model), task)
-    threat = Threat(norm, eps if isinstance(eps, tuple) else (eps,), oblivious)
     setting = Setting.of(task, model, threat, generator_for("defense", seed))
     return Built(task, setting, build_defense(registry.bind("defense", defense), setting))
 

@@ -1,6 +1,7 @@
 """ℓp balls and the domain's box. Points are rows; budgets are measured in float64."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,6 +72,12 @@ class Threat:
             if not 0 <= eps < math.inf:
                 raise InputError(f"eps: must be finite and not negative, got {eps}.")
         object.__setattr__(self, "eps", tuple(sorted({float(eps) for eps in self.eps})))
+
+    @classmethod
+    def of(cls, norm: float | str, eps: float | Sequence[float], *, oblivious: bool = False) -> "Threat":
+        """From a norm's number or name, and one ε or several."""
+        radii = torch.as_tensor(eps, dtype=torch.float64).flatten().tolist()
+        return cls(parse_norm(norm), tuple(radii), oblivious)
 
     @property
     def reach(self) -> float:

@@ -70,3 +70,9 @@ def test_bad_arguments(linear, change, complaint):
     module, x, y, _ = linear
     with pytest.raises(sepbench.InputError, match=complaint):
         sepbench.evaluate(**({"classifier": module, "x": x, "y": y, "eps": 0.1} | change))
+
+
+@pytest.mark.parametrize("eps", [[0.3, 0.1], (0.1, 0.3), np.array([0.1, 0.3])])
+def test_build_takes_a_threat_as_benchmark_does(eps):
+    threat = sepbench.build("iris", model="linear", eps=eps, norm="inf").setting.threat
+    assert (threat.norm, threat.eps) == (math.inf, (0.1, 0.3))
