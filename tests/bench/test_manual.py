@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import typer
 
@@ -49,3 +50,15 @@ def test_every_flag_and_column_is_documented():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_headline_table_is_the_published_leaderboard():
+    rows = pd.read_csv(ROOT / "leaderboard" / "results.csv").query("adversary == 'strong' and norm == 2")
+    means = rows.groupby(["label", "dataset", "model", "eps"])[["adv_risk", "adv_risk_certified"]].mean()
+    contests = [("gaussians", "brittle", 0.02), ("digits", "mlp", 0.5), ("fashion-mnist", "cnn", 0.5)]
+    table = re.findall(r"^\| `([^`]+)` \|(.*)\|$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert table
+    for label, cells in table:
+        for contest, cell in zip(contests, cells.split("|"), strict=True):
+            bounds = means.loc[(label, *contest)].dropna() if (label, *contest) in means.index else []
+            assert re.findall(r"[\d.]+", cell) == list(dict.fromkeys(f"{100 * bound:.1f}" for bound in bounds))
