@@ -12,7 +12,7 @@ from rich.table import Table
 
 from sepbench.building import build_task
 from sepbench.cli.request import checked_device, with_options
-from sepbench.geometry import Threat, norm_name, parse_norm
+from sepbench.geometry import Threat, norm_name
 from sepbench.randomness import generator_for
 from sepbench.registry import Registry
 from sepbench.separation.estimate import estimate_separation
@@ -31,7 +31,7 @@ def separation_command(
     *,
     as_json: bool,
 ) -> None:
-    threat, device = Threat(parse_norm(norm), tuple(eps)), checked_device(device)
+    threat, device = Threat.of(norm, eps), checked_device(device)
     task = build_task(Registry(plugins).bind("dataset", with_options(Spec.parse(dataset), options)))
     rows = everything = task.rows or task.test
     if points is not None and points < len(rows):

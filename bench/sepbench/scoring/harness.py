@@ -33,7 +33,7 @@ Defense = Callable[[Setting], Classifier]
 def fit(job: Job, task: Task, base: Model, defense: Defense) -> Draws:
     """Build the job's defense. `sepbench verify` gets the same one from the same job."""
     who = job.identity
-    threat = Threat(parse_norm(who.norm), job.eps, who.oblivious)
+    threat = Threat.of(who.norm, job.eps, oblivious=who.oblivious)
     setting = Setting.of(task, base, threat, generator_for("defense", who.seed))
     drew = False
 
