@@ -8,9 +8,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from sepbench import Logits, NotApplicable
+from sepbench import Logits, NotApplicable, steepest
 from sepbench_attacks.probe import Probe
-from sepbench_attacks.steepest import steepest
 
 Source: TypeAlias = Literal["auto", "defense", "base"]
 MAX_RIVALS = 9

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Setting, Step
+from sepbench import Setting, Step, steepest
 from sepbench_attacks.line_search import starting_points
 from sepbench_attacks.plan import Budget, Plan, by_dimension
 from sepbench_attacks.probe import Probe, found, pick
-from sepbench_attacks.steepest import steepest
 
 _MAX_SAMPLES = 256
 _BLENDS = (1.0, 0.5, 0.25, 0.1)

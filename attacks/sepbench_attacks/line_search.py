@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Setting, Split, Step
+from sepbench import Setting, Split, Step, steepest
 from sepbench_attacks.plan import Budget, Plan, by_dimension
 from sepbench_attacks.probe import Probe, found, pick
-from sepbench_attacks.steepest import steepest
 
 POOL = 2048
 """How many test points, and as many training points, serve as destinations."""

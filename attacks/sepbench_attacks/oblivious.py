@@ -14,12 +14,11 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Classifier, Count, NotApplicable, Oblivious, Player, Setting, Step, Target, Threat
+from sepbench import Classifier, Count, NotApplicable, Oblivious, Player, Setting, Step, Target, Threat, steepest
 from sepbench_attacks import line_search, random_search, strong
 from sepbench_attacks.foolbox import gradient
 from sepbench_attacks.plan import Budget, by_dimension
 from sepbench_attacks.probe import Probe, found, pick
-from sepbench_attacks.steepest import steepest
 
 Draw: TypeAlias = Callable[[torch.Generator], Target]
 _SCREENING, _LIKELIEST = 3, 6

@@ -60,7 +60,7 @@ class Probe:
     def valid(self, z: Tensor) -> Tensor:
         """`z` as an input that the classifier can be given: float32, and inside the box."""
         box = self.setting.box
-        return z.float() if box is None else z.float().clamp(box.low, box.high)
+        return z.float() if box is None else box.clip(z.float())
 
     def within(self, z: Tensor, eps: float | Tensor) -> Tensor:
         """`z` (..., n, d) pulled into the box and the ε-ball, as the harness measures them."""

@@ -1,16 +1,24 @@
 """Every public name. `sepbench` serves them on first use."""
 
-from sepbench.adversary import Attack, Cascade, Oblivious, Player, Step, Target
 from sepbench.api import benchmark, evaluate
 from sepbench.authoring.checks import conformance_checks
-from sepbench.base import Model
-from sepbench.building import Built, build, load_task
-from sepbench.cache import cache_folder
-from sepbench.errors import BudgetExceeded, FalseCertificate, InputError, NotApplicable, PluginError, suggest
-from sepbench.geometry import Box, Threat, distance, dual_norm, length, norm_ratio, sample_ball, shrink
-from sepbench.params import Auto, Count, ModelSpec, Natural, NonNegative, Positive, Probability
-from sepbench.plugins import attack, dataset, defense, model
-from sepbench.protocols import (
+from sepbench.contracts.adversary import Attack, Cascade, Oblivious, Player, Step, Target
+from sepbench.contracts.box import limits
+from sepbench.contracts.errors import BudgetExceeded, FalseCertificate, InputError, NotApplicable, PluginError, suggest
+from sepbench.contracts.geometry import (
+    Box,
+    Threat,
+    distance,
+    dual_norm,
+    length,
+    norm_ratio,
+    parse_eps,
+    sample_ball,
+    shrink,
+)
+from sepbench.contracts.model import Model
+from sepbench.contracts.params import Auto, Count, ModelSpec, Natural, NonNegative, Positive, Probability
+from sepbench.contracts.protocols import (
     ABSTAIN,
     Certificate,
     Certifier,
@@ -20,18 +28,24 @@ from sepbench.protocols import (
     Measured,
     Partitioned,
     Redrawable,
+    Resolvable,
     Sampled,
     Searchable,
     Tuned,
 )
-from sepbench.quiet import checkpoint
-from sepbench.randomness import draw_seed, generator_for, global_seed, seed_of
-from sepbench.registry import Registry
+from sepbench.contracts.randomness import draw_seed, generator_for, global_seed, seed_of
+from sepbench.contracts.setting import Setting, Training
+from sepbench.contracts.stage import Evidence, Method, Query, Stage
+from sepbench.contracts.steps import room, steepest, steepest_within
+from sepbench.contracts.task import Split, Task
+from sepbench.host.cache import cache_folder
+from sepbench.host.quiet import checkpoint
+from sepbench.plugins.building import Built, build, load_task
+from sepbench.plugins.declaring import attack, dataset, defense, model, verifier
+from sepbench.plugins.registry import Registry
 from sepbench.separation.cover import vertex_cover
 from sepbench.separation.estimate import Separation, estimate_separation
 from sepbench.separation.graph import TooDense, conflicts
-from sepbench.setting import Setting, Training
-from sepbench.task import Split, Task
 
 __all__ = [
     "ABSTAIN",
@@ -46,10 +60,12 @@ __all__ = [
     "Classifier",
     "Count",
     "Differentiable",
+    "Evidence",
     "FalseCertificate",
     "InputError",
     "Logits",
     "Measured",
+    "Method",
     "Model",
     "ModelSpec",
     "Natural",
@@ -61,13 +77,16 @@ __all__ = [
     "PluginError",
     "Positive",
     "Probability",
+    "Query",
     "Redrawable",
     "Registry",
+    "Resolvable",
     "Sampled",
     "Searchable",
     "Separation",
     "Setting",
     "Split",
+    "Stage",
     "Step",
     "Target",
     "Task",
@@ -92,12 +111,18 @@ __all__ = [
     "generator_for",
     "global_seed",
     "length",
+    "limits",
     "load_task",
     "model",
     "norm_ratio",
+    "parse_eps",
+    "room",
     "sample_ball",
     "seed_of",
     "shrink",
+    "steepest",
+    "steepest_within",
     "suggest",
+    "verifier",
     "vertex_cover",
 ]

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import sepbench
+from sepbench import steepest
 from sepbench_attacks.extraction.attack import learn
 from sepbench_attacks.extraction.grid import Grid
 from sepbench_attacks.extraction.knapsack import steepest_on_grid
 from sepbench_attacks.probe import Probe
-from sepbench_attacks.steepest import steepest
 from support.arena import NORMS, Arena
 from support.traps import greatest_gain, trap
 

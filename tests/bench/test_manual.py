@@ -9,9 +9,9 @@ import typer
 
 from sepbench import Registry
 from sepbench.cli.app import app
+from sepbench.results.tables import COLUMNS
 from sepbench.running.plan import Plan
 from sepbench.suites.suite import load_suite
-from sepbench.tables import COLUMNS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from pandas.testing import assert_frame_equal
 
-from sepbench.record import FORMAT
-from sepbench.tables import load_tables
+from sepbench.results.record import FORMAT
+from sepbench.results.tables import load_tables
 from support.command import RATES, results, sepbench
 
 

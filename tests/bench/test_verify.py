@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from sepbench import load_task
-from sepbench.record import Record
+from sepbench.results.record import Record
+from sepbench.results.store import Store
 from sepbench.running.publish import publish
-from sepbench.store import Store
 from support.command import sepbench
 
 PLUGIN = """

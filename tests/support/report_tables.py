@@ -5,7 +5,7 @@ import math
 import pandas as pd
 from scipy.stats import binomtest
 
-from sepbench.tables import COLUMNS, Tables
+from sepbench.results.tables import COLUMNS, Tables
 
 _BLANKS = {str: "", float: math.nan, int: 0, bool: False}
 _JOB = {"dataset": "data", "model": "mlp", "adversary": "strong", "norm": "2", "eps": 0.1, "n": 200, "run": "r"}

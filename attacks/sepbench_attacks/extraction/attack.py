@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Logits, NotApplicable, Setting, Step, Target
+from sepbench import Logits, NotApplicable, Setting, Step, Target, steepest
 from sepbench_attacks.extraction import survey
 from sepbench_attacks.extraction.grid import Grid, find_grid
 from sepbench_attacks.extraction.knapsack import steepest_on_grid
 from sepbench_attacks.gradients import MAX_RIVALS, linearise
 from sepbench_attacks.plan import Budget, Plan, by_dimension
 from sepbench_attacks.probe import Probe, first_of_each, found
-from sepbench_attacks.steepest import steepest
 
 MAX_WEIGHTS = 1600
 """The size of the largest linear copy: (classes − 1)·(d + 1)."""

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sepbench import Box
+from sepbench import Box, room
 from sepbench_attacks.extraction.grid import Grid
-from sepbench_attacks.steepest import room
 
 _CORE = 10
 

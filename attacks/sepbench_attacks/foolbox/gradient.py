@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Logits, Setting, Step
+from sepbench import Logits, Setting, Step, steepest
 from sepbench_attacks.foolbox.adapter import Frame, Scores, launch
 from sepbench_attacks.gradients import MAX_RIVALS, Rivals, Source, guides
 from sepbench_attacks.plan import Budget, Plan, by_dimension, require_norm
 from sepbench_attacks.probe import Probe
 from sepbench_attacks.random_search import scatter
-from sepbench_attacks.steepest import steepest
 
 _CONSTANTS = 5
 """How many weights of the lead against the distance the penalty methods try."""

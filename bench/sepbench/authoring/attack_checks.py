@@ -7,15 +7,15 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from sepbench.adversary import Oblivious, Step, Target
 from sepbench.authoring.trial import POINTS, Ground, Trial, require
-from sepbench.errors import BudgetExceeded, NotApplicable
-from sepbench.geometry import distance, length, norm_name, shrink
-from sepbench.randomness import global_seed
+from sepbench.contracts.adversary import Oblivious, Step, Target
+from sepbench.contracts.errors import BudgetExceeded, NotApplicable
+from sepbench.contracts.geometry import distance, length, norm_name, shrink
+from sepbench.contracts.randomness import global_seed
+from sepbench.contracts.setting import Setting
+from sepbench.contracts.task import Split
 from sepbench.scoring.ledger import shaped
 from sepbench.scoring.lineup import line_up
-from sepbench.setting import Setting
-from sepbench.task import Split
 
 
 @dataclass(frozen=True)

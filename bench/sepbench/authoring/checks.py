@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Literal
 from unittest import SkipTest
 
-from sepbench.errors import InputError, NotApplicable, PluginError, suggest
-from sepbench.plugins import KINDS
-from sepbench.registry import PluginFile, Registry, describe
-from sepbench.specs import Bound, Spec
+from sepbench.contracts.errors import InputError, NotApplicable, PluginError, suggest
+from sepbench.plugins.declaring import KINDS
+from sepbench.plugins.registry import PluginFile, Registry, describe
+from sepbench.plugins.specs import Bound, Spec
 
 _FOUNDATIONS = frozenset({"builds", "shapes", "label-range"})
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from sepbench.adversary import ask
 from sepbench.authoring.trial import Trial, require
-from sepbench.base import Model
-from sepbench.protocols import ABSTAIN, Classifier, Sampled
+from sepbench.contracts.adversary import ask
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import ABSTAIN, Classifier, Sampled
 from sepbench.scoring.diagnostics import depends_on_batch, is_repeatable
 
 

@@ -12,10 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from sepbench.authoring.checks import run_checks
-from sepbench.plugins import KINDS, Plugin
-from sepbench.registry import Registry
+from sepbench.plugins.declaring import KINDS, Plugin
+from sepbench.plugins.registry import Registry
+from sepbench.plugins.specs import Parameter, format_value, parameters
 from sepbench.reports.plain import plain
-from sepbench.specs import Parameter, format_value, parameters
 
 _OUTCOME_STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim"}
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}

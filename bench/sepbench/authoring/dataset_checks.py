@@ -6,9 +6,9 @@ from collections import Counter
 from torch import Tensor
 
 from sepbench.authoring.trial import NORMS, Trial, require, threat_for
-from sepbench.building import build_task
-from sepbench.errors import InputError, NotApplicable
-from sepbench.geometry import norm_name
+from sepbench.contracts.errors import InputError, NotApplicable
+from sepbench.contracts.geometry import norm_name
+from sepbench.plugins.building import build_task
 from sepbench.separation.estimate import estimate_separation
 
 _SAMPLE = 1000

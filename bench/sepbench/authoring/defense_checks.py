@@ -3,13 +3,22 @@
 import torch
 from scipy.special import bdtrc
 
-from sepbench.adversary import Cascade, ask
 from sepbench.authoring.classifier_checks import answers
 from sepbench.authoring.trial import POINTS, Trial, require
-from sepbench.errors import FalseCertificate, NotApplicable
-from sepbench.geometry import length, norm_name, sample_ball, shrink
-from sepbench.protocols import Certifier, Differentiable, Logits, Measured, Partitioned, Redrawable, Searchable, Tuned
-from sepbench.randomness import generator_for
+from sepbench.contracts.adversary import Cascade, ask
+from sepbench.contracts.errors import FalseCertificate, NotApplicable
+from sepbench.contracts.geometry import length, norm_name, sample_ball, shrink
+from sepbench.contracts.protocols import (
+    Certifier,
+    Differentiable,
+    Logits,
+    Measured,
+    Partitioned,
+    Redrawable,
+    Searchable,
+    Tuned,
+)
+from sepbench.contracts.randomness import generator_for
 from sepbench.scoring.certificates import prove
 from sepbench.scoring.judge import Judge
 from sepbench.scoring.ledger import shaped

@@ -5,9 +5,9 @@ import torch
 from sepbench.authoring.classifier_checks import answers
 from sepbench.authoring.defense_checks import require_gradients
 from sepbench.authoring.trial import Trial, require
-from sepbench.base import Model
-from sepbench.building import Weights
-from sepbench.errors import NotApplicable
+from sepbench.contracts.errors import NotApplicable
+from sepbench.contracts.model import Model
+from sepbench.plugins.building import Weights
 
 
 def learns(trial: Trial) -> None:

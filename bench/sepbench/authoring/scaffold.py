@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sepbench.errors import InputError, suggest
-from sepbench.plugins import KINDS
+from sepbench.contracts.errors import InputError, suggest
+from sepbench.plugins.declaring import KINDS
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _USED_BY_TEMPLATES = frozenset({"sepbench", "torch", "range", "len", "int", "float"})

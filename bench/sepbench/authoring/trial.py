@@ -10,17 +10,17 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from sepbench.base import Model
-from sepbench.building import Weights, build_defense, build_model, build_task
-from sepbench.errors import InputError, NotApplicable
-from sepbench.geometry import Box, Threat
-from sepbench.protocols import Classifier
-from sepbench.randomness import generator_for
-from sepbench.registry import Registry
+from sepbench.contracts.errors import InputError, NotApplicable
+from sepbench.contracts.geometry import Box, Threat
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.randomness import generator_for
+from sepbench.contracts.setting import Setting
+from sepbench.contracts.task import Split, Task
+from sepbench.plugins.building import Weights, build_defense, build_model, build_task
+from sepbench.plugins.registry import Registry
+from sepbench.plugins.specs import Bound
 from sepbench.scoring.lineup import line_up
-from sepbench.setting import Setting
-from sepbench.specs import Bound
-from sepbench.task import Split, Task
 
 Made = TypeVar("Made")
 

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sepbench.base import Model
-from sepbench.building import build, load_task
 from sepbench.claims.draws import draws_of
 from sepbench.claims.evidence import Check, Measurement, at_most, pick, quote, share_over_draws
 from sepbench.claims.experiment import Experiment, Panel, sized
-from sepbench.geometry import Threat
-from sepbench.task import Task
+from sepbench.contracts.geometry import Threat
+from sepbench.contracts.model import Model
+from sepbench.contracts.task import Task
+from sepbench.plugins.building import build, load_task
 
 EPS = 0.01
 DIAMETERS = (0.1, 0.2, 0.4, 0.8, 1.6)

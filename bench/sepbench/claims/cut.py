@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sepbench.building import load_task
 from sepbench.claims.draws import cube_cut, paddings
 from sepbench.claims.evidence import Check, Measurement, at_most, equal, pick, quote, share_over_draws
 from sepbench.claims.experiment import Experiment, Panel, sized
+from sepbench.plugins.building import load_task
 
 DIAMETER = 2.0
 RADII = (0.002, 0.004, 0.008, 0.016, 0.032, 0.064)

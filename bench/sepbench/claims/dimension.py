@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from sepbench.building import load_task
 from sepbench.claims.draws import cube_cut, paddings
 from sepbench.claims.evidence import Check, Measurement, equal, level, pick, rises, share_over_draws
 from sepbench.claims.experiment import Experiment, Panel, sized
-from sepbench.randomness import generator_for
-from sepbench.task import Split, Task
+from sepbench.contracts.randomness import generator_for
+from sepbench.contracts.task import Split, Task
+from sepbench.plugins.building import load_task
 
 RADIUS = 0.005
 DIAMETER = 2.0

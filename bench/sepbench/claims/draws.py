@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sepbench.base import Model
-from sepbench.building import build
-from sepbench.errors import PluginError
-from sepbench.protocols import Certifier, Measured, Partitioned, Redrawable
-from sepbench.randomness import generator_for
-from sepbench.task import Task
+from sepbench.contracts.errors import PluginError
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import Certifier, Measured, Partitioned, Redrawable
+from sepbench.contracts.randomness import generator_for
+from sepbench.contracts.task import Task
+from sepbench.plugins.building import build
 
 
 @runtime_checkable

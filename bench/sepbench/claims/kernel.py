@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from sepbench.building import build, load_task
 from sepbench.claims.evidence import Check, Estimate, Measurement, at_most, pick, quote, share
 from sepbench.claims.experiment import Experiment, Panel, sized
-from sepbench.task import Task
+from sepbench.contracts.task import Task
+from sepbench.plugins.building import build, load_task
 
 DIMENSIONS = (25, 50, 100, 200, 300, 400, 500)
 COVERED = 50

@@ -8,11 +8,11 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from sepbench.building import load_task
 from sepbench.claims.draws import Draw, partitions
 from sepbench.claims.evidence import Check, Measurement, at_most, equal, pick, rises, share, share_over_draws
 from sepbench.claims.experiment import Experiment, Panel, sized
-from sepbench.randomness import generator_for
+from sepbench.contracts.randomness import generator_for
+from sepbench.plugins.building import load_task
 
 DIMENSIONS = (2, 10, 100, 784)
 STEPS = (0.01, 0.03, 0.1, 0.3)

@@ -11,9 +11,9 @@ from sepbench.claims import bounds, cost, cut, dimension, floor, kernel, oblivio
 from sepbench.claims.evidence import CONFIDENCE
 from sepbench.claims.experiment import Finding
 from sepbench.claims.plot import plot
-from sepbench.errors import InputError, suggest
-from sepbench.files import write_atomic
-from sepbench.provenance import hardware, libraries
+from sepbench.contracts.errors import InputError, suggest
+from sepbench.host.files import write_atomic
+from sepbench.host.provenance import hardware, libraries
 from sepbench.reports import markdown
 
 EXPERIMENTS = {

@@ -6,7 +6,7 @@ import sys
 def main() -> None:
     """Exit 0: all done. 1: something failed, and the rest is kept. 2: bad input. 130: interrupted."""
     from sepbench.cli.app import app
-    from sepbench.errors import InputError
+    from sepbench.contracts.errors import InputError
 
     try:
         app(prog_name="sepbench")

@@ -84,9 +84,9 @@ def separation(
 @app.command()
 def leaderboard(folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders.")], out: Out) -> None:
     """Merge runs into Markdown pages, plots, an HTML page, CSV and LaTeX."""
-    from sepbench.errors import InputError
+    from sepbench.contracts.errors import InputError
     from sepbench.reports.site import write_leaderboard
-    from sepbench.tables import load_tables
+    from sepbench.results.tables import load_tables
 
     if (out / "records").exists():
         raise InputError(f"--out {out} is a run's folder, whose tables this would replace. Choose another.")

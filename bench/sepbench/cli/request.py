@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from sepbench.errors import InputError
-from sepbench.registry import Registry
-from sepbench.specs import Spec
+from sepbench.contracts.errors import InputError
+from sepbench.plugins.registry import Registry
+from sepbench.plugins.specs import Spec
 from sepbench.suites.suite import Suite, load_suite, read_experiment
 
 

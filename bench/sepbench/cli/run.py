@@ -9,16 +9,16 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from sepbench import provenance, trust
 from sepbench.cli.request import Request, checked_device
-from sepbench.errors import InputError
-from sepbench.record import Record
+from sepbench.contracts.errors import InputError
+from sepbench.host import provenance, trust
 from sepbench.reports.terminal import print_table
+from sepbench.results.record import Record
+from sepbench.results.store import Store
+from sepbench.results.tables import COLUMNS
 from sepbench.running.plan import Plan
 from sepbench.running.publish import publish
 from sepbench.running.runner import Resources, Runner
-from sepbench.store import Store
-from sepbench.tables import COLUMNS
 
 _MOST_PROCESSES = 8
 

@@ -10,14 +10,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from sepbench.building import build_task
 from sepbench.cli.request import checked_device, with_options
-from sepbench.geometry import Threat, norm_name
-from sepbench.randomness import generator_for
-from sepbench.registry import Registry
+from sepbench.contracts.geometry import Threat, norm_name
+from sepbench.contracts.randomness import generator_for
+from sepbench.plugins.building import build_task
+from sepbench.plugins.registry import Registry
+from sepbench.plugins.specs import Spec
 from sepbench.separation.estimate import estimate_separation
 from sepbench.separation.graph import refuse_if_dense
-from sepbench.specs import Spec
 
 
 def separation_command(

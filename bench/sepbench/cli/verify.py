@@ -7,9 +7,9 @@ from rich.progress import track
 
 from sepbench import __version__
 from sepbench.cli.request import checked_device
+from sepbench.results.store import Store
+from sepbench.results.tables import row_owners, tables_of
 from sepbench.running.work import configure
-from sepbench.store import Store
-from sepbench.tables import row_owners, tables_of
 from sepbench.verify.rebuild import Rebuilder
 from sepbench.verify.reports import table_discrepancies
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from sepbench.errors import InputError
-from sepbench.tables import COLUMNS, Tables
+from sepbench.contracts.errors import InputError
+from sepbench.results.tables import COLUMNS, Tables
 
 # A spreadsheet runs text that starts like a formula. An apostrophe in front stops that, and text that
 # starts with an apostrophe of its own gets one too, so that reading can always drop the first.

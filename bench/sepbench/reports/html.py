@@ -8,7 +8,7 @@ from sepbench.reports import wording
 from sepbench.reports.layout import Chapter
 from sepbench.reports.plain import plain
 from sepbench.reports.standings import STATUSES, adversary_of
-from sepbench.tables import Tables
+from sepbench.results.tables import Tables
 
 
 def html_page(tables: Tables, chapters: Sequence[Chapter]) -> bytes:

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from sepbench.reports.standings import Contest, contests, grouped, main_contests
-from sepbench.tables import Tables
+from sepbench.results.tables import Tables
 
 
 @dataclass(frozen=True)

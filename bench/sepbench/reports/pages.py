@@ -7,7 +7,7 @@ from sepbench.reports import sections, summary, wording
 from sepbench.reports.breakdown import Breakdown
 from sepbench.reports.layout import Chapter
 from sepbench.reports.standings import NORMS, main_contests
-from sepbench.tables import COLUMNS, Tables
+from sepbench.results.tables import COLUMNS, Tables
 
 MARK = "<!-- Written by `sepbench leaderboard`. Edits are overwritten. -->"
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from sepbench.reports import style, wording
 from sepbench.reports.panels import name_panel, panels
 from sepbench.reports.standings import Contest
-from sepbench.tables import Picture
+from sepbench.results.tables import Picture
 
 # The first two differ in lightness as well as hue.
 _CLASS_COLOURS = np.array([to_rgb(style.COLOURS[i]) for i in (0, 4, 2, 3, 1, 5)])

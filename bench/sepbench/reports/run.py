@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from sepbench.files import write_atomic
+from sepbench.host.files import write_atomic
 from sepbench.reports import markdown as md
 from sepbench.reports import sections, summary, wording
 from sepbench.reports.breakdown import Breakdown, totals
 from sepbench.reports.csv_tables import csv_files
 from sepbench.reports.standings import contests, grouped, main_contests
-from sepbench.tables import Tables
+from sepbench.results.tables import Tables
 
 MARK = "<!-- Written by `sepbench run`. Edits are overwritten. -->"
 

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from sepbench.errors import InputError
-from sepbench.files import write_atomic
+from sepbench.contracts.errors import InputError
+from sepbench.host.files import write_atomic
 from sepbench.reports.breakdown import Breakdown, totals
 from sepbench.reports.csv_tables import csv_files
 from sepbench.reports.html import html_page
 from sepbench.reports.latex import latex_tables
 from sepbench.reports.layout import Chapter, chapters
 from sepbench.reports.pages import MARK, dataset_page, front_page
-from sepbench.tables import Picture, Tables
+from sepbench.results.tables import Picture, Tables
 
 
 def write_leaderboard(tables: Tables, out: Path | str, *, claims: bool | None = None, plots: bool = True) -> None:

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 import torch
 
 from sepbench import __version__
-from sepbench.building import build_task
-from sepbench.errors import InputError, NotApplicable
-from sepbench.geometry import Threat, norm_name
-from sepbench.record import FileNote, Identity, Job, StoredSpec
-from sepbench.registry import Registry, describe, package_digest
+from sepbench.contracts.errors import InputError, NotApplicable
+from sepbench.contracts.geometry import Threat, norm_name
+from sepbench.contracts.task import Task
+from sepbench.plugins.building import build_task
+from sepbench.plugins.registry import Registry, describe, package_digest
+from sepbench.plugins.specs import Bound, Spec, file_digest, format_params
+from sepbench.results.record import FileNote, Identity, Job, StoredSpec
 from sepbench.separation.graph import refuse_if_dense
-from sepbench.specs import Bound, Spec, file_digest, format_params
 from sepbench.suites.suite import MAX_JOBS, Experiment, Suite
-from sepbench.task import Task
 
 NOT_IN_KEYS = ("authoring", "claims", "cli", "reports", "speed", "verify")
 """The parts of the core that cannot change a record."""

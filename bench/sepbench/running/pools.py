@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Protocol
 
-from sepbench.errors import InputError
+from sepbench.contracts.errors import InputError
 from sepbench.running.sandbox import Failure, Sandboxes, Sendable
 
 

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from sepbench.record import Job
 from sepbench.reports.run import write_run_report
-from sepbench.store import Store
-from sepbench.tables import Tables, row_owners, tables_of
+from sepbench.results.record import Job
+from sepbench.results.store import Store
+from sepbench.results.tables import Tables, row_owners, tables_of
 
 
 def publish(store: Store, jobs: Iterable[Job]) -> Tables:

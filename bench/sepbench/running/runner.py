@@ -11,14 +11,14 @@ from typing import Any, Protocol
 
 import cloudpickle
 
-from sepbench.errors import InputError
-from sepbench.record import Damaged, FileNote, Header, Job, Record
-from sepbench.registry import describe, package_digest
+from sepbench.contracts.errors import InputError
+from sepbench.plugins.registry import describe, package_digest
+from sepbench.results.record import Damaged, FileNote, Header, Job, Record
+from sepbench.results.store import Store
 from sepbench.running.plan import NOT_IN_KEYS, BaseModel, Plan
 from sepbench.running.pools import DaskPool, LocalPool, Pool
 from sepbench.running.sandbox import Failure
 from sepbench.running.work import Evaluate, Train, Trained, lock_folder, origin_of
-from sepbench.store import Store
 
 
 class Observer(Protocol):

@@ -11,16 +11,17 @@ import cloudpickle
 import safetensors.torch
 import torch
 
-from sepbench import __version__, provenance, quiet
-from sepbench.base import Model
-from sepbench.building import Weights, build_model
-from sepbench.errors import NotApplicable, PluginError
-from sepbench.record import About, FileNote, Header, Job, Origin, Record, StoredSpec
-from sepbench.registry import PluginFile, Registry, package_digest
+from sepbench import __version__
+from sepbench.contracts.errors import NotApplicable, PluginError
+from sepbench.contracts.model import Model
+from sepbench.contracts.task import Task, digest_of
+from sepbench.host import provenance, quiet
+from sepbench.plugins.building import Weights, build_model
+from sepbench.plugins.registry import PluginFile, Registry, package_digest
+from sepbench.plugins.specs import Bound, Spec, file_digest
+from sepbench.results.record import About, FileNote, Header, Job, Origin, Record, StoredSpec
 from sepbench.running.plan import NOT_IN_KEYS
 from sepbench.scoring.harness import score
-from sepbench.specs import Bound, Spec, file_digest
-from sepbench.task import Task, digest_of
 
 _SECONDS = "train_s"
 """The entry of a weights file that holds the training time."""

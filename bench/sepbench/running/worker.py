@@ -7,7 +7,7 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 
-from sepbench.errors import InputError, NotApplicable, PluginError
+from sepbench.contracts.errors import InputError, NotApplicable, PluginError
 from sepbench.running.sandbox import Failure
 
 
@@ -21,7 +21,7 @@ def main() -> None:
     connection, lifeline = Connection(int(sys.argv[1])), int(sys.argv[2])
     os.set_inheritable(connection.fileno(), False)
     threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
-    from sepbench.registry import Registry, describe
+    from sepbench.plugins.registry import Registry, describe
     from sepbench.running import work  # noqa: F401
 
     Registry()

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sepbench.adversary import Cascade, Step, Target
-from sepbench.errors import BudgetExceeded, NotApplicable
-from sepbench.quiet import clock
-from sepbench.randomness import global_seed, seed_of
-from sepbench.record import StepReport
+from sepbench.contracts.adversary import Cascade, Step, Target
+from sepbench.contracts.errors import BudgetExceeded, NotApplicable
+from sepbench.contracts.randomness import global_seed, seed_of
+from sepbench.host.quiet import clock
+from sepbench.results.record import StepReport
 from sepbench.scoring.ledger import Ledger
 
 

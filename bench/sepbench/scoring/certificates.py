@@ -1,15 +1,14 @@
 """Asks a defense for its certificate, and decides which points that proves at each ε."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sepbench.errors import PluginError
-from sepbench.geometry import Threat
-from sepbench.protocols import Certificate, Certifier, Classifier
-from sepbench.separation.graph import MAX_SLACK, slack
-from sepbench.task import Split
+from sepbench.contracts.errors import PluginError
+from sepbench.contracts.geometry import Threat, slack, widened
+from sepbench.contracts.protocols import Certificate, Certifier, Classifier
+from sepbench.contracts.task import Split
 
 
 @dataclass(frozen=True)
@@ -19,11 +18,6 @@ class Proof:
     radius: Tensor
     certified: Tensor
     alpha: float
-
-
-def widened(threat: Threat) -> Threat:
-    """The threat that plugins are shown: each ε a hair larger, so that a proof covers the closed ball."""
-    return replace(threat, eps=tuple(eps * (1 + 2 * MAX_SLACK) for eps in threat.eps))
 
 
 def prove(classifier: Classifier, points: Split, correct: Tensor, threat: Threat) -> Proof | None:

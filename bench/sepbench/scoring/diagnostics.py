@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sepbench.adversary import Target, ask
-from sepbench.errors import BudgetExceeded, NotApplicable
-from sepbench.geometry import distance, shrink
-from sepbench.protocols import Classifier
+from sepbench.contracts.adversary import Target, ask
+from sepbench.contracts.errors import BudgetExceeded, NotApplicable
+from sepbench.contracts.geometry import distance, shrink
+from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.task import Split
 from sepbench.scoring.cascade import Campaign, propose
 from sepbench.scoring.ledger import Ledger, shaped
-from sepbench.task import Split
 
 _PROBES = 32
 

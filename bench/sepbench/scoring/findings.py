@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from sepbench.record import StepReport
+from sepbench.results.record import StepReport
 
 
 @dataclass(frozen=True)

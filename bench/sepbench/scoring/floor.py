@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from sepbench.contracts.task import Split
 from sepbench.separation.cover import vertex_cover
 from sepbench.separation.graph import conflicts
-from sepbench.task import Split
 
 
 def conflicting_rows(points: Split, among: Tensor, eps: float, norm: float) -> Tensor:

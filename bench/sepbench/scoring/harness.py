@@ -6,15 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 
-from sepbench.adversary import Oblivious, Target
-from sepbench.base import Model
-from sepbench.building import build_defense
-from sepbench.errors import FalseCertificate
-from sepbench.geometry import Threat, parse_norm
-from sepbench.protocols import Classifier, Measured, Partitioned, Sampled, Tuned
-from sepbench.quiet import alone, clock
-from sepbench.randomness import generator_for, global_seed, seed_of
-from sepbench.record import Arrays, Job, Level, Score
+from sepbench.contracts.adversary import Oblivious, Target
+from sepbench.contracts.errors import FalseCertificate
+from sepbench.contracts.geometry import Threat, parse_norm
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import Classifier, Measured, Partitioned, Sampled, Tuned
+from sepbench.contracts.randomness import generator_for, global_seed, seed_of
+from sepbench.contracts.setting import Setting
+from sepbench.contracts.task import Split, Task
+from sepbench.host.quiet import alone, clock
+from sepbench.plugins.building import build_defense
+from sepbench.plugins.specs import Bound, format_params
+from sepbench.results.record import Arrays, Job, Level, Score
 from sepbench.scoring.diagnostics import depends_on_batch, is_repeatable, probes
 from sepbench.scoring.judge import Judge
 from sepbench.scoring.lineup import line_up
@@ -23,9 +26,6 @@ from sepbench.scoring.picture import picture
 from sepbench.scoring.strong import face_strong
 from sepbench.scoring.timing import time_queries
 from sepbench.separation.estimate import estimate_separation
-from sepbench.setting import Setting
-from sepbench.specs import Bound, format_params
-from sepbench.task import Split, Task
 
 Defense = Callable[[Setting], Classifier]
 

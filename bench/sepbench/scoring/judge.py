@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sepbench.adversary import ask, is_wrong
-from sepbench.protocols import Classifier, Sampled
+from sepbench.contracts.adversary import ask, is_wrong
+from sepbench.contracts.protocols import Classifier, Sampled
 
 VOTES = 9
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from sepbench.adversary import Step
-from sepbench.errors import FalseCertificate, PluginError
-from sepbench.geometry import Box, Threat, distance, length, shrink
+from sepbench.contracts.adversary import Step
+from sepbench.contracts.errors import FalseCertificate, PluginError
+from sepbench.contracts.geometry import Box, Threat, distance, length, shrink
+from sepbench.contracts.task import Split
 from sepbench.scoring.certificates import Proof
 from sepbench.scoring.judge import Judge
-from sepbench.task import Split
 
 _ROUNDING = 1e-5
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from sepbench.adversary import Cascade, Oblivious, Step
-from sepbench.errors import NotApplicable, PluginError
-from sepbench.randomness import generator_for, global_seed
-from sepbench.scoring.certificates import widened
-from sepbench.setting import Setting
-from sepbench.specs import Bound
+from sepbench.contracts.adversary import Cascade, Oblivious, Step
+from sepbench.contracts.errors import NotApplicable, PluginError
+from sepbench.contracts.geometry import widened
+from sepbench.contracts.randomness import generator_for, global_seed
+from sepbench.contracts.setting import Setting
+from sepbench.plugins.specs import Bound
 
 
 def line_up(attacks: Sequence[Bound], setting: Setting, points: int, seed: int) -> Cascade | Oblivious:

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from sepbench.adversary import Oblivious, Target, is_wrong
-from sepbench.building import build_defense
-from sepbench.errors import BudgetExceeded
-from sepbench.geometry import distance
-from sepbench.protocols import Classifier, Redrawable
-from sepbench.quiet import clock
-from sepbench.randomness import draw_seed, generator_for, global_seed, seed_of
-from sepbench.record import StepReport
+from sepbench.contracts.adversary import Oblivious, Target, is_wrong
+from sepbench.contracts.errors import BudgetExceeded
+from sepbench.contracts.geometry import distance
+from sepbench.contracts.protocols import Classifier, Redrawable
+from sepbench.contracts.randomness import draw_seed, generator_for, global_seed, seed_of
+from sepbench.contracts.setting import Setting
+from sepbench.contracts.task import Split
+from sepbench.host.quiet import clock
+from sepbench.plugins.building import build_defense
+from sepbench.results.record import StepReport
 from sepbench.scoring.findings import Findings
 from sepbench.scoring.judge import Judge
-from sepbench.setting import Setting
-from sepbench.task import Split
 
 
 @dataclass(frozen=True)

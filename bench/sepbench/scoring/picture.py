@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from sepbench.adversary import Target
-from sepbench.protocols import Partitioned
-from sepbench.record import Arrays
+from sepbench.contracts.adversary import Target
+from sepbench.contracts.protocols import Partitioned
+from sepbench.results.record import Arrays
 
 SIDE = 160
 

@@ -1,6 +1,8 @@
 """The label-aware protocol: one fixed classifier, certified first and then attacked."""
 
-from sepbench.adversary import Cascade, Target
+from sepbench.contracts.adversary import Cascade, Target
+from sepbench.contracts.setting import Setting
+from sepbench.contracts.task import Split
 from sepbench.scoring.cascade import counts_by_level, run_cascade
 from sepbench.scoring.certificates import prove
 from sepbench.scoring.diagnostics import attack_flags
@@ -8,8 +10,6 @@ from sepbench.scoring.findings import Findings
 from sepbench.scoring.floor import conflicting_rows, implied
 from sepbench.scoring.judge import Judge
 from sepbench.scoring.ledger import Ledger
-from sepbench.setting import Setting
-from sepbench.task import Split
 
 
 def face_strong(cascade: Cascade, judge: Judge, setting: Setting, points: Split, seed: int) -> Findings:

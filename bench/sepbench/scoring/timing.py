@@ -6,9 +6,9 @@ import time
 import torch
 from torch import Tensor
 
-from sepbench.base import Model, checked_labels
-from sepbench.protocols import Classifier
-from sepbench.record import Timing
+from sepbench.contracts.model import Model, checked_labels
+from sepbench.contracts.protocols import Classifier
+from sepbench.results.record import Timing
 
 _WORK = 2**24
 """Input values that one timed batch may push through the base model."""

@@ -8,29 +8,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sepbench.errors import InputError
-from sepbench.geometry import distance, length
-from sepbench.quiet import checkpoint
+from sepbench.contracts.errors import InputError
+from sepbench.contracts.geometry import distance, length, slack
+from sepbench.host.quiet import checkpoint
 
 MAX_EDGES = 20_000_000
 """Matching needs about 130 bytes an edge with many classes, so this keeps a run under 4 GB."""
-MAX_SLACK = 1e-4
 _BLOCK = 2048
 _UNIT = 2.0**-24
 
 
 class TooDense(InputError):
     """The conflict graph would not fit in memory."""
-
-
-def slack(x: Tensor, eps: float, norm: float) -> Tensor:
-    """(n,) float64: how far rounding to the dtype of `x` may have moved each point, at most ε/10,000.
-
-    Pixels k/255 are not exact in binary, so balls that touch may be stored a hair apart. Each ball is
-    widened by its slack; a certificate must cover the widened ball too.
-    """
-    rounding = torch.finfo(x.dtype).eps / 2 * length(x, norm).double()
-    return (rounding + eps * 1e-14).clamp(max=MAX_SLACK * eps)
 
 
 def conflicts(x: Tensor, y: Tensor, eps: float, norm: float, max_edges: int = MAX_EDGES) -> NDArray[np.int32]:

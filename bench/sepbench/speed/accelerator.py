@@ -5,17 +5,17 @@ from functools import partial
 
 import torch
 
-from sepbench.api import benchmark
-from sepbench.base import Model
-from sepbench.building import build
-from sepbench.geometry import Box
-from sepbench.protocols import Certifier
-from sepbench.randomness import generator_for
+from sepbench.api.defenses import benchmark
+from sepbench.contracts.geometry import Box
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import Certifier
+from sepbench.contracts.randomness import generator_for
+from sepbench.contracts.setting import Setting
+from sepbench.contracts.task import Task
+from sepbench.plugins.building import build
 from sepbench.running.work import configure
 from sepbench.separation.estimate import estimate_separation
-from sepbench.setting import Setting
 from sepbench.speed.measure import Comparison, timed
-from sepbench.task import Task
 
 
 def _images(count: int) -> Task:

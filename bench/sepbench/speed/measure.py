@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from sepbench.errors import NotApplicable
+from sepbench.contracts.errors import NotApplicable
 
 Result = TypeVar("Result")
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sepbench.api import benchmark
-from sepbench.building import build, load_task
-from sepbench.errors import NotApplicable
-from sepbench.geometry import distance
-from sepbench.protocols import Certifier, Measured, Partitioned
-from sepbench.randomness import generator_for, global_seed
+from sepbench.api.defenses import benchmark
+from sepbench.contracts.errors import NotApplicable
+from sepbench.contracts.geometry import distance
+from sepbench.contracts.protocols import Certifier, Measured, Partitioned
+from sepbench.contracts.randomness import generator_for, global_seed
+from sepbench.plugins.building import build, load_task
 from sepbench.separation.estimate import estimate_separation
 from sepbench.speed.measure import Comparison, timed
 

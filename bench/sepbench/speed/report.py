@@ -4,8 +4,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from sepbench import __version__, provenance
-from sepbench.errors import InputError, NotApplicable, suggest
+from sepbench import __version__
+from sepbench.contracts.errors import InputError, NotApplicable, suggest
+from sepbench.host import provenance
 from sepbench.speed import peers, scale
 from sepbench.speed.accelerator import accelerator
 from sepbench.speed.measure import Comparison, Cost

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sepbench.errors import InputError, suggest
-from sepbench.geometry import Threat, parse_norm
-from sepbench.specs import Spec, format_value
+from sepbench.contracts.errors import InputError, suggest
+from sepbench.contracts.geometry import Threat, parse_norm
+from sepbench.plugins.specs import Spec, format_value
 from sepbench.suites import FOLDER, builtin_suites
 
 MAX_BYTES = 1_000_000

@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sepbench.adversary import ask, is_wrong
-from sepbench.geometry import distance
-from sepbench.record import Record, Score
-from sepbench.rows import broken_at
+from sepbench.contracts.adversary import ask, is_wrong
+from sepbench.contracts.geometry import distance
+from sepbench.contracts.task import Split, Task
+from sepbench.results.record import Record, Score
+from sepbench.results.rows import broken_at
 from sepbench.scoring.certificates import prove
 from sepbench.scoring.floor import implied
 from sepbench.scoring.judge import Judge
 from sepbench.scoring.oblivious import Draws
 from sepbench.separation.estimate import estimate_separation
-from sepbench.task import Split, Task
 
 TRIES = 64
 """A classifier whose answers vary must give the recorded one at least once in this many passes."""

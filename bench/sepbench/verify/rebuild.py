@@ -5,18 +5,18 @@ from pathlib import Path
 
 import safetensors.torch
 
-from sepbench.base import Model
-from sepbench.building import build_model, build_task
-from sepbench.errors import InputError, NotApplicable
-from sepbench.randomness import global_seed, seed_of
-from sepbench.record import Damaged, FileNote, Job, Record
-from sepbench.registry import PluginFile, Registry, describe
+from sepbench.contracts.errors import InputError, NotApplicable
+from sepbench.contracts.model import Model
+from sepbench.contracts.randomness import global_seed, seed_of
+from sepbench.contracts.task import Task, digest_of
+from sepbench.host.trust import is_trusted
+from sepbench.plugins.building import build_model, build_task
+from sepbench.plugins.registry import PluginFile, Registry, describe
+from sepbench.plugins.specs import file_digest
+from sepbench.results.record import Damaged, FileNote, Job, Record
+from sepbench.results.store import Store
 from sepbench.running.work import spec_of
 from sepbench.scoring.harness import fit
-from sepbench.specs import file_digest
-from sepbench.store import Store
-from sepbench.task import Task, digest_of
-from sepbench.trust import is_trusted
 from sepbench.verify.evidence import discrepancies
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sepbench.reports.run import run_report_files
-from sepbench.tables import Tables
+from sepbench.results.tables import Tables
 
 _NAMING = ("dataset", "model", "label", "adversary", "norm", "eps", "seed", "attack")
 _MOST = 10

@@ -9,7 +9,7 @@ from rich.console import Console
 import sepbench
 from sepbench.authoring.commands import check_command, list_command
 from sepbench.authoring.scaffold import new_plugin
-from sepbench.plugins import KINDS
+from sepbench.plugins.declaring import KINDS
 
 FAULTY = Path(__file__).with_name("faulty_plugins.py")
 

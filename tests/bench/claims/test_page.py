@@ -4,7 +4,7 @@ from PIL import Image
 
 import sepbench
 from sepbench.claims.page import EXPERIMENTS, write_claims
-from sepbench.provenance import hardware
+from sepbench.host.provenance import hardware
 
 
 @pytest.mark.parametrize("name", EXPERIMENTS)

@@ -7,7 +7,7 @@ import pytest
 from sepbench import InputError
 from sepbench.reports.csv_tables import read_tables
 from sepbench.reports.run import write_run_report
-from sepbench.tables import COLUMNS
+from sepbench.results.tables import COLUMNS
 from support.report_tables import HOSTILE, hostile_tables, result, tables
 
 AWKWARD = ["nan", "None", "007", "1e3", "True", " padded ", "two\nlines", "a\rb", "'quoted", "+1", "-1", "@x", "\t=x"]

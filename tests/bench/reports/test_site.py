@@ -12,7 +12,7 @@ from sepbench.reports.planar import planar_plot
 from sepbench.reports.run import write_run_report
 from sepbench.reports.site import write_leaderboard
 from sepbench.reports.standings import contests
-from sepbench.tables import Picture
+from sepbench.results.tables import Picture
 from support.report_tables import hostile_tables, job, result, tables
 
 

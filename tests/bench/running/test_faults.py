@@ -14,7 +14,7 @@ import psutil
 import pytest
 from pandas.testing import assert_frame_equal
 
-from sepbench.record import Damaged, Record
+from sepbench.results.record import Damaged, Record
 from support.command import rates, results, sepbench, stamps, start
 
 GATED = """

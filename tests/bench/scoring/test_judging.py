@@ -7,7 +7,7 @@ import torch
 from scipy.stats import binomtest
 
 import sepbench
-from sepbench.rows import clopper_pearson
+from sepbench.results.rows import clopper_pearson
 from support.line import Honest, across, breakable, idle, line_task, plain, score, sign
 
 

@@ -3,7 +3,7 @@ import sys
 
 import torch
 
-from sepbench import quiet
+from sepbench.host import quiet
 from support.line import score, sign
 
 
@@ -26,7 +26,7 @@ def test_base_evaluations_are_counted_cold_and_warm():
 
 PEER = """
 import pathlib, sys
-from sepbench import quiet
+from sepbench.host import quiet
 folder = pathlib.Path(sys.argv[1])
 with quiet.working(folder), (folder / "ticks").open("ab", buffering=0) as ticks:
     print("working", flush=True)

@@ -5,7 +5,7 @@ import torch
 from sklearn.datasets import load_breast_cancer
 
 import sepbench
-from sepbench.building import build_model
+from sepbench.plugins.building import build_model
 from sepbench_defenses.models import networks, training
 from support.baselines import NORMS, blobs
 

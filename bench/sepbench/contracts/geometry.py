@@ -1,15 +1,20 @@
-"""ℓp balls and the domain's box. Points are rows; budgets are measured in float64."""
+"""ℓp balls, and how they meet the box. Points are rows; budgets are measured in float64."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sepbench.errors import InputError
+from sepbench.contracts.box import Box as Box
+from sepbench.contracts.box import limits
+from sepbench.contracts.errors import InputError
 
+Rejection: TypeAlias = Literal["error", "allowed"]
+MAX_SLACK = 1e-4
 NORMS = {"1": 1.0, "2": 2.0, "inf": math.inf}
 
 
@@ -26,6 +31,19 @@ def parse_norm(norm: object) -> float:
     return NORMS[name]
 
 
+def parse_eps(eps: object) -> float:
+    """A number, or text that holds one or a fraction such as `4/255`."""
+    try:
+        if isinstance(eps, bool):
+            raise TypeError
+        if isinstance(eps, str) and "/" in eps:
+            above, _, below = eps.partition("/")
+            return float(above) / float(below)
+        return float(eps)  # type: ignore[arg-type]
+    except (TypeError, ValueError, ZeroDivisionError):
+        raise InputError(f"eps: expected a number, or a fraction such as 4/255, got {eps!r}.") from None
+
+
 def dual_norm(norm: float) -> float:
     """The q with 1/p + 1/q = 1."""
     return math.inf if norm == 1 else 1 / (1 - 1 / norm)
@@ -37,35 +55,21 @@ def norm_ratio(inner: float, outer: float, dimension: int) -> float:
 
 
 @dataclass(frozen=True)
-class Box:
-    """Every feature of a valid input lies in [low, high]. Bounds are rounded to float32, like inputs."""
-
-    low: float
-    high: float
-
-    def __post_init__(self) -> None:
-        if not -math.inf < self.low < self.high < math.inf:
-            raise InputError(f"box: needs finite bounds with low < high, got [{self.low}, {self.high}].")
-        object.__setattr__(self, "low", float(np.float32(self.low)))
-        object.__setattr__(self, "high", float(np.float32(self.high)))
-
-    def holds(self, x: Tensor) -> Tensor:
-        """Whether each row is inside."""
-        return ((x >= self.low) & (x <= self.high)).all(-1)
-
-
-@dataclass(frozen=True)
 class Threat:
     """The adversary moves a point by at most ε in ℓ`norm`, for each ε of `eps` (kept ascending).
 
     An `oblivious` adversary does not see the defense's random bits, which are redrawn for each point.
+    Where `rejection` is `allowed`, the classifier is a detector: an attack on which it abstains has failed.
     """
 
     norm: float
     eps: tuple[float, ...]
     oblivious: bool = False
+    rejection: Rejection = "error"
 
     def __post_init__(self) -> None:
+        if self.rejection not in ("error", "allowed"):
+            raise InputError(f"rejection: {self.rejection!r} is not supported. Choose from: error, allowed.")
         if not self.eps:
             raise InputError("eps: give at least one value.")
         for eps in self.eps:
@@ -74,15 +78,43 @@ class Threat:
         object.__setattr__(self, "eps", tuple(sorted({float(eps) for eps in self.eps})))
 
     @classmethod
-    def of(cls, norm: float | str, eps: float | Sequence[float], *, oblivious: bool = False) -> "Threat":
-        """From a norm's number or name, and one ε or several."""
-        radii = torch.as_tensor(eps, dtype=torch.float64).flatten().tolist()
-        return cls(parse_norm(norm), tuple(radii), oblivious)
+    def of(
+        cls,
+        norm: float | str,
+        eps: float | str | Sequence[float | str],
+        *,
+        oblivious: bool = False,
+        rejection: Rejection = "error",
+    ) -> "Threat":
+        """From a norm's number or name, and one ε or several, each a number or text such as `"4/255"`."""
+        given = eps.tolist() if isinstance(eps, Tensor) else eps
+        radii = np.array(given, dtype=object).flatten().tolist()
+        return cls(parse_norm(norm), tuple(map(parse_eps, radii)), oblivious, rejection)
 
     @property
     def reach(self) -> float:
         """The largest ε. Nothing farther from a point matters."""
         return self.eps[-1]
+
+    @property
+    def conflict_scale(self) -> float:
+        """Two points conflict when their balls of this many ε touch: a detector's, only within ε (Tramèr 2022)."""
+        return 0.5 if self.rejection == "allowed" else 1.0
+
+
+def slack(x: Tensor, eps: float | Tensor, norm: float) -> Tensor:
+    """(n,) float64: how far rounding to the dtype of `x` may have moved each point, at most ε/10,000.
+
+    Pixels k/255 are not exact in binary, so balls that touch may be stored a hair apart. Each ball is
+    widened by its slack; a certificate must cover the widened ball too.
+    """
+    rounding = torch.finfo(x.dtype).eps / 2 * length(x, norm).double()
+    return (rounding + eps * 1e-14).clamp(max=MAX_SLACK * eps)
+
+
+def widened(threat: Threat) -> Threat:
+    """The threat that proofs are asked for: each ε larger by more than any point's `slack`."""
+    return replace(threat, eps=tuple(eps * (1 + 2 * MAX_SLACK) for eps in threat.eps))
 
 
 def length(v: Tensor, norm: float) -> Tensor:
@@ -103,7 +135,7 @@ def shrink(x: Tensor, candidate: Tensor, eps: float | Tensor, norm: float, box: 
     rounded toward `x`, because rounding to nearest overshoots.
     """
     origin = x.double()
-    target = candidate.double() if box is None else candidate.double().clamp(box.low, box.high)
+    target = candidate.double() if box is None else candidate.double().clamp(*limits(origin, box))
     delta = target - origin
     budget = torch.as_tensor(eps, dtype=torch.float64, device=x.device).unsqueeze(-1)
     if norm == math.inf:

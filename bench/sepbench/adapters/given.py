@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from sepbench.errors import InputError
-from sepbench.protocols import ABSTAIN, Certifier, Classifier, Differentiable, Redrawable, Sampled, Searchable
-from sepbench.task import MAX_CLASSES, number_labels
+from sepbench.contracts.errors import InputError
+from sepbench.contracts.protocols import ABSTAIN, Certifier, Classifier, Differentiable, Redrawable, Sampled, Searchable
+from sepbench.contracts.task import MAX_CLASSES, number_labels
 
 Adapted = tuple[nn.Module | Classifier, tuple[str, ...], NDArray[np.int64]]
 

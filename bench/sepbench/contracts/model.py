@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from sepbench.errors import PluginError
-from sepbench.protocols import ABSTAIN, Classifier, Differentiable, Logits
-from sepbench.quiet import checkpoint
+from sepbench.contracts.errors import PluginError
+from sepbench.contracts.protocols import ABSTAIN, Classifier, Differentiable, Logits
+from sepbench.host.quiet import checkpoint
 
 
 def batch_rows(dimension: int) -> int:

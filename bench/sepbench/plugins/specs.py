@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from sepbench.errors import InputError, suggest
-from sepbench.params import NAMES_A_MODEL
-from sepbench.plugins import Plugin
+from sepbench.contracts.errors import InputError, suggest
+from sepbench.contracts.params import NAMES_A_MODEL
+from sepbench.plugins.declaring import Plugin
 
 _RULES = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from sepbench.cache import cache_folder
+from sepbench.host.cache import cache_folder
 
 
 def remember(digests: Iterable[str]) -> None:

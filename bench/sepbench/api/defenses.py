@@ -1,4 +1,4 @@
-"""Scoring in the caller's own process, for notebooks and tests. Each call returns rows of `results.csv`."""
+"""Scores one defense as `sepbench run` would."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -8,21 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from numpy.typing import ArrayLike, NDArray
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import nn
 
-from sepbench import plugins
-from sepbench.adapters import adapt
-from sepbench.base import Model
-from sepbench.building import build_model, load_task
-from sepbench.errors import InputError, NotApplicable
-from sepbench.geometry import Box, Threat
-from sepbench.plugins import Kind, Plugin
-from sepbench.protocols import Classifier
-from sepbench.registry import Registry
-from sepbench.setting import Setting
-from sepbench.specs import Bound, bind
-from sepbench.task import Split, Task, checked_arrays
+from sepbench.contracts.errors import InputError, NotApplicable
+from sepbench.contracts.geometry import Threat
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.task import Task
+from sepbench.plugins import declaring
+from sepbench.plugins.building import build_model, load_task
+from sepbench.plugins.declaring import Kind, Plugin
+from sepbench.plugins.registry import Registry
+from sepbench.plugins.specs import Bound, bind
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -61,10 +59,10 @@ def benchmark(
     scores, or a classifier. The result's `attrs["details"]` is a `Details`.
     Raises `NotApplicable` if no row applies.
     """
-    from sepbench.record import Job, StoredSpec
+    from sepbench.results.record import Job, StoredSpec
+    from sepbench.results.tables import tables_of
     from sepbench.running.plan import adversaries, check_task, identify, run_check
     from sepbench.running.work import record_job
-    from sepbench.tables import tables_of
 
     registry = registry or Registry()
     threat = Threat.of(norm, eps)
@@ -103,36 +101,6 @@ def benchmark(
     return tables.results
 
 
-def evaluate(
-    classifier: Any,
-    x: ArrayLike | Tensor,
-    y: ArrayLike | Tensor,
-    *,
-    eps: float | Sequence[float],
-    norm: float | str = 2,
-    box: tuple[float, float] | None = None,
-    attacks: str | Sequence[str | Factory] = ("strong",),
-    seed: int = 0,
-    device: str = "cpu",
-) -> "DataFrame":
-    """Score a finished classifier on all of `x` (n, ...) and `y` (n,), with a row for each ε.
-
-    `classifier` is one of:
-    - a `torch.nn.Module` from inputs shaped like `x` to scores, whose column i stands for label i. It is copied.
-    - an estimator with `predict`, which is given flat NumPy arrays.
-    - a function from a float32 tensor shaped like `x` to labels like those of `y`.
-    - an object with any of sepbench's optional protocols, which is given flat tensors and integer labels.
-    """
-    inputs, labels = checked_arrays(x, y)
-    source, names, codes = adapt(classifier, inputs, labels, device)
-    data = Split(torch.from_numpy(inputs.reshape(len(inputs), -1).copy()).float(), torch.from_numpy(codes))
-    task = Task(data, data, data, data.x, names, box and Box(*box), inputs.shape[1:])
-    defense: str | Factory = "undefended" if isinstance(source, nn.Module) else _as_given(source)
-    return benchmark(
-        task, defense, eps=eps, model=source, attacks=attacks, norm=norm, points=len(data), seed=seed, device=device
-    )
-
-
 @contextmanager
 def _full_precision() -> Iterator[None]:
     """Certificates allow for float32 rounding, and not for TF32's."""
@@ -146,19 +114,10 @@ def _full_precision() -> Iterator[None]:
         torch.backends.cudnn.allow_tf32 = before[1]
 
 
-def _as_given(classifier: Classifier) -> Factory:
-    def classifier_as_given(setting: Setting) -> Classifier:
-        """The classifier as it was given."""
-        return classifier
-
-    classifier_as_given.__name__ = getattr(classifier, "__name__", type(classifier).__name__)
-    return classifier_as_given
-
-
 def _bound(registry: Registry, kind: Kind, given: str | Factory) -> Bound:
     if isinstance(given, str):
         return registry.bind(kind, given)
-    declared = (plugin for plugin in reversed(plugins.declared) if plugin.factory is given and plugin.kind == kind)
+    declared = (plugin for plugin in reversed(declaring.declared) if plugin.factory is given and plugin.kind == kind)
     plugin = next(declared, None) or Plugin(kind, getattr(given, "__name__", kind), given)
     return bind(plugin, {}, plugin.name, Path.expanduser)
 

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from sepbench.errors import InputError
-from sepbench.geometry import Box
-from sepbench.protocols import Classifier
+from sepbench.contracts.errors import InputError
+from sepbench.contracts.geometry import Box
+from sepbench.contracts.protocols import Classifier
 
 TEST_SHARE = 0.3
 VALIDATION_SHARE = 0.2
@@ -74,6 +74,8 @@ class Task:
     """What `sepbench separation` measures in place of `test`: all rows of a file, at their own precision."""
     facts: Mapping[str, float] = field(default_factory=dict)
     """Figures about how the data came out, kept in each record."""
+    index: Tensor | None = None
+    """For each test point, its row in the user's data, from 0. None stands for its place in `test`."""
 
     def __post_init__(self) -> None:
         splits = {"train": self.train, "validation": self.validation, "test": self.test}
@@ -85,7 +87,7 @@ class Task:
             low, high = (float(bound) for bound in torch.aminmax(x))
             if not math.isfinite(low - high):
                 raise InputError(f"{name}: inputs hold NaN, or a value too large for float32.")
-            if self.box is not None and not self.box.low <= low <= high <= self.box.high:
+            if self.box is not None and not self.box.holds(torch.stack(torch.aminmax(x, dim=0))).all():
                 raise InputError(f"{name}: inputs span [{low:g}, {high:g}], outside the declared box.")
         for name, split in splits.items():
             if split.y.dtype != torch.int64 or split.y.shape != split.x.shape[:1]:

@@ -7,15 +7,15 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
-from sepbench.base import Model
-from sepbench.errors import InputError, NotApplicable, PluginError
-from sepbench.geometry import Threat
-from sepbench.protocols import Classifier
-from sepbench.randomness import generator_for, global_seed, seed_of
-from sepbench.registry import Registry, describe
-from sepbench.setting import Setting, Training
-from sepbench.specs import Bound, format_params
-from sepbench.task import Task
+from sepbench.contracts.errors import InputError, NotApplicable, PluginError
+from sepbench.contracts.geometry import Threat
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.randomness import generator_for, global_seed, seed_of
+from sepbench.contracts.setting import Setting, Training
+from sepbench.contracts.task import Task
+from sepbench.plugins.registry import Registry, describe
+from sepbench.plugins.specs import Bound, format_params
 
 Weights = dict[str, Tensor]
 """The tensors of every module fitted for a model and for those it wraps."""

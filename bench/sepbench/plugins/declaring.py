@@ -1,4 +1,4 @@
-"""The four decorators. Each marks a factory: one positional argument, then keyword-only parameters."""
+"""The five decorators. Each marks a factory: one positional argument, then keyword-only parameters."""
 
 import inspect
 import re
@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from sepbench.errors import PluginError
+from sepbench.contracts.errors import PluginError
 
-Kind: TypeAlias = Literal["defense", "attack", "dataset", "model"]
-KINDS: tuple[Kind, ...] = ("defense", "attack", "dataset", "model")
+Kind: TypeAlias = Literal["defense", "attack", "dataset", "model", "verifier"]
+KINDS: tuple[Kind, ...] = ("defense", "attack", "dataset", "model", "verifier")
 NAME = re.compile(r"[^\s:,]([^:,\n\r]*[^\s:,])?")
 """Names must fit in a spec."""
 
@@ -27,6 +27,7 @@ class Plugin:
     standalone: bool = False
     oblivious: bool = False
     suffixes: tuple[str, ...] = ()
+    version: str = ""
 
     @property
     def description(self) -> str:
@@ -46,13 +47,24 @@ def defense(name: str, *, check: Callable[..., None] | None = None) -> Callable[
     return _declare("defense", name, check=check)
 
 
-def attack(name: str, *, standalone: bool = False, oblivious: bool = False) -> Callable[[Factory], Factory]:
-    """Register `factory(setting: Setting, **params) -> Attack | Step | Cascade | Oblivious`.
+def attack(
+    name: str, *, standalone: bool = False, oblivious: bool = False, version: str = ""
+) -> Callable[[Factory], Factory]:
+    """Register `factory(setting: Setting, **params) -> Attack | Step | Method | Cascade | Oblivious`.
 
     The attacks named in one experiment share a row, which counts the worst case per point. A `standalone`
-    one gets a row of its own; so does an `oblivious` one, whose factory returns an `Oblivious`.
+    one gets a row of its own; so does an `oblivious` one, whose factory returns an `Oblivious`. Each row keeps
+    the `version`, and rows of different versions never share a rank by attack.
     """
-    return _declare("attack", name, standalone=standalone or oblivious, oblivious=oblivious)
+    return _declare("attack", name, standalone=standalone or oblivious, oblivious=oblivious, version=str(version))
+
+
+def verifier(name: str) -> Callable[[Factory], Factory]:
+    """Register `factory(setting: Setting, **params) -> Stage | Method | Sequence[Method]`.
+
+    A bare `Stage` counts as a dear proof: it runs after the attacks, on the points that they left undecided.
+    """
+    return _declare("verifier", name)
 
 
 def dataset(name: str, *, suffixes: tuple[str, ...] = ()) -> Callable[[Factory], Factory]:

@@ -11,7 +11,7 @@ from typing import Protocol, TypeAlias, runtime_checkable
 import torch
 from torch import Tensor
 
-from sepbench.geometry import Threat
+from sepbench.contracts.geometry import Threat
 
 ABSTAIN = -1
 """The label for "no answer". It counts as an error."""
@@ -65,6 +65,17 @@ class Sampled(Protocol):
 
     def stand_in(self) -> Classifier:
         """A cheap deterministic copy for attacks to query, with frozen noise of its own."""
+
+
+@runtime_checkable
+class Resolvable(Protocol):
+    """A `Sampled` defense that can look harder at its ideal classifier than its usual answer does."""
+
+    def resolve(self, x: Tensor) -> Tensor:
+        """(n,) the ideal classifier's labels, each wrong with chance at most α, or `ABSTAIN` where it cannot tell.
+
+        The harness asks only about inputs on which the defense abstained.
+        """
 
 
 @runtime_checkable

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from sepbench.errors import InputError
-from sepbench.files import PARTIAL, write_atomic
-from sepbench.record import Damaged, Job, Record
+from sepbench.contracts.errors import InputError
+from sepbench.host.files import PARTIAL, write_atomic
+from sepbench.results.record import Damaged, Job, Record
 
 _ABANDONED_AFTER_S = 3600
 

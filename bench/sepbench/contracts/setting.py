@@ -2,19 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from sepbench.base import Model
-from sepbench.geometry import Box, Threat
-from sepbench.protocols import Classifier
-from sepbench.task import Split, Task
+from sepbench.contracts.geometry import Box, Threat
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.task import Split, Task
+
+Fit: TypeAlias = Callable[[nn.Module, Callable[[torch.Generator], object]], None]
+
+
+def _fit_unstored(module: nn.Module, train: Callable[[torch.Generator], object]) -> None:
+    train(torch.default_generator)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """The first argument of a defense or attack plugin. Tensors are on `device`; `generator` is on the CPU."""
+    """The first argument of a defense, attack or verifier. Tensors are on `device`; `generator` is on the CPU."""
 
     base: Model
     train: Split
@@ -25,6 +32,8 @@ class Setting:
     classes: int
     shape: tuple[int, ...]
     generator: torch.Generator
+    fit: Fit = _fit_unstored
+    """As `Training.fit`: a defense that trains a module through it keeps the weights with the results."""
 
     @classmethod
     def of(cls, task: Task, base: Model, threat: Threat, generator: torch.Generator) -> "Setting":
@@ -61,7 +70,7 @@ class Training:
     shape: tuple[int, ...]
     generator: torch.Generator
     own_model: Classifier | None
-    fit: Callable[[nn.Module, Callable[[torch.Generator], object]], None]
+    fit: Fit
     """`fit(module, train)` calls `train(generator)` and stores the module's weights with the results.
 
     Where stored weights exist, on resuming or verifying, it loads them in place of training.

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from sepbench.errors import InputError
+from sepbench.contracts.errors import InputError
 
 FORMAT = 1
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv
 
-from sepbench.record import Record
+from sepbench.results.record import Record
 
 Row = dict[str, Any]
 

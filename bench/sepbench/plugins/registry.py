@@ -10,10 +10,10 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from sepbench import plugins
-from sepbench.errors import InputError, suggest
-from sepbench.plugins import Kind, Plugin
-from sepbench.specs import Bound, Spec, bind, parameters
+from sepbench.contracts.errors import InputError, suggest
+from sepbench.plugins import declaring
+from sepbench.plugins.declaring import Kind, Plugin
+from sepbench.plugins.specs import Bound, Spec, bind, parameters
 
 
 @dataclass(frozen=True)
@@ -135,17 +135,17 @@ def _package(plugin: Plugin) -> str:
 def _installed() -> tuple[tuple[Plugin, ...], dict[str, str]]:
     packages, broken = set(), {}
     for entry in entry_points(group="sepbench"):
-        before = len(plugins.declared)
+        before = len(declaring.declared)
         try:
             entry.load()
-            for plugin in plugins.declared[before:]:
+            for plugin in declaring.declared[before:]:
                 parameters(plugin)
         except (Exception, SystemExit) as error:
-            del plugins.declared[before:]
+            del declaring.declared[before:]
             broken[entry.module] = describe(error)
         else:
             packages.add(entry.module.partition(".")[0])
-    return tuple(plugin for plugin in plugins.declared if _package(plugin) in packages), broken
+    return tuple(plugin for plugin in declaring.declared if _package(plugin) in packages), broken
 
 
 @cache
@@ -153,9 +153,9 @@ def _execute(file: PluginFile) -> tuple[Plugin, ...]:
     module = types.ModuleType(f"sepbench_plugin_{file.digest[:16]}")
     module.__file__ = str(file.path)
     sys.modules[module.__name__] = module
-    before = len(plugins.declared)
+    before = len(declaring.declared)
     exec(compile(file.source, file.path, "exec", dont_inherit=True), module.__dict__)
-    found = tuple(plugin for plugin in plugins.declared[before:] if plugin.factory.__module__ == module.__name__)
+    found = tuple(plugin for plugin in declaring.declared[before:] if plugin.factory.__module__ == module.__name__)
     for plugin in found:
         parameters(plugin)
     return found

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from sepbench.errors import InputError
-from sepbench.record import Record
-from sepbench.rows import Row, attack_rows, result_rows
-from sepbench.store import Store, current
+from sepbench.contracts.errors import InputError
+from sepbench.results.record import Record
+from sepbench.results.rows import Row, attack_rows, result_rows
+from sepbench.results.store import Store, current
 
 
 def _typed(kind: type, names: str) -> dict[str, type]:

@@ -1,0 +1,1 @@
+"""Turns the models that people bring into classifiers on flat inputs."""

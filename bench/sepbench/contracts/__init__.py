@@ -1,0 +1,1 @@
+"""What plugins see: the data, the geometry, the models, and the protocols between them and the harness."""

@@ -1,0 +1,110 @@
+"""The defended classifier, as attacks and verifiers see it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from sepbench.contracts.errors import BudgetExceeded, NotApplicable
+from sepbench.contracts.geometry import widened
+from sepbench.contracts.model import Model, batch_rows, checked_labels
+from sepbench.contracts.protocols import ABSTAIN, Classifier, Differentiable, Logits, Sampled, Searchable
+from sepbench.contracts.setting import Setting
+from sepbench.contracts.task import Split
+from sepbench.host.quiet import checkpoint
+
+
+class Target:
+    """The defended classifier as a stage sees it: every row of every call counts as one query.
+
+    Attributes:
+        classifier: the defense itself, for its optional protocols.
+        points: the points under evaluation, with their labels. Of very large inputs, those of the present chunk.
+        logits: the defense's differentiable surrogate, or None.
+        transfer: the base model's logits, or None.
+        model: the `Model` whose answers are exactly the defense's, if the harness knows of one. A verifier reads
+            its `source`.
+        sampled: whether answers are Monte Carlo tests about an ideal classifier.
+        random: whether the same input gets different answers. Such a defense is scored by its mean error, so one
+            wrong answer means little: an attack should propose the input at which errors are most likely.
+        rejection: whether the defense is a detector, so that an attack on which it abstains has failed.
+    """
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        setting: Setting,
+        points: Split,
+        *,
+        model: Model | None = None,
+        random: bool = False,
+    ) -> None:
+        self.classifier = classifier
+        self.points = points
+        self.model = classifier if type(classifier) is Model else model
+        self.queries = 0
+        self._limit = math.inf
+        self._classes, self._threat = setting.classes, setting.threat
+        self.sampled = isinstance(classifier, Sampled)
+        self.random = random
+        self.rejection = setting.threat.rejection == "allowed"
+        self._answer = classifier.stand_in() if isinstance(classifier, Sampled) else classifier
+        self.logits = self._metered(classifier.logits if isinstance(classifier, Differentiable) else None)
+        self.transfer = self._metered(setting.base.logits)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Labels for (n, d) inputs. A `Sampled` defense answers through its stand-in."""
+        self.spend(len(x))
+        return ask(self._answer, x, self._classes)
+
+    def fooled(self, x: Tensor, y: Tensor) -> Tensor:
+        """Whether each row of `x` (..., d) gets an answer that would make it a witness against `y` (...)."""
+        answers = self(x.reshape(-1, x.shape[-1])).view(x.shape[:-1])
+        return is_wrong(answers, y, sampled=self.sampled or self.rejection)
+
+    def candidates(self, x: Tensor, y: Tensor) -> Tensor:
+        """What a `Searchable` defense offers, under the very threat that its certificate was asked for."""
+        if not isinstance(self.classifier, Searchable):
+            raise NotApplicable("the defense offers no `candidates`; use a gradient or a decision-based attack")
+        return self.classifier.candidates(x.clone(), y.clone(), widened(self._threat))
+
+    @property
+    def remaining(self) -> float:
+        """Queries left in this call of the attack, over all its points."""
+        return self._limit - self.queries
+
+    def allow(self, queries: float) -> None:
+        """Set what remains. The harness calls this before each attack."""
+        self._limit = self.queries + queries
+
+    def spend(self, queries: int) -> None:
+        """Count `queries`, or raise `BudgetExceeded` if fewer remain."""
+        if queries > self.remaining:
+            raise BudgetExceeded
+        self.queries += queries
+
+    def _metered(self, logits: Logits | None) -> Logits | None:
+        if logits is None:
+            return None
+
+        def metered(x: Tensor) -> Tensor:
+            self.spend(len(x))
+            return logits(x)
+
+        return metered
+
+
+def ask(classifier: Classifier, x: Tensor, classes: int) -> Tensor:
+    """A defense's checked labels for `x`, asked in bounded batches of copies that it is free to spoil."""
+    labels = torch.empty(len(x), dtype=torch.int64, device=x.device)
+    rows = 4 * batch_rows(x.shape[1])
+    for start in range(0, len(x), rows):
+        checkpoint()
+        part = x[start : start + rows].detach().to(torch.float32, copy=True)
+        labels[start : start + rows] = checked_labels(classifier(part), part, classes, "the defense")
+    return labels
+
+
+def is_wrong(answer: Tensor, y: Tensor, *, sampled: bool) -> Tensor:
+    """Whether `answer` breaks a point of label `y`. Where `sampled`, an abstention does not."""
+    return (answer != y) & (answer != ABSTAIN) if sampled else answer != y

@@ -1,0 +1,1 @@
+"""The machine that sepbench runs on: its files, its locks and its description. Nothing here knows of a benchmark."""

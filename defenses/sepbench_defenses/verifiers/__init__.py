@@ -1,0 +1,1 @@
+"""Verifiers: proofs about the models that people bring."""
