@@ -39,12 +39,11 @@ def test_against_brute_force(norm, classes):
         edges = all_conflicts(x, y, eps, norm)
         estimate = estimate_separation(torch.tensor(x), torch.tensor(y), eps, norm)
         truth = smallest_cover(edges, n) / n
-        assert estimate.lower <= truth <= estimate.upper
-        if classes == 2:
-            assert estimate.lower == estimate.upper
+        assert estimate.lower == truth == estimate.upper
         if edges:
             incidence = np.eye(n)[np.array(list(edges))].sum(1)
-            assert estimate.lower * n == pytest.approx(linprog(np.ones(n), -incidence, -np.ones(len(edges))).fun)
+            relaxed = estimate_separation(torch.tensor(x), torch.tensor(y), eps, norm, relaxed=True)
+            assert relaxed.lower * n == pytest.approx(linprog(np.ones(n), -incidence, -np.ones(len(edges))).fun)
             members = vertex_cover(np.array(list(edges), dtype=np.int32), n).members
             assert all(members[i] or members[j] for i, j in edges)
 
@@ -78,8 +77,8 @@ def test_digits(eps, edges, bound, truth):
     x, y = torch.tensor(digits.data / 16).float(), torch.tensor(digits.target)
     estimate = estimate_separation(x, y, eps)
     assert len(conflicts(x, y, eps, 2)) == edges
-    assert estimate.lower == bound / 1797
-    assert truth / 1797 <= estimate.upper <= 1.05 * truth / 1797
+    assert estimate.lower == estimate.upper == truth / 1797
+    assert estimate_separation(x, y, eps, relaxed=True).lower == bound / 1797
 
 
 def test_gaussians_approach_the_closed_form():

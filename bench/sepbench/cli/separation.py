@@ -1,7 +1,7 @@
 """`sepbench separation`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from sepbench.cli.request import checked_device, with_options
-from sepbench.contracts.geometry import Threat, norm_name
+from sepbench.contracts.geometry import Threat, norm_name, parse_eps
 from sepbench.contracts.randomness import generator_for
 from sepbench.plugins.building import build_task
 from sepbench.plugins.registry import Registry
@@ -23,7 +23,7 @@ from sepbench.separation.graph import refuse_if_dense
 def separation_command(
     dataset: str,
     options: Mapping[str, str | None],
-    eps: list[float],
+    eps: Sequence[float | str],
     norm: str,
     points: int | None,
     plugins: list[Path],
@@ -37,8 +37,8 @@ def separation_command(
     if points is not None and points < len(rows):
         rows = rows[torch.randperm(len(rows), generator=generator_for("subsample"))[:points]]
     rows = rows.to(device)
-    refuse_if_dense(rows.x, rows.y, threat.reach, threat.norm)
-    estimates = [estimate_separation(rows.x, rows.y, value, threat.norm) for value in eps]
+    refuse_if_dense(rows.x, rows.y, threat.reach, threat.norm, box=task.box)
+    estimates = [estimate_separation(rows.x, rows.y, parse_eps(value), threat.norm, box=task.box) for value in eps]
     if as_json:
         print(json.dumps([asdict(estimate) for estimate in estimates]))
         return

@@ -23,17 +23,26 @@ def vertex_cover(edges: NDArray[np.int32], n: int) -> Cover:
     `lower` is the LP relaxation: half the maximum matching of the bipartite double cover. When no vertex is
     in both columns of `edges`, as with two classes, the graph is bipartite and the cover is a minimum one.
     """
+    size, ones, halves = relaxation(edges, n)
+    if not halves.any():
+        return Cover(size, ones)
+    return Cover(size, ones | (halves & ~independent_set(edges[halves[edges].all(1)], halves)))
+
+
+def relaxation(edges: NDArray[np.int32], n: int) -> tuple[float, NDArray[np.bool_], NDArray[np.bool_]]:
+    """The LP's value, and which vertices (n,) are at 1 and at ½ in an optimal solution.
+
+    Some minimum cover holds all the vertices at 1 and none of those at 0 (Nemhauser and Trotter 1975).
+    """
+    nothing = np.zeros(n, dtype=bool)
     if not len(edges):
-        return Cover(0.0, np.zeros(n, dtype=bool))
+        return 0.0, nothing, nothing.copy()
     u, v = edges.T
     if not (_occurs(u, n) & _occurs(v, n)).any():
         size, left, right = _konig(u, v, n)
-        return Cover(float(size), left | right)
+        return float(size), left | right, nothing
     size, left, right = _konig(np.concatenate([u, v]), np.concatenate([v, u]), n)
-    # Vertices at 1 in the LP belong to some minimum cover, and those at 0 do not (Nemhauser and Trotter).
-    halves = left ^ right
-    independent = _independent_set(edges[halves[u] & halves[v]], halves)
-    return Cover(size / 2, (left | right) & ~independent)
+    return size / 2, left & right, left ^ right
 
 
 def _occurs(vertices: NDArray[np.int32], n: int) -> NDArray[np.bool_]:
@@ -55,7 +64,7 @@ def _konig(u: NDArray[np.int32], v: NDArray[np.int32], n: int) -> tuple[int, NDA
     return int(result.flow_value), ~reached[:n], reached[n:source]
 
 
-def _independent_set(edges: NDArray[np.int32], among: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def independent_set(edges: NDArray[np.int32], among: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """A maximal independent set of the vertices `among`, taking the least degree first."""
     n = len(among)
     graph = sparse.csr_array((np.ones(len(edges), bool), tuple(edges.T)), shape=(n, n))

@@ -1,4 +1,4 @@
-"""The conflict graph: two points of different classes are joined when their closed ε-balls touch."""
+"""The conflict graph: two points of different classes are joined when an adversary can move both to one input."""
 
 import math
 from collections.abc import Iterator
@@ -8,41 +8,64 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sepbench.contracts.box import Box
 from sepbench.contracts.errors import InputError
-from sepbench.contracts.geometry import distance, length, slack
+from sepbench.contracts.geometry import distance, slack
+from sepbench.contracts.task import Split
 from sepbench.host.quiet import checkpoint
+from sepbench.separation.pairs import BLOCK, by_blocks, by_tree, suits_a_tree
+from sepbench.separation.points import PIECE, Points
 
 MAX_EDGES = 20_000_000
 """Matching needs about 130 bytes an edge with many classes, so this keeps a run under 4 GB."""
-_BLOCK = 2048
-_UNIT = 2.0**-24
+PILOT = 1024
 
 
 class TooDense(InputError):
     """The conflict graph would not fit in memory."""
 
 
-def conflicts(x: Tensor, y: Tensor, eps: float, norm: float, max_edges: int = MAX_EDGES) -> NDArray[np.int32]:
-    """(m, 2) row numbers (i, j) with y[i] < y[j] and ‖x[i] − x[j]‖ ≤ 2ε, ties included."""
-    refuse_if_dense(x, y, eps, norm, max_edges)
-    found, count = [np.empty((0, 2), dtype=np.int32)], 0
-    for edges in _edge_blocks(x, y, eps, norm):
-        count += len(edges)
-        if count > max_edges:
-            raise _too_dense(count, len(x), eps, max_edges)
-        found.append(edges.int().cpu().numpy())
-    return np.concatenate(found)
+def conflicts(
+    x: Tensor, y: Tensor, eps: float, norm: float, max_edges: int = MAX_EDGES, *, box: Box | None = None
+) -> NDArray[np.int32]:
+    """(m, 2) row numbers (i, j) with y[i] < y[j] and ‖x[i] − x[j]‖ ≤ 2ε, ties included.
+
+    The two rows must also agree on every feature that `box` fixes.
+    """
+    return conflicts_among(Points.of([Split(x, y)]), eps, norm, max_edges, box)
 
 
-def refuse_if_dense(x: Tensor, y: Tensor, eps: float, norm: float, max_edges: int = MAX_EDGES) -> None:
+def conflicts_among(points: Points, eps: float, norm: float, max_edges: int, box: Box | None) -> NDArray[np.int32]:
+    """As `conflicts`."""
+    _refuse_if_dense(points, eps, norm, max_edges, box)
+    # One growing buffer: small arrays kept between large ones stop the allocator from reusing its memory.
+    found = bytearray()
+    for edges in _edge_blocks(points, eps, norm, box):
+        found += edges.int().cpu().numpy().tobytes()
+        if len(found) // 8 > max_edges:
+            raise _too_dense(len(found) // 8, len(points), eps, max_edges)
+    return np.frombuffer(found, dtype=np.int32).reshape(-1, 2)
+
+
+def refuse_if_dense(
+    x: Tensor, y: Tensor, eps: float, norm: float, max_edges: int = MAX_EDGES, *, box: Box | None = None
+) -> None:
     """Raise `TooDense` at once if a random thousand of the points show that the graph cannot fit."""
-    if len(x) <= _BLOCK or len(x) ** 2 / 2 <= max_edges:
+    _refuse_if_dense(Points.of([Split(x, y)]), eps, norm, max_edges, box)
+
+
+def pilot_edges(points: Points, eps: float, norm: float, box: Box | None) -> int:
+    """The number of conflicts among a random `PILOT` of the points."""
+    return sum(len(edges) for edges in _edge_blocks(points.sample(PILOT), eps, norm, box))
+
+
+def _refuse_if_dense(points: Points, eps: float, norm: float, max_edges: int, box: Box | None) -> None:
+    if len(points) <= BLOCK or len(points) ** 2 / 2 <= max_edges:
         return
-    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[: _BLOCK // 2].to(x.device)
-    sampled = sum(len(edges) for edges in _edge_blocks(x[rows], y[rows], eps, norm))
-    expected = sampled * (len(x) / len(rows)) ** 2
+    sampled = pilot_edges(points, eps, norm, box)
+    expected = sampled * (len(points) / PILOT) ** 2
     if sampled > 100 and expected > 1.5 * max_edges:
-        raise _too_dense(expected, len(x), eps, max_edges)
+        raise _too_dense(expected, len(points), eps, max_edges)
 
 
 def _too_dense(edges: float, n: int, eps: float, max_edges: int) -> TooDense:
@@ -53,44 +76,44 @@ def _too_dense(edges: float, n: int, eps: float, max_edges: int) -> TooDense:
     )
 
 
-def _edge_blocks(x: Tensor, y: Tensor, eps: float, norm: float) -> Iterator[Tensor]:
-    """Screen pairs in float32, with a worst-case bound on its error, and measure the close calls in float64."""
-    if not len(x):
+def movable(dimension: int, box: Box | None) -> list[int]:
+    """The features in which two conflicting points may differ."""
+    return sorted({*range(dimension)} - {*(box.fixed if box else ())})
+
+
+def _edge_blocks(points: Points, eps: float, norm: float, box: Box | None) -> Iterator[Tensor]:
+    """List the pairs that may conflict, and measure the close calls in float64."""
+    if not len(points):
         return
-    order = y.argsort(stable=True)
-    # Centred and scaled, float32 neither overflows nor loses the differences to a common offset.
-    centre = x.mean(0).double()
-    scale = float(torch.maximum(x.amax(0) - centre, centre - x.amin(0)).max()) or 1.0
-    screen = torch.empty(x.shape, dtype=torch.float32, device=x.device)
-    for part, rows in zip(screen.split(_BLOCK), order.split(_BLOCK), strict=True):
-        part.copy_((x[rows].double() - centre) / scale)
-    sizes = length(screen, norm)
-    widths = slack(x, eps, norm)
+    widths, centre, scale = _survey(points, eps, norm)
     near, far = 2 * eps / scale, 2 * (eps + float(widths.max())) / scale
-    ends = y[order].unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
-    for begin, end in zip([0, *ends], ends[:-1], strict=False):
-        for i in range(begin, end, _BLOCK):
-            for j in range(end, len(x), _BLOCK):
-                checkpoint()
-                a, b = slice(i, min(i + _BLOCK, end)), slice(j, j + _BLOCK)
-                pairs, sure = _screen(screen[a], screen[b], sizes[a], sizes[b], near, far, norm)
-                edges = order[pairs + torch.tensor([i, j], device=x.device)]
-                for close in (~sure).nonzero()[:, 0].split(max(1, 2**21 // x.shape[1])):
-                    u, v = edges[close].T
-                    sure[close] = distance(x[u], x[v], norm) <= 2 * eps + widths[u] + widths[v]
-                yield edges[sure]
-
-
-def _screen(
-    a: Tensor, b: Tensor, size_a: Tensor, size_b: Tensor, near: float, far: float, norm: float
-) -> tuple[Tensor, Tensor]:
-    """The pairs (m, 2) that may be within `far`, and which of them are surely within `near`."""
-    rounding, extent = (a.shape[1] + 8) * 2 * _UNIT, float(size_a.max() + size_b.max())
-    if norm == 2:
-        measured = torch.addmm(size_b.square(), a, b.T, alpha=-2).add_(size_a.square()[:, None])
-        near, far, error = min(near, 2 * extent) ** 2, min(far, 2 * extent) ** 2, rounding * extent**2
+    groups, free = points.groups(box), movable(points.dimension, box)
+    if suits_a_tree(len(points), len(free)):
+        x = torch.cat([(piece[:, free].double() - centre[free]) / scale for piece in points.pieces()])
+        reach = min(far, 2.0 * len(free)) + 1e-14
+        if groups is not None:
+            x = torch.column_stack([x, groups.double() * 2 * reach])
+        listed = by_tree(x, points.y, reach, norm)
     else:
-        measured = torch.cdist(a, b, p=norm)
-        near, far, error = min(near, 2 * extent), min(far, 2 * extent), rounding * extent
-    pairs = (measured <= far * (1 + rounding) + error).nonzero()
-    return pairs, measured[pairs[:, 0], pairs[:, 1]] < near * (1 - rounding) - error
+        listed = by_blocks(points, centre, scale, near, far, norm)
+    for pairs, sure in listed:
+        checkpoint()
+        if groups is not None:
+            alike = groups[pairs[:, 0]] == groups[pairs[:, 1]]
+            pairs, sure = pairs[alike], sure[alike]
+        for close in (~sure).nonzero()[:, 0].split(max(1, PIECE // 8 // points.dimension)):
+            u, v = pairs[close].T
+            sure[close] = distance(points[u].read(), points[v].read(), norm) <= 2 * eps + widths[u] + widths[v]
+        yield pairs[sure]
+
+
+def _survey(points: Points, eps: float, norm: float) -> tuple[Tensor, Tensor, float]:
+    """Each point's `slack`, the mean point, and the largest distance of any value from its mean."""
+    first = points[:1].read()[0].double()
+    widths, total, low, high, start = first.new_empty(len(points)), torch.zeros_like(first), first, first, 0
+    for x in points.pieces():
+        widths[start : start + len(x)] = slack(x, eps, norm)
+        total += x.sum(0, dtype=torch.float64)
+        low, high, start = low.minimum(x.amin(0)), high.maximum(x.amax(0)), start + len(x)
+    centre = total / len(points)
+    return widths, centre, float(torch.maximum(high - centre, centre - low).max()) or 1.0

@@ -1,0 +1,102 @@
+"""The floor from every labelled point of a dataset, computed once and kept in the cache folder."""
+
+import hashlib
+import math
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
+
+from sepbench.contracts.box import Box
+from sepbench.contracts.geometry import norm_ratio
+from sepbench.contracts.task import Split, Task
+from sepbench.host.cache import cache_folder
+from sepbench.host.files import write_atomic
+from sepbench.host.quiet import checkpoint
+from sepbench.separation.estimate import Separation, separation_of
+from sepbench.separation.graph import PILOT, TooDense, conflicts_among, movable, pilot_edges
+from sepbench.separation.pairs import SPARSE, suits_a_tree
+from sepbench.separation.points import Points
+
+MAX_EDGES = 2_000_000
+"""Enough for every pair of 2,000 points, and matched in about a second."""
+MAX_WORK = 3e12
+"""Multiply-adds, or their cost in other steps: about a minute of one core, and enough for all of Fashion-MNIST."""
+MAX_TREE_POINTS = 1_000_000
+_PAIR_OVERHEAD = 50
+_ONE_BY_ONE = 100
+"""Measuring a feature of one pair costs about as much as this many multiply-adds of a matrix product."""
+
+_STORED = TypeAdapter(Separation)
+_known: dict[str, Separation] = {}
+
+
+def floor_of_all(task: Task, eps: float, norm: float, *, relaxed: bool = False) -> Separation:
+    """Ŝ(2ε) on the training, validation and test points together, as `estimate_separation` gives it.
+
+    Past `MAX_EDGES` conflicts or `MAX_WORK`, it is that of a seeded subsample, whose size is `n`. This estimates the
+    distribution's floor. It is no bound on the points that a row scores.
+    """
+    relaxed = relaxed and task.classes > 2
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    identity = (task.digest, task.box.key if task.box else None, float(eps), float(norm), relaxed, sources)
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    if key not in _known:
+        path = cache_folder() / "floors" / f"{key}.json"
+        with ExitStack() as stack:
+            with suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                stack.callback(_wait_for(FileLock(path.with_suffix(".lock"))).release)
+            try:
+                _known[key] = _STORED.validate_json(path.read_bytes())
+            except (OSError, ValueError):
+                _known[key] = _compute(Points.of(_labelled(task)), eps, norm, task.box, relaxed=relaxed)
+                with suppress(OSError):
+                    write_atomic(path, _STORED.dump_json(_known[key]))
+    return _known[key]
+
+
+def _wait_for(lock: FileLock) -> FileLock:
+    while True:
+        with suppress(Timeout):
+            lock.acquire(timeout=0.1, poll_interval=0.02)
+            return lock
+        checkpoint()
+
+
+def _labelled(task: Task) -> list[Split]:
+    """The splits, less any that only repeats another, as where a file holds test points alone."""
+    splits: list[Split] = []
+    for split in (task.test, task.train, task.validation):
+        if not any(torch.equal(split.y, other.y) and torch.equal(split.x, other.x) for other in splits):
+            splits.append(split)
+    return splits
+
+
+def _compute(points: Points, eps: float, norm: float, box: Box | None, *, relaxed: bool) -> Separation:
+    count = _affordable(points, eps, norm, box)
+    while True:
+        try:
+            edges = conflicts_among(points.sample(count), eps, norm, MAX_EDGES, box)
+        except TooDense:
+            count = count * 2 // 3
+        else:
+            return separation_of(edges, count, eps, relaxed=relaxed)
+
+
+def _affordable(points: Points, eps: float, norm: float, box: Box | None) -> int:
+    """How many points the limits allow, going by counts in a pilot sample, which are the same on any machine."""
+    n, d = len(points), points.dimension
+    if n <= PILOT:
+        return n
+    edges = pilot_edges(points, eps, norm, box)
+    n = min(n, int(PILOT * math.sqrt(MAX_EDGES / edges)) if edges > 100 else n)
+    if suits_a_tree(min(n, MAX_TREE_POINTS), len(movable(d, box))):
+        return min(n, MAX_TREE_POINTS)
+    per_pair = float(d + _PAIR_OVERHEAD)
+    if norm != 2:
+        sieved = pilot_edges(points, eps * norm_ratio(norm, 2, d), 2, None) / (PILOT**2 / 2)
+        per_pair += min(sieved, SPARSE) * _ONE_BY_ONE * d
+    return min(n, max(PILOT, int(math.sqrt(2 * MAX_WORK / per_pair))))
