@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sepbench.adapters.given import adapt
 from sepbench.api.defenses import Factory, benchmark
-from sepbench.contracts.geometry import Box
+from sepbench.contracts.geometry import Box, Rejection
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Split, Task, checked_arrays
@@ -23,12 +23,14 @@ def evaluate(
     x: ArrayLike | Tensor,
     y: ArrayLike | Tensor,
     *,
-    eps: float | Sequence[float],
+    eps: float | str | Sequence[float | str],
     norm: float | str = 2,
     box: tuple[float, float] | None = None,
     attacks: str | Sequence[str | Factory] = ("strong",),
     seed: int = 0,
     device: str = "cpu",
+    verifiers: str | Sequence[str | Factory] = ("auto",),
+    rejection: Rejection = "error",
 ) -> "DataFrame":
     """Score a finished classifier on all of `x` (n, ...) and `y` (n,), with a row for each ε.
 
@@ -44,7 +46,17 @@ def evaluate(
     task = Task(data, data, data, data.x, names, box and Box(*box), inputs.shape[1:])
     defense: str | Factory = "undefended" if isinstance(source, nn.Module) else _as_given(source)
     return benchmark(
-        task, defense, eps=eps, model=source, attacks=attacks, norm=norm, points=len(data), seed=seed, device=device
+        task,
+        defense,
+        eps=eps,
+        model=source,
+        attacks=attacks,
+        norm=norm,
+        points=len(data),
+        seed=seed,
+        device=device,
+        verifiers=verifiers,
+        rejection=rejection,
     )
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from sepbench.contracts.errors import InputError, NotApplicable
-from sepbench.contracts.geometry import Threat
+from sepbench.contracts.geometry import Rejection, Threat
 from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.task import Task
@@ -35,6 +35,8 @@ class Details:
     attacks: "DataFrame"
     skipped: "DataFrame"
     arrays: dict[str, dict[str, NDArray[Any]]]
+    points: "DataFrame"
+    """The rows of `points.csv`: each point's proved radius and nearest error."""
 
     def __deepcopy__(self, memo: object) -> "Details":
         return self  # pandas deep-copies `attrs` at every operation.
@@ -44,7 +46,7 @@ def benchmark(
     dataset: str | Task,
     defense: str | Factory = "undefended",
     *,
-    eps: float | Sequence[float],
+    eps: float | str | Sequence[float | str],
     model: str | Model | nn.Module | Classifier | None = None,
     attacks: str | Sequence[str | Factory] = ("strong",),
     norm: float | str = 2,
@@ -52,6 +54,8 @@ def benchmark(
     seed: int = 0,
     device: str = "cpu",
     registry: Registry | None = None,
+    verifiers: str | Sequence[str | Factory] = ("auto",),
+    rejection: Rejection = "error",
 ) -> "DataFrame":
     """Score one defense as `sepbench run` would, without workers or a results folder.
 
@@ -61,17 +65,22 @@ def benchmark(
     """
     from sepbench.results.record import Job, StoredSpec
     from sepbench.results.tables import tables_of
-    from sepbench.running.plan import adversaries, check_task, identify, run_check
-    from sepbench.running.work import record_job
+    from sepbench.running.plan import check_task, run_check
+    from sepbench.scoring.identity import adversaries, identify, version_of
+    from sepbench.scoring.recording import record_job
+    from sepbench.suites.suite import without_none
 
     registry = registry or Registry()
-    threat = Threat.of(norm, eps)
+    threat = Threat.of(norm, eps, rejection=rejection)
     if points < 1:
         raise InputError(f"points: expected a whole number of at least 1, got {points!r}.")
     guard = _bound(registry, "defense", defense)
     named = [_bound(registry, "attack", attack) for attack in ([attacks] if isinstance(attacks, str) else attacks)]
     if not named:
         raise InputError("attacks: give at least one.")
+    provers = [
+        _bound(registry, "verifier", v) for v in without_none([verifiers] if isinstance(verifiers, str) else verifiers)
+    ]
     task = (dataset if isinstance(dataset, Task) else load_task(dataset, registry)).to(device)
     check_task(task, [threat], points)
     run_check(guard, threat, task.dimension)
@@ -82,7 +91,8 @@ def benchmark(
     records = []
     for lineup in adversaries(named):
         job = Job(
-            identity=identify(*labels, guard, lineup, threat.norm, seed),
+            identity=identify(*labels, guard, lineup, threat.norm, seed, provers, rejection),
+            adversary_version=version_of(lineup),
             dataset=unstored,
             model=unstored,
             defense=unstored,
@@ -92,12 +102,12 @@ def benchmark(
             device=device,
         )
         with _full_precision():
-            records.append(record_job(job, task, base, guard, lineup, "sepbench.benchmark"))
+            records.append(record_job(job, task, base, guard, lineup, "sepbench.benchmark", verifiers=provers))
     tables = tables_of(records)
     if tables.results.empty:
         raise NotApplicable("; ".join(tables.skipped.reason))
     arrays = {record.header.job.slot: record.arrays for record in records if record.arrays}
-    tables.results.attrs["details"] = Details(tables.attacks, tables.skipped, arrays)
+    tables.results.attrs["details"] = Details(tables.attacks, tables.skipped, arrays, tables.points)
     return tables.results
 
 

@@ -42,7 +42,11 @@ def run(
     defense: Annotated[list[str] | None, Option(metavar="SPEC", help="A defense. Repeats; adds to a suite's.")] = None,
     attack: Annotated[list[str] | None, Option(metavar="SPEC", help="An attack. Repeats.  [default: strong]")] = None,
     norm: Norm = None,
-    eps: Annotated[list[float] | None, Option(metavar="E", help="An attack budget. Repeats.")] = None,
+    eps: Annotated[list[str] | None, Option(metavar="E", help="An attack budget, as 0.1 or 4/255. Repeats.")] = None,
+    verifier: Annotated[list[str] | None, Option(metavar="SPEC", help="A verifier, or none.  [default: auto]")] = None,
+    rejection: Annotated[
+        str | None, Option(metavar="error|allowed", help="allowed scores detectors: a rejected attack has failed.")
+    ] = None,
     points: Annotated[int | None, Option(metavar="N", help="Test points, at most.  [default: 500]")] = None,
     seeds: Annotated[int | None, Option(metavar="N", help="Seeds for each defense.  [default: 1]")] = None,
     label: Label = None,
@@ -58,14 +62,15 @@ def run(
     from sepbench.cli.run import run_command
 
     keys = {"dataset": dataset, "model": model, "defense": defense, "attack": attack, "norm": norm, "eps": eps}
-    request = Request(suite, keys | {"points": points, "seeds": seeds}, {"label": label, "scale": scale}, plugin or [])
+    more = {"points": points, "seeds": seeds, "verifier": verifier, "rejection": rejection}
+    request = Request(suite, keys | more, {"label": label, "scale": scale}, plugin or [])
     raise typer.Exit(run_command(request, out, device, jobs, scheduler, time_limit))
 
 
 @app.command()
 def separation(
     dataset: Annotated[str, Argument(help="A dataset's SPEC, or a .npz, .csv or .tsv file.")],
-    eps: Annotated[list[float], Option(metavar="E", help="An attack budget. Repeats.")],
+    eps: Annotated[list[str], Option(metavar="E", help="An attack budget, as 0.1 or 4/255. Repeats.")],
     norm: Norm = None,
     as_json: Annotated[bool, Option("--json", help="Print a list of {eps, n, lower, upper}.")] = False,
     points: Annotated[int | None, Option(min=1, metavar="N", help="Use a random subsample of this size.")] = None,
@@ -76,9 +81,12 @@ def separation(
 ) -> None:
     """Estimate S(2ε), the adversarial risk that no classifier can beat."""
     from sepbench.cli.separation import separation_command
+    from sepbench.contracts.geometry import parse_eps
 
     options = {"label": label, "scale": scale}
-    separation_command(dataset, options, eps, norm or "2", points, plugin or [], device, as_json=as_json)
+    separation_command(
+        dataset, options, [*map(parse_eps, eps)], norm or "2", points, plugin or [], device, as_json=as_json
+    )
 
 
 @app.command()
@@ -141,7 +149,7 @@ def list_plugins(plugin: Plugins = None) -> None:
 
 
 @app.command()
-def new(kind: Annotated[str, Argument(help="defense, attack, dataset or model.")], name: str) -> None:
+def new(kind: Annotated[str, Argument(help="defense, attack, verifier, dataset or model.")], name: str) -> None:
     """Write NAME.py, a working plugin to start from."""
     from sepbench.authoring.scaffold import new_plugin
 

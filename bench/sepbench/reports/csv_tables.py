@@ -34,6 +34,8 @@ def _write(frame: pd.DataFrame, columns: dict[str, type]) -> bytes:
 
 
 def _field(value: Any, kind: type) -> str:
+    if str(kind) == "Int64":
+        return "" if pd.isna(value) else str(value)
     if kind is float:
         return "" if math.isnan(value) else repr(float(value))
     if kind is not str:
@@ -54,6 +56,8 @@ def _read(path: Path, columns: dict[str, type]) -> pd.DataFrame:
 
 
 def _value(text: str, kind: type) -> object:
+    if str(kind) == "Int64":
+        return int(text) if text else None
     if kind is str:
         return text.removeprefix("'")
     if kind is bool:

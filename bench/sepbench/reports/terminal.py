@@ -8,8 +8,8 @@ from rich.text import Text
 from sepbench.reports import wording
 from sepbench.reports.plain import plain
 from sepbench.reports.standings import Contest, contests
+from sepbench.results.flags import MEANINGS
 from sepbench.results.tables import Tables
-from sepbench.scoring.flags import MEANINGS
 
 _STATUS_STYLES = {"exact": "green", "bracketed": "", "attack only": "yellow"}
 _UNRANKED = "No rank: no trusted certificate, or no row at that ε beats a constant answer."

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from sepbench.reports.standings import Board, Contest, Rate
-from sepbench.scoring.flags import MEANINGS
+from sepbench.results.flags import MEANINGS
 
 NOTHING = "–"
 

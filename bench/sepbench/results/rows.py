@@ -8,16 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import betaincinv
 
-from sepbench.results.record import Record
+from sepbench.results import flags
+from sepbench.results.record import Record, Score
 
 Row = dict[str, Any]
 
-ABOUT_THE_ATTACK = ("zero-gradients", "black-box-beats-white-box", "unbounded-attack-fails", "witness-lost")
-"""Flags that doubt the attack's strength. They do not apply where a certificate meets the attack."""
+_BUILT_IN_FORMAT_1 = ("undefended", "gaussian", "kernel", "pruned-nn", "cube", "ball-carving", "lipschitz")
+"""Format 1 does not say whose a certificate is."""
 
 
-def clopper_pearson(count: int, n: int, confidence: float = 0.95) -> tuple[float, float]:
-    """The exact two-sided interval for a binomial share."""
+def clopper_pearson(count: float, n: int, confidence: float = 0.95) -> tuple[float, float]:
+    """The exact two-sided interval for a binomial share. A count may be a sum of mean errors."""
     tail = (1 - confidence) / 2
     low = float(betaincinv(count, n - count + 1, tail)) if count else 0.0
     high = float(betaincinv(count + 1, n - count, 1 - tail)) if count < n else 1.0
@@ -37,9 +38,47 @@ def witnesses_at(record: Record, level: int) -> NDArray[np.bool_]:
 
 def broken_at(record: Record, level: int) -> NDArray[np.bool_]:
     """(n,) points that are misclassified or have a witness."""
-    broken: NDArray[np.bool_] = record.arrays["clean"] != record.arrays["y"]
-    broken[record.arrays["witness_point"][witnesses_at(record, level)]] = True
+    arrays, score = record.arrays, record.header.score
+    broken: NDArray[np.bool_] = arrays["clean"] != arrays["y"]
+    if score and score.sampled:
+        broken &= arrays["clean"] >= 0
+    broken[arrays["witness_point"][witnesses_at(record, level)]] = True
     return broken
+
+
+def certified_at(record: Record, level: int) -> NDArray[np.bool_] | None:
+    """(n,) points proved safe, or None without a certificate."""
+    certified = record.arrays.get("certified")
+    return None if certified is None else certified[level] != 0
+
+
+def _errors(record: Record, score: Score, level: int | None) -> float:
+    """How many points are lost at `level`, or when clean. For a random defense that is an expectation."""
+    if score.draws:
+        return float(record.arrays["errors"][0 if level is None else level + 1].sum() / score.draws)
+    if level is None:
+        return int((record.arrays["clean"] != record.arrays["y"]).sum())
+    return int(broken_at(record, level).sum()) + score.levels[level].implied
+
+
+def _proof(record: Record, score: Score) -> Row:
+    """Who proved the certificate, and why the others could not."""
+    arrays, defense = record.arrays, record.header.job.identity.defense
+    names, claimed = [], score.claimed
+    if "prover" in arrays:
+        used = set(arrays["prover"].tolist())
+        names = [step.name for number, step in enumerate(score.provers, len(score.steps)) if number in used]
+        names = names or [step.name for step in score.provers if not step.reason]
+    elif "certified" in arrays:
+        names, claimed = [defense], any(note.role != "dataset" for note in record.header.job.files)
+        claimed |= defense not in _BUILT_IN_FORMAT_1
+    notes = dict.fromkeys(step.reason.removeprefix("not applicable: ") for step in score.provers if step.reason)
+    return {
+        "proof": ("claimed: " if claimed else "") + "+".join(names),
+        "claimed": claimed,
+        "proof_note": "" if names else "; ".join(notes),
+        "proof_s": sum(step.seconds for step in score.provers),
+    }
 
 
 def result_rows(record: Record) -> Iterator[Row]:
@@ -52,7 +91,9 @@ def result_rows(record: Record) -> Iterator[Row]:
         **header.job.identity.model_dump(),
         **about.model_dump(exclude={"facts"}),
         **score.timing.model_dump(),
-        **_rate("risk", int((arrays["clean"] != arrays["y"]).sum()), n),
+        **_rate("risk", _errors(record, score, None), n),
+        **_proof(record, score),
+        "adversary_version": header.job.adversary_version or ("1" if header.format == 1 else ""),
         "n": n,
         "fit_s": score.fit_s,
         "train_s": header.train_s,
@@ -68,8 +109,10 @@ def result_rows(record: Record) -> Iterator[Row]:
         "run": header.origin.run,
     }
     for index, (eps, level) in enumerate(zip(header.job.eps, score.levels, strict=True)):
-        lost = int(broken_at(record, index).sum()) + level.implied
-        unproven = int((~arrays["certified"][index]).sum()) if "certified" in arrays else None
+        lost, certified = _errors(record, score, index), certified_at(record, index)
+        unproven = None if certified is None else int((~certified).sum())
+        hidden = (arrays.get("abstention", np.full(n, np.inf)) <= eps) & ~broken_at(record, index)
+        unresolved = float((hidden if certified is None else hidden & ~certified).mean())
         status = "attack only" if unproven is None else "exact" if unproven == lost else "bracketed"
         yield {
             **shared,
@@ -80,11 +123,15 @@ def result_rows(record: Record) -> Iterator[Row]:
             "separation_upper": level.separation_upper,
             "separation_closed_form": math.nan if level.closed_form is None else level.closed_form,
             "ratio": lost / n / level.separation if level.separation else math.nan,
+            "separation_all": math.nan if level.separation_all is None else level.separation_all,
+            "ratio_all": lost / n / level.separation_all if level.separation_all else math.nan,
+            "n_all": level.n_all,
+            "unresolved": unresolved,
             "excess": lost / n - level.separation,
             "implied": level.implied,
             "padded": float((arrays["padding"] > eps).mean()) if "padding" in arrays else math.nan,
             "status": status,
-            "flags": ";".join(flag for flag in score.flags if status != "exact" or flag not in ABOUT_THE_ATTACK),
+            "flags": ";".join(flags.of_row(score.flags, score.alpha, exact=status == "exact", hidden=unresolved > 0)),
         }
 
 
@@ -94,10 +141,12 @@ def attack_rows(record: Record) -> Iterator[Row]:
         return
     for index, eps in enumerate(job.eps):
         finders = record.arrays["witness_step"][witnesses_at(record, index)]
-        for number, step in enumerate(score.steps):
+        for number, step in enumerate((*score.steps, *score.provers)):
+            if number >= len(score.steps) and number not in record.arrays["witness_step"]:
+                continue
             yield {
                 **job.identity.model_dump(),
-                **step.model_dump(exclude={"name", "alone"}),
+                **step.model_dump(exclude={"name", "alone", "budget"}),
                 "eps": eps,
                 "attack": step.name,
                 "n": len(record.arrays["y"]),
@@ -109,6 +158,26 @@ def attack_rows(record: Record) -> Iterator[Row]:
             }
 
 
-def _rate(name: str, count: int | None, n: int) -> Row:
+def point_columns(record: Record) -> Row:
+    """A column for each field of `points.csv`. Format 1 kept no index, and only the first ε that holds an error."""
+    arrays, job = record.arrays, record.header.job
+    n = len(arrays["y"])
+    upper = arrays.get("upper")
+    if upper is None:
+        upper = np.where(arrays["clean"] == arrays["y"], np.inf, 0.0)
+        np.minimum.at(upper, arrays["witness_point"], np.array(job.eps)[arrays["witness_level"]])
+    return {
+        **job.identity.model_dump(include={"dataset", "model", "defense", "label", "adversary", "norm", "seed"}),
+        "point": np.arange(n),
+        "index": arrays.get("index", np.full(n, np.nan)),
+        "y": arrays["y"],
+        "clean": arrays["clean"],
+        "lower": arrays.get("radius", np.zeros(n)),
+        "upper": upper,
+        "record": job.slot,
+    }
+
+
+def _rate(name: str, count: float | None, n: int) -> Row:
     values = (math.nan,) * 3 if count is None else (count / n, *clopper_pearson(count, n))
     return dict(zip((name, f"{name}_low", f"{name}_high"), values, strict=True))

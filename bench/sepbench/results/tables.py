@@ -1,7 +1,7 @@
 """The tables behind every report, derived from records."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sepbench.contracts.errors import InputError
 from sepbench.results.record import Record
-from sepbench.results.rows import Row, attack_rows, result_rows
+from sepbench.results.rows import Row, attack_rows, point_columns, result_rows
 from sepbench.results.store import Store, current
 
 
@@ -24,8 +24,9 @@ _IDENTITY = {
     "oblivious": bool,
     "norm": str,
     "seed": int,
+    **_typed(str, "verifier rejection"),
 }
-COLUMNS: dict[str, dict[str, type]] = {
+COLUMNS: dict[str, Mapping[str, Any]] = {
     "results": {
         **_typed(str, "dataset model defense params adversary norm"),
         "eps": float,
@@ -42,6 +43,10 @@ COLUMNS: dict[str, dict[str, type]] = {
         "statistics": str,
         **_typed(int, "dimension classes"),
         **_typed(str, "units points_digest description dataset_description record run"),
+        **_typed(str, "proof proof_note verifier adversary_version rejection"),
+        "claimed": bool,
+        **_typed(float, "separation_all ratio_all unresolved proof_s"),
+        "n_all": int,
     },
     "attacks": {
         **_IDENTITY,
@@ -53,6 +58,14 @@ COLUMNS: dict[str, dict[str, type]] = {
     },
     "skipped": {**_IDENTITY, **_typed(str, "outcome reason run")},
     "runs": _typed(str, "run command version hardware libraries"),
+    "points": {
+        **_typed(str, "dataset model defense label adversary norm"),
+        **_typed(int, "seed point"),
+        "index": "Int64",
+        **_typed(int, "y clean"),
+        **_typed(float, "lower upper"),
+        "record": str,
+    },
 }
 
 
@@ -78,6 +91,7 @@ class Tables:
     skipped: pd.DataFrame
     runs: pd.DataFrame
     pictures: tuple[Picture, ...] = ()
+    points: pd.DataFrame = field(default_factory=lambda: _points([]))
 
 
 def load_tables(folders: Iterable[Path | str]) -> Tables:
@@ -111,19 +125,27 @@ def _tables(owners: Iterable[tuple[Record, float]]) -> Tables:
     owned: dict[int, tuple[Record, set[float]]] = {}
     for record, eps in owners:
         owned.setdefault(id(record), (record, set()))[1].add(eps)
-    rows: dict[str, list[Row]] = {name: [] for name in COLUMNS}
-    pictures = []
+    rows: dict[str, list[Row]] = {name: [] for name in ("results", "attacks", "skipped", "runs")}
+    pictures, points = [], []
     for record, grid in sorted(owned.values(), key=lambda pair: pair[0].header.job.slot):
         header = record.header
         rows["results"] += [row for row in result_rows(record) if row["eps"] in grid]
         rows["attacks"] += [row for row in attack_rows(record) if row["eps"] in grid]
         rows["runs"].append({"run": header.origin.run, **header.origin.model_dump()})
-        if header.outcome != "done":
-            note = {"outcome": header.outcome, "reason": header.reason, "run": header.origin.run}
+        if header.score:
+            points.append(pd.DataFrame(point_columns(record)))
+        if header.failure:
+            outcome = "failed" if header.outcome == "done" else header.outcome
+            note = {"outcome": outcome, "reason": header.failure, "run": header.origin.run}
             rows["skipped"].append(header.job.identity.model_dump() | note)
         if "picture_labels" in record.arrays:
             pictures.append(_picture(record))
-    return Tables(**{name: _frame(name, rows[name]) for name in COLUMNS}, pictures=tuple(pictures))
+    return Tables(**{name: _frame(name, rows[name]) for name in rows}, pictures=tuple(pictures), points=_points(points))
+
+
+def _points(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    columns = COLUMNS["points"]
+    return (pd.concat(frames, ignore_index=True) if frames else pd.DataFrame(columns=list(columns))).astype(columns)
 
 
 def _frame(name: str, rows: list[Row]) -> pd.DataFrame:
@@ -148,6 +170,7 @@ def _frame(name: str, rows: list[Row]) -> pd.DataFrame:
 
 def _picture(record: Record) -> Picture:
     arrays = record.arrays
+    scored = arrays["witness_level"] < len(record.header.job.eps)
     left, right, bottom, top = arrays["picture_extent"].tolist()
     return Picture(
         record.header.job.slot,
@@ -156,7 +179,7 @@ def _picture(record: Record) -> Picture:
         arrays.get("picture_cells"),
         arrays["picture_x"],
         arrays["y"],
-        arrays["witness_point"],
-        arrays["witness"],
-        np.array(record.header.job.eps)[arrays["witness_level"]],
+        arrays["witness_point"][scored],
+        arrays["witness"][scored],
+        np.array(record.header.job.eps)[arrays["witness_level"][scored]],
     )

@@ -9,12 +9,15 @@ import torch
 
 from sepbench import __version__
 from sepbench.contracts.errors import InputError, NotApplicable
-from sepbench.contracts.geometry import Threat, norm_name
+from sepbench.contracts.geometry import Threat
 from sepbench.contracts.task import Task
 from sepbench.plugins.building import build_task
 from sepbench.plugins.registry import Registry, describe, package_digest
-from sepbench.plugins.specs import Bound, Spec, file_digest, format_params
-from sepbench.results.record import FileNote, Identity, Job, StoredSpec
+from sepbench.plugins.specs import Bound, Spec, file_digest
+from sepbench.results.record import FileNote, Job, StoredSpec
+from sepbench.scoring.identity import adversaries as adversaries
+from sepbench.scoring.identity import identify as identify
+from sepbench.scoring.identity import version_of
 from sepbench.separation.graph import refuse_if_dense
 from sepbench.suites.suite import MAX_JOBS, Experiment, Suite
 
@@ -53,7 +56,13 @@ class Plan:
             raise InputError(f"the suite has {sum(sizes):,} jobs or more, and the limit is {MAX_JOBS:,}.")
         # Names first: a misspelling in the last experiment should not wait for the first one's download.
         for e in suite.experiments:
-            named = {"dataset": e.datasets, "model": e.models, "defense": e.defenses, "attack": e.attacks}
+            named = {
+                "dataset": e.datasets,
+                "model": e.models,
+                "defense": e.defenses,
+                "attack": e.attacks,
+                "verifier": e.verifiers,
+            }
             for kind, specs in named.items():
                 for spec in specs:
                     self.registry.bind(kind, spec)  # type: ignore[arg-type]
@@ -66,27 +75,32 @@ class Plan:
         if dataset.label not in self.tasks:
             self.tasks[dataset.label] = build_task(dataset)
         task = self.tasks[dataset.label]
-        threats = [Threat(norm, experiment.eps) for norm in experiment.norms]
+        threats = [Threat(norm, experiment.eps, rejection=experiment.rejection) for norm in experiment.norms]
         try:
             check_task(task, threats, experiment.points)
         except InputError as error:
             raise InputError(f"dataset {dataset.label}: {error}") from None
         models = [self._add_model(dataset, model) for model in experiment.models or [Spec.parse(task.model)]]
         lineups = list(adversaries([self.registry.bind("attack", attack) for attack in experiment.attacks]))
+        verifiers = [self.registry.bind("verifier", verifier) for verifier in experiment.verifiers]
         for model, threat, defense_spec in itertools.product(models, threats, experiment.defenses):
             defense = self.registry.bind("defense", defense_spec)
             run_check(defense, threat, task.dimension)
             for attacks, seed in itertools.product(lineups, range(experiment.seeds)):
-                used = [dataset, defense, *attacks]
+                used = [dataset, defense, *attacks, *verifiers]
                 files = {*model.files, *(note for bound in used for note in self._files(bound))}
                 edited = {f"data {dataset.label}": task.digest}
                 edited |= {f"{note.role} {note.given}": note.digest for note in files}
                 job = Job(
-                    identity=identify(dataset.label, str(model.spec), defense, attacks, threat.norm, seed),
+                    identity=identify(
+                        dataset.label, str(model.spec), defense, attacks, threat.norm, seed, verifiers, threat.rejection
+                    ),
                     dataset=_stored(spec),
                     model=_stored(model.spec),
                     defense=_stored(defense_spec),
                     attacks=tuple(_stored(Spec.parse(attack.label)) for attack in attacks),
+                    verifiers=tuple(map(_stored, experiment.verifiers)),
+                    adversary_version=version_of(attacks),
                     eps=threat.eps,
                     points=min(experiment.points, len(task.test)),
                     device=self.device,
@@ -124,37 +138,6 @@ class Plan:
             yield self._notes[role, given]
 
 
-def adversaries(attacks: Sequence[Bound]) -> Iterator[list[Bound]]:
-    """The attacks of each row: a standalone one alone, and all the others together."""
-    distinct = {attack.label: attack for attack in attacks}.values()
-    yield from ([attack] for attack in distinct if attack.plugin.standalone)
-    if rest := [attack for attack in distinct if not attack.plugin.standalone]:
-        yield rest
-
-
-def identify(dataset: str, model: str, defense: Bound, attacks: Sequence[Bound], norm: float, seed: int) -> Identity:
-    oblivious = attacks[0].plugin.oblivious
-    # An oblivious row is meaningless without its k. Elsewhere, defaults would only be noise.
-    params = [
-        format_params({key: value for key, value in attack.values.items() if value != "auto"})
-        if oblivious
-        else attack.label.partition(":")[2]
-        for attack in attacks
-    ]
-    return Identity(
-        dataset=dataset,
-        model=model,
-        defense=defense.plugin.name,
-        params=defense.params,
-        label=defense.label,
-        adversary="+".join(attack.plugin.name for attack in attacks),
-        adversary_params=";".join(params) if any(params) else "",
-        oblivious=oblivious,
-        norm=norm_name(norm),
-        seed=seed,
-    )
-
-
 def check_task(task: Task, threats: Sequence[Threat], points: int) -> None:
     """Refuse data that cannot be scored at these ε."""
     task.require_splits()
@@ -167,7 +150,7 @@ def check_task(task: Task, threats: Sequence[Threat], points: int) -> None:
                     f"eps={eps:g} is lost in float32 rounding, because feature {int(feature)} reaches "
                     f"{float(largest):g}. Centre or scale the data (tables take --scale), or use a larger ε."
                 )
-        refuse_if_dense(test.x, test.y, threat.reach, threat.norm)
+        refuse_if_dense(test.x, test.y, threat.reach * threat.conflict_scale, threat.norm)
 
 
 def run_check(bound: Bound, *context: object) -> None:

@@ -11,17 +11,18 @@ import cloudpickle
 import safetensors.torch
 import torch
 
-from sepbench import __version__
-from sepbench.contracts.errors import NotApplicable, PluginError
+from sepbench.contracts.errors import PluginError
 from sepbench.contracts.model import Model
-from sepbench.contracts.task import Task, digest_of
-from sepbench.host import provenance, quiet
+from sepbench.contracts.task import Task
+from sepbench.host import quiet
 from sepbench.plugins.building import Weights, build_model
 from sepbench.plugins.registry import PluginFile, Registry, package_digest
-from sepbench.plugins.specs import Bound, Spec, file_digest
-from sepbench.results.record import About, FileNote, Header, Job, Origin, Record, StoredSpec
+from sepbench.plugins.specs import Spec, file_digest
+from sepbench.results.record import FileNote, Job, Record
 from sepbench.running.plan import NOT_IN_KEYS
-from sepbench.scoring.harness import score
+from sepbench.scoring.recording import origin_of as origin_of
+from sepbench.scoring.recording import record_job as record_job
+from sepbench.scoring.recording import spec_of as spec_of
 
 _SECONDS = "train_s"
 """The entry of a weights file that holds the training time."""
@@ -104,44 +105,9 @@ class Evaluate(Order):
             defense = registry.bind("defense", spec_of(self.job.defense))
             attacks = [registry.bind("attack", spec_of(attack)) for attack in self.job.attacks]
             source = registry.find("dataset", self.job.dataset.name).description
-            return record_job(self.job, task, base, defense, attacks, self.command, source, float(weights[_SECONDS]))
-
-
-def record_job(
-    job: Job,
-    task: Task,
-    base: Model,
-    defense: Bound,
-    attacks: list[Bound],
-    command: str,
-    dataset_description: str = "",
-    train_s: float = 0.0,
-) -> Record:
-    """Score `job`, or record why it does not apply."""
-    points, origin = task.test[: job.points], origin_of(command, job.device)
-    about = About(
-        description=defense.plugin.description,
-        dataset_description=dataset_description,
-        units=task.units,
-        dimension=task.dimension,
-        classes=task.classes,
-        points_digest=digest_of(points.x, points.y),
-        facts=dict(task.facts),
-    )
-    try:
-        found, arrays = score(job, task, base, defense, attacks)
-    except NotApplicable as error:
-        return Record(Header(job=job, origin=origin, outcome="not applicable", reason=str(error), about=about))
-    return Record(Header(job=job, origin=origin, outcome="done", about=about, score=found, train_s=train_s), arrays)
-
-
-def origin_of(command: str, device: str = "cpu") -> Origin:
-    hardware = provenance.hardware(device)
-    return Origin(command=command, version=__version__, hardware=hardware, libraries=provenance.libraries())
-
-
-def spec_of(stored: StoredSpec) -> Spec:
-    return Spec(stored.name, stored.params)
+            verifiers = [registry.bind("verifier", spec_of(verifier)) for verifier in self.job.verifiers]
+            seconds = float(weights[_SECONDS])
+            return record_job(self.job, task, base, defense, attacks, self.command, source, seconds, verifiers)
 
 
 def lock_folder(run: str) -> Path:

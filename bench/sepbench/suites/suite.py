@@ -2,19 +2,27 @@
 
 import itertools
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from sepbench.contracts.errors import InputError, suggest
-from sepbench.contracts.geometry import Threat, parse_norm
+from sepbench.contracts.geometry import Rejection, Threat, parse_eps, parse_norm
 from sepbench.plugins.specs import Spec, format_value
 from sepbench.suites import FOLDER, builtin_suites
 
 MAX_BYTES = 1_000_000
 MAX_JOBS = 100_000
-DEFAULTS: dict[str, Any] = {"model": [], "attack": "strong", "norm": 2, "points": 500, "seeds": 1}
+DEFAULTS: dict[str, Any] = {
+    "model": [],
+    "attack": "strong",
+    "norm": 2,
+    "points": 500,
+    "seeds": 1,
+    "verifier": "auto",
+    "rejection": "error",
+}
 KEYS = ("dataset", "defense", "eps", *DEFAULTS)
 
 Item = TypeVar("Item")
@@ -32,6 +40,9 @@ class Experiment:
     eps: tuple[float, ...]
     points: int
     seeds: int
+    verifiers: tuple[Spec, ...] = (Spec("auto"),)
+    """Empty for `none`."""
+    rejection: Rejection = "error"
 
 
 @dataclass(frozen=True)
@@ -81,7 +92,7 @@ def read_experiment(given: Mapping[str, Any]) -> Experiment:
     """Validate one experiment's keys, as TOML or the flags give them."""
     _known(given, KEYS)
     table = DEFAULTS | dict(given)
-    for key in ("dataset", "defense", "eps", "attack", "norm"):
+    for key in ("dataset", "defense", "eps", "attack", "norm", "verifier"):
         if table.get(key, []) == []:
             raise InputError(f"{key}: give at least one.")
 
@@ -92,16 +103,27 @@ def read_experiment(given: Mapping[str, Any]) -> Experiment:
     def specs(key: str) -> tuple[Spec, ...]:
         return each(key, lambda value: _grid(key, value))
 
+    threat = Threat(2, each("eps", lambda value: [parse_eps(value)]), rejection=table["rejection"])
     return Experiment(
         datasets=specs("dataset"),
         models=specs("model"),
         defenses=specs("defense"),
         attacks=specs("attack"),
         norms=each("norm", lambda value: [parse_norm(value)]),
-        eps=Threat(2, each("eps", lambda value: [_number(value)])).eps,
+        eps=threat.eps,
+        verifiers=tuple(without_none(specs("verifier"))),
+        rejection=threat.rejection,
         points=_count("points", table["points"]),
         seeds=_count("seeds", table["seeds"]),
     )
+
+
+def without_none(verifiers: Sequence[Item]) -> list[Item]:
+    """The verifiers to run. `none` stands for no proof at all, not even the defense's own."""
+    kept = [verifier for verifier in verifiers if str(verifier) != "none"]
+    if kept and len(kept) < len(verifiers):
+        raise InputError("verifier: none stands alone.")
+    return [verifier for verifier in kept if str(verifier) != "auto"]
 
 
 def _grid(key: str, value: object) -> list[Spec]:
@@ -127,12 +149,6 @@ def _known(table: Mapping[str, Any], keys: tuple[str, ...]) -> None:
     for key in table:
         if key not in keys:
             raise InputError(f"unknown key {key!r}. {suggest(key, keys)}")
-
-
-def _number(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise InputError(f"eps: expected a number, got {value!r}.")
-    return float(value)
 
 
 def _count(key: str, value: object) -> int:

@@ -1,7 +1,7 @@
 import torch
 
 import sepbench
-from sepbench.scoring.flags import MEANINGS
+from sepbench.results.flags import MEANINGS
 from support.line import Honest, across, breakable, idle, line_task, score, sign
 
 
