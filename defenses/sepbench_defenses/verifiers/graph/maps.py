@@ -1,0 +1,217 @@
+"""The linear maps of a network, between flat float64 vectors. A convolution is never written out as a matrix."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeAlias
+
+import torch
+from torch import Tensor
+
+Support: TypeAlias = Tensor | None
+"""Ascending positions in a vector, outside which some coefficients are 0. None stands for every position."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(ABC):
+    """A matrix M of shape (`outputs`, `inputs`), each entry of which is one of `weight`, or 0."""
+
+    weight: Tensor
+
+    @property
+    @abstractmethod
+    def inputs(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def outputs(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def fan_in(self) -> int:
+        """The most products that one output sums."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """M·x for each row of `x` (n, inputs)."""
+
+    @abstractmethod
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        """Mᵀ·c for each column c of `columns` (positions of `support`, k), and the support of the result."""
+
+    def transpose(self, rows: Tensor) -> Tensor:
+        """r·M for each row r of `rows` (n, outputs)."""
+        return spread(*self.pull(rows.T.contiguous(), None), self.inputs).T
+
+    @cached_property
+    def magnitude(self) -> Self:
+        """|M|, entry by entry."""
+        return replace(self, weight=self.weight.abs())
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Linear):
+    """M is `weight`."""
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    @cached_property
+    def fan_in(self) -> int:
+        return int(self.weight.count_nonzero(1).max())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x @ self.weight.T
+
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        return within(self.weight, support).T @ columns, None
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Linear):
+    """M is diagonal: `weight` is (size,)."""
+
+    @property
+    def inputs(self) -> int:
+        return len(self.weight)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.weight)
+
+    @property
+    def fan_in(self) -> int:
+        return 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        return columns * within(self.weight, support)[:, None], support
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Linear):
+    """Output j is Σₖ `weight[j, k]`·x[`index[j, k]`]: a permutation, a slice, padding, a sum or average pooling."""
+
+    index: Tensor
+    size: int
+    """Of the input."""
+
+    @property
+    def inputs(self) -> int:
+        return self.size
+
+    @property
+    def outputs(self) -> int:
+        return len(self.index)
+
+    @property
+    def fan_in(self) -> int:
+        return self.index.shape[1]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x[:, self.index] * self.weight).sum(2)
+
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        index, weight = within(self.index, support), within(self.weight, support)
+        reached = None
+        if support is not None:
+            reached, index = index.unique(return_inverse=True)
+        pulled = columns.new_zeros(self.size if reached is None else len(reached), columns.shape[1])
+        return pulled.index_add_(0, index.flatten(), (weight[:, :, None] * columns[:, None]).flatten(0, 1)), reached
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Linear):
+    """`conv2d` with zero padding and no bias, on images of `shape` (channels, height, width)."""
+
+    shape: tuple[int, int, int]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+    groups: int = 1
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """The height and width that the kernel covers."""
+        height, width = (gap * (size - 1) + 1 for gap, size in zip(self.dilation, self.weight.shape[2:], strict=True))
+        return height, width
+
+    @cached_property
+    def output_shape(self) -> tuple[int, int, int]:
+        sides = zip(self.shape[1:], self.padding, self.span, self.stride, strict=True)
+        height, width = ((side + 2 * pad - span) // step + 1 for side, pad, span, step in sides)
+        return len(self.weight), height, width
+
+    @property
+    def inputs(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(self.output_shape)
+
+    @cached_property
+    def fan_in(self) -> int:
+        return int(self.weight.flatten(1).count_nonzero(1).max())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        options = (self.stride, self.padding, self.dilation, self.groups)
+        return torch.conv2d(x.reshape(-1, *self.shape), self.weight, None, *options).flatten(1)
+
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        """Only the rectangle of the image that holds `support` is worked on."""
+        count = columns.shape[1]
+        columns, corner, (height, width) = self._cropped(columns, support)
+        taps = self.weight.unflatten(0, (self.groups, -1)).permute(3, 4, 0, 2, 1).contiguous()
+        (down, right), channels = self.stride, self.shape[0]
+        sides = ((height - 1) * down + self.span[0], (width - 1) * right + self.span[1])
+        pulled = columns.new_zeros(channels, *sides, count)
+        grouped = columns.reshape(self.groups, -1, height * width * count)
+        for row, line in enumerate(taps):
+            parts = (line.transpose(0, 1).flatten(1, 2) @ grouped).view(
+                self.groups, len(line), -1, height, width, count
+            )
+            for column in range(len(line)):
+                window = pulled[:, row * self.dilation[0] :: down, column * self.dilation[1] :: right]
+                window[:, :height, :width].unflatten(0, (self.groups, -1)).add_(parts[:, column])
+        starts = [at * step - pad for at, step, pad in zip(corner, self.stride, self.padding, strict=True)]
+        inside = [slice(max(0, at), max(0, at + side)) for at, side in zip(starts, sides, strict=True)]
+        reached = self._positions[:, inside[0], inside[1]]
+        top, left = (max(0, -at) for at in starts)
+        pulled = pulled[:, top : top + reached.shape[1], left : left + reached.shape[2]].reshape(-1, count)
+        return pulled, None if reached.numel() == self.inputs else reached.flatten()
+
+    @cached_property
+    def _positions(self) -> Tensor:
+        return torch.arange(self.inputs, device=self.weight.device).view(self.shape)
+
+    def _cropped(self, columns: Tensor, support: Support) -> tuple[Tensor, tuple[int, int], tuple[int, int]]:
+        """`columns` on the least rectangle that holds `support`; its corner; and its sides."""
+        channels, height, width = self.output_shape
+        if support is None:
+            return columns, (0, 0), (height, width)
+        channel, row, column = support // (height * width), support // width % height, support % width
+        (top, bottom), (left, right) = (map(int, at.aminmax()) if len(at) else (0, 0) for at in (row, column))
+        height, width = bottom - top + 1, right - left + 1
+        places = (channel * height + row - top) * width + column - left
+        return spread(columns, places, channels * height * width), (top, left), (height, width)
+
+
+def within(values: Tensor, support: Support) -> Tensor:
+    """The rows of `values` at `support`."""
+    return values if support is None else values.index_select(0, support)
+
+
+def spread(columns: Tensor, support: Support, size: int) -> Tensor:
+    """`columns` with the zeros outside `support` written out, (size, k)."""
+    if support is None or len(support) == size:
+        return columns
+    return columns.new_zeros(size, columns.shape[1]).index_copy_(0, support, columns)
