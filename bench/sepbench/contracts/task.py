@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,13 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from sepbench.contracts.box import Box
+from sepbench.contracts.division import MAX_CLASSES, TEST_SHARE, Division, as_array, label_array, number_labels
 from sepbench.contracts.errors import InputError
-from sepbench.contracts.geometry import Box
 from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.schema import Schema
 
-TEST_SHARE = 0.3
-VALIDATION_SHARE = 0.2
-MAX_CLASSES = 1000
+__all__ = ["MAX_CLASSES", "Split", "Task", "checked_arrays", "digest_of", "number_labels"]
 
 
 def digest_of(*tensors: Tensor) -> str:
@@ -51,7 +51,8 @@ class Split:
 class Task:
     """What a dataset plugin returns. `Task.from_arrays` builds one from raw arrays.
 
-    Inputs are flat float32. A run scores the first points of `test`, so its order should be random.
+    Inputs are flat float32. A run scores the first points of `test`, so they should not be sorted by class.
+    Test points for a model that is already trained come alone: the other splits then have no rows.
     """
 
     train: Split
@@ -76,6 +77,14 @@ class Task:
     """Figures about how the data came out, kept in each record."""
     index: Tensor | None = None
     """For each test point, its row in the user's data, from 0. None stands for its place in `test`."""
+    schema: Schema = field(default_factory=Schema)
+    """The user's columns, units and layout, and the way from features back to them."""
+    notes: tuple[str, ...] = ()
+    """Sentences on how the user's data was read, which each command prints."""
+    warnings: tuple[str, ...] = ()
+    """Sentences on what may make the results mislead, which each command prints."""
+    former: "Callable[[Task], Task] | None" = field(default=None, repr=False)
+    """Turns this task into the one that 0.1.0 read from the same data, where they differ. See `as_first_released`."""
 
     def __post_init__(self) -> None:
         splits = {"train": self.train, "validation": self.validation, "test": self.test}
@@ -94,14 +103,33 @@ class Task:
                 raise InputError(f"{name}: labels must be int64, one for each input.")
             if ((split.y < 0) | (split.y >= self.classes)).any():
                 raise InputError(f"{name}: labels must lie in 0..{self.classes - 1}.")
-        if len(self.train.y.unique()) < 2:
+        if not self.test_only and len(self.train.y.unique()) < 2:
             raise InputError("labels: the training data has a single class; at least two are needed.")
 
     def require_splits(self) -> None:
         """Refuse a task that has too few rows to train, tune and test on."""
-        for name in ("validation", "test", "unlabeled"):
+        for name in ("test",) if self.test_only else ("validation", "test", "unlabeled"):
             if not len(getattr(self, name)):
                 raise InputError(f"too few rows: the {name} split is empty.")
+
+    def as_first_released(self) -> "Task":
+        """The task that records of 0.1.0 were scored on: it shuffled given test rows, for one."""
+        return self.former(self) if self.former else self
+
+    @property
+    def test_only(self) -> bool:
+        """Whether there is nothing to train on."""
+        return not len(self.train)
+
+    @property
+    def labelled(self) -> Split:
+        """Every labelled point, once: `rows` where that holds them all, and else the three splits joined."""
+        splits = list({id(split): split for split in (self.train, self.validation, self.test) if len(split)}.values())
+        if self.rows is not None and len(self.rows) == sum(map(len, splits)):
+            return self.rows
+        if len(splits) == 1:
+            return splits[0]
+        return Split(torch.cat([split.x for split in splits]), torch.cat([split.y for split in splits]))
 
     @property
     def classes(self) -> int:
@@ -127,93 +155,73 @@ class Task:
     @classmethod
     def from_arrays(
         cls,
-        x: ArrayLike | Tensor,
-        y: ArrayLike | Tensor,
+        x: ArrayLike | Tensor | None = None,
+        y: ArrayLike | Tensor | None = None,
         x_test: ArrayLike | Tensor | None = None,
         y_test: ArrayLike | Tensor | None = None,
         *,
         seed: int = 0,
+        test_share: float = TEST_SHARE,
         **details: Any,
     ) -> "Task":
-        """Check, flatten and split raw arrays. `details` are further fields of `Task`.
+        """Check, flatten and split raw arrays, as `Division.of` does. `details` are further fields of `Task`.
 
-        Labels may be numbers or text, and are numbered in sorted order. Of each class, 30% is held out for
-        testing unless `x_test` is given, and 20% of the rest for validation. The training inputs double as
-        the unlabeled data.
+        Of each class, 30% is held out for testing unless `x_test` is given, and 20% of the rest for validation.
+        `x_test` keeps its order, and may come without `x`, for a model that is already trained.
         """
-        if (x_test is None) != (y_test is None):
-            raise InputError("x_test and y_test: give both or neither.")
-        parts = [checked_arrays(x, y)]
-        if x_test is not None and y_test is not None:
-            parts.append(checked_arrays(x_test, y_test, ("x_test", "y_test")))
-            _check_alike(*parts)
-        inputs, labels = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-        names, codes = number_labels(labels)
-        rows = Split(torch.from_numpy(inputs.reshape(len(inputs), -1)), torch.from_numpy(codes))
+        parts = {}
+        for names, (points, labels) in {("x", "y"): (x, y), ("x_test", "y_test"): (x_test, y_test)}.items():
+            if points is not None and labels is not None:
+                parts[names[0]] = checked_arrays(points, labels, names)
+            elif points is not None or labels is not None:
+                raise InputError(f"{names[0]} and {names[1]}: give both or neither.")
+        shapes = [points.shape[1:] for points, _ in parts.values()]
+        if not shapes:
+            raise InputError("x: there is no data.")
+        if shapes[0] != shapes[-1]:
+            raise InputError(f"x_test: a row has shape {shapes[-1]}, but a row of x has {shapes[0]}.")
+        division = Division.of(y, y_test, seed=seed, test_share=test_share)
+        inputs = torch.from_numpy(np.concatenate([points.reshape(len(points), -1) for points, _ in parts.values()]))
+        fields = {"shape": shapes[0], "rows": Split(inputs, torch.from_numpy(division.labels))}
+        return cls.divided(inputs.float()[torch.from_numpy(division.order)], division, **(fields | details))
 
-        rng = np.random.default_rng(seed)
-        given = len(parts[0][0])
-        if len(parts) == 2:
-            rest, test = np.arange(given), rng.permutation(np.arange(given, len(codes)))
-        else:
-            rest, test = _hold_out(np.arange(given), codes, TEST_SHARE, rng)
-        train, validation = _hold_out(rest, codes, VALIDATION_SHARE, rng)
-        single = Split(rows.x.float(), rows.y)
-        splits = [single[torch.from_numpy(part)] for part in (train, validation, test)]
-        fields = {"unlabeled": splits[0].x, "class_names": names, "shape": inputs.shape[1:], "rows": rows}
-        return cls(*splits, **(fields | details))  # type: ignore[arg-type]
+    @classmethod
+    def divided(cls, x: Tensor, division: Division, **details: Any) -> "Task":
+        """The task whose splits are views of `x` (n, d), which holds the rows in `division.order`. Nothing is copied.
+
+        The training inputs double as the unlabeled data.
+        """
+        rows = Split(x, torch.from_numpy(division.labels[division.order]))
+        first, second = len(division.train), len(division.train) + len(division.validation)
+        fields = {
+            "unlabeled": x[:first],
+            "class_names": division.class_names,
+            "rows": rows,
+            "index": torch.from_numpy(division.index),
+            "former": None if division.shuffle is None else partial(_reordered, torch.from_numpy(division.shuffle)),
+        }
+        return cls(rows[:first], rows[first:second], rows[second:], **(fields | details))  # type: ignore[arg-type]
+
+
+def _reordered(order: Tensor, task: Task) -> Task:
+    return replace(task, test=task.test[order], index=order, former=None)
 
 
 def checked_arrays(
     x: ArrayLike | Tensor, y: ArrayLike | Tensor, names: tuple[str, str] = ("x", "y")
 ) -> tuple[NDArray[Any], NDArray[Any]]:
     """Finite inputs (n, ...) as float32 or float64, and labels (n,); or an `InputError` naming the fault."""
-    inputs, labels = (np.asarray(a.detach().cpu() if isinstance(a, Tensor) else a) for a in (x, y))
+    inputs = as_array(x)
     if inputs.dtype.kind not in "buif":
         raise InputError(f"{names[0]}: values must be real numbers, got {inputs.dtype}.")
     if inputs.ndim == 0 or inputs.size == 0:
         raise InputError(f"{names[0]}: there is no data.")
     inputs = inputs.astype(np.float32 if inputs.dtype == np.float32 else np.float64, copy=False)
-    inputs = inputs[:, None] if inputs.ndim == 1 else inputs
-    labels = labels[:, 0] if labels.shape == (len(inputs), 1) else labels
-    if labels.shape != (len(inputs),):
+    inputs, labels = inputs[:, None] if inputs.ndim == 1 else inputs, label_array(y, names[1])
+    if len(labels) != len(inputs):
         raise InputError(f"{names[1]}: needs one label for each of the {len(inputs)} rows, got shape {labels.shape}.")
-    bad = np.argwhere(~np.isfinite(inputs))
-    if len(bad):
-        value = "NaN" if np.isnan(inputs[tuple(bad[0])]) else "infinite"
-        raise InputError(f"{names[0]}[{', '.join(map(str, bad[0]))}] is {value}.")
-    if labels.dtype.kind == "f":
-        bad = np.argwhere(~np.isfinite(labels) | (labels != labels.round()))
-        if len(bad):
-            raise InputError(f"{names[1]}[{bad[0, 0]}] is {labels[bad[0, 0]]}: labels must be integers or text.")
-        labels = labels.astype(np.int64)
-    return inputs, labels if labels.dtype.kind in "bui" else labels.astype(str)
-
-
-def number_labels(labels: NDArray[Any]) -> tuple[tuple[str, ...], NDArray[np.int64]]:
-    """The distinct labels in sorted order, and each label's place among them."""
-    values, codes = np.unique(labels, return_inverse=True)
-    if len(values) < 2:
-        raise InputError(f"labels: there is a single class, {str(values[0])!r}; at least two are needed.")
-    if len(values) > MAX_CLASSES:
-        raise InputError(f"labels: {len(values)} classes, and the limit is {MAX_CLASSES}. Are these the labels?")
-    return tuple(str(value) for value in values), codes.astype(np.int64)
-
-
-def _check_alike(train: tuple[NDArray[Any], NDArray[Any]], test: tuple[NDArray[Any], NDArray[Any]]) -> None:
-    if train[0].shape[1:] != test[0].shape[1:]:
-        raise InputError(f"x_test: a row has shape {test[0].shape[1:]}, but a row of x has {train[0].shape[1:]}.")
-    if (train[1].dtype.kind == "U") != (test[1].dtype.kind == "U"):
-        raise InputError("y_test: y and y_test must both be text or both be numbers.")
-
-
-def _hold_out(
-    rows: NDArray[np.int64], codes: NDArray[np.int64], share: float, rng: np.random.Generator
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Shuffled (kept, held) rows. Each class keeps at least one row, and gives one if it has two."""
-    rows = rng.permutation(rows)
-    held = np.zeros(len(rows), dtype=bool)
-    for label in np.unique(codes[rows]):
-        places = np.flatnonzero(codes[rows] == label)
-        held[places[: min(len(places) - 1, max(1, round(share * len(places))))]] = True
-    return rows[~held], rng.permutation(rows[held])
+    if not np.isfinite(inputs).all():
+        bad = np.argwhere(~np.isfinite(inputs))[0]
+        value = "NaN" if np.isnan(inputs[tuple(bad)]) else "infinite"
+        raise InputError(f"{names[0]}[{', '.join(map(str, bad))}] is {value}.")
+    return inputs, labels
