@@ -1,11 +1,20 @@
 """The base model f, as defenses and attacks see it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recomputed
 
+from sepbench.contracts.cost import Cost
 from sepbench.contracts.errors import PluginError
 from sepbench.contracts.protocols import ABSTAIN, Classifier, Differentiable, Logits
 from sepbench.host.quiet import checkpoint
+
+LARGEST = 2**22
+"""Numbers in the largest activation of a batch."""
+KEPT = 2**27
+"""Numbers in all the activations that a gradient keeps at one time."""
 
 
 def batch_rows(dimension: int) -> int:
@@ -33,46 +42,120 @@ def checked_labels(answer: object, x: Tensor, classes: int, who: str) -> Tensor:
     return labels
 
 
+class Adapted:
+    """A source that sepbench has fitted around someone's model, and what it learnt in doing so."""
+
+    class_names: tuple[str, ...] = ()
+    """The data's classes, then any others that the model can answer with."""
+    flags: tuple[str, ...] = ()
+    """For each row that scores the model."""
+    warnings: tuple[str, ...] = ()
+    """For whoever started the run."""
+    cost: float | None = None
+    """Operations for one input, where torch cannot count them."""
+    scores: Callable[[Tensor], Tensor] | None = None
+    """(n, classes) scores without a gradient, if a black box has them."""
+
+
 class Model:
     """A `Classifier` that batches its input and counts its evaluations.
 
-    `source` is what the model plugin returned: an `nn.Module` from (n, d) to (n, classes) scores, or any
-    `Classifier`. `logits` is None unless the source is a module or is `Differentiable`.
+    Attributes:
+        source: an `nn.Module` from (n, d) to (n, classes) scores, or any `Classifier`.
+        classes: how many labels it may answer with. The data's classes come first, and a model may have more.
+        logits: differentiable scores. None unless the source is a module or is `Differentiable`.
+        scores: scores without a gradient, such as a forest's votes. None if the source gives only labels.
+        flags: what a row that scores this model should say about it.
+        warnings: what its user should be told.
     """
 
     def __init__(self, source: nn.Module | Classifier, classes: int) -> None:
+        known = source if isinstance(source, Adapted) else Adapted()
         self.source = source
-        self.classes = classes
+        self.classes = max(classes, len(known.class_names))
         self.evaluations = 0
+        self.flags, self.warnings = known.flags, known.warnings
+        self._known = known
+        self._cost: Cost | None = None
         self._scores: Logits | None = None
         if isinstance(source, nn.Module):
             self._scores = source
         elif isinstance(source, Differentiable):
             self._scores = source.logits
         self.logits: Logits | None = None if self._scores is None else self._logits
+        self._scores = self._scores or known.scores
+        self.scores: Callable[[Tensor], Tensor] | None = None if self._scores is None else self._plain_scores
 
     def __call__(self, x: Tensor) -> Tensor:
         if not len(x):
             return torch.empty(0, dtype=torch.int64, device=x.device)
         with torch.no_grad():
-            parts = [self._labels(part.float()) for part in x.split(batch_rows(x[0].numel()))]
+            parts = [self._labels(part.float()) for part in x.split(self._batch(x))]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    @property
+    def cost(self) -> float:
+        """Operations for one input: counted for a module, and guessed from its size for a black box.
+
+        It is known once the model is in a `Setting` or has been called, and is 0 until then.
+        """
+        return self._cost.operations if self._cost else 0.0
+
+    @property
+    def rows(self) -> int:
+        """How many inputs `logits` differentiates at once. More take no more memory, but a second forward pass."""
+        return max(1, int(KEPT / self._cost.kept)) if self._cost else 1
+
+    def measure(self, x: Tensor) -> Cost:
+        """Find, once, the cost of inputs like the rows of `x`."""
+        if self._cost is None:
+            self._cost = Cost.guessed(x.shape[1:].numel(), self._known.cost)
+            if self.logits is not None and self._scores is not None:
+                with torch.no_grad():
+                    self._cost = Cost.counted(self._scores, x.detach()[[0, -1]].float())
+        return self._cost
 
     def count(self, evaluations: int) -> None:
         """Add evaluations that a defense made by calling `source` or its layers directly."""
         checkpoint()
         self.evaluations += evaluations
 
+    def _batch(self, x: Tensor) -> int:
+        return max(1, min(batch_rows(x.shape[1:].numel()), int(LARGEST / self.measure(x).largest)))
+
     def _labels(self, x: Tensor) -> Tensor:
         """The source gets a copy, because a model that scales its input in place would spoil the data."""
-        if isinstance(self.source, nn.Module):
-            return self._logits(x.clone()).argmax(1)
-        self.count(len(x))
-        return checked_labels(self.source(x.clone()), x, self.classes, "the base model")
+        if not isinstance(self.source, nn.Module):
+            self.count(len(x))
+            return checked_labels(self.source(x.clone()), x, self.classes, "the base model")
+        top, labels = self._checked(x.clone()).max(1)
+        void = top.isnan()
+        if not void.any():
+            return labels
+        if "nan-scores" not in self.flags and x[void].isfinite().all():
+            self.flags += ("nan-scores",)
+        return labels.masked_fill(void, ABSTAIN)
+
+    def _plain_scores(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            return torch.cat([self._checked(part.to(torch.float32, copy=True)) for part in x.split(self._batch(x))])
 
     def _logits(self, x: Tensor) -> Tensor:
-        assert self._scores is not None
+        if self._cost is None or len(x) <= self.rows:
+            return self._checked(x)
+        if not (torch.is_grad_enabled() and x.requires_grad):
+            return torch.cat([self._checked(part) for part in x.split(self.rows)])
         self.count(len(x))
+        *parts, last = x.split(self.rows)
+        scores = [recomputed(self._uncounted, part, use_reentrant=False) for part in parts]
+        return torch.cat([*scores, self._uncounted(last)])
+
+    def _checked(self, x: Tensor) -> Tensor:
+        self.count(len(x))
+        return self._uncounted(x)
+
+    def _uncounted(self, x: Tensor) -> Tensor:
+        assert self._scores is not None
         scores = self._scores(x)
         if not isinstance(scores, Tensor) or scores.shape != (len(x), self.classes):
             got = tuple(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Annotated, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,14 @@ from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.task import Split, Task
 
 Fit: TypeAlias = Callable[[nn.Module, Callable[[torch.Generator], object]], None]
+
+LATER = "added later"
+_T = TypeVar("_T")
+Later: TypeAlias = Annotated[_T, LATER]
+"""Marks a parameter that a released model plugin gains, as in `ibp: Later[float] = 0.0`.
+
+A model's seed follows its parameters. At its default this one is left out, so older specs train the same weights.
+"""
 
 
 def _fit_unstored(module: nn.Module, train: Callable[[torch.Generator], object]) -> None:
@@ -30,6 +38,7 @@ class Setting:
     threat: Threat
     box: Box | None
     classes: int
+    """How many labels there are: the data's classes, then any others that the base model has."""
     shape: tuple[int, ...]
     generator: torch.Generator
     fit: Fit = _fit_unstored
@@ -38,6 +47,7 @@ class Setting:
     @classmethod
     def of(cls, task: Task, base: Model, threat: Threat, generator: torch.Generator) -> "Setting":
         shape = task.shape or (task.dimension,)
+        base.measure((task.train or task.test).x)
         return cls(
             base,
             task.train,
@@ -45,7 +55,7 @@ class Setting:
             task.validation,
             threat,
             task.box,
-            task.classes,
+            max(task.classes, base.classes),
             shape,
             generator,
         )

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 import sepbench
 
 
@@ -16,6 +18,7 @@ def function_in(path: Path, name: str) -> Callable[..., Any]:
     module = types.ModuleType(f"sepbench_model_{hashlib.sha256(source).hexdigest()[:16]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
+    cloudpickle.register_pickle_by_value(module)  # No worker could import it by its name.
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     functions: dict[str, Callable[..., Any]] = {key: value for key, value in vars(module).items() if callable(value)}
     if name not in functions:
