@@ -10,7 +10,7 @@ PUBLISHED = Path(__file__).parents[2] / "leaderboard"
 
 def test_the_pages_regenerate_from_the_csv_files(tmp_path):
     write_leaderboard(read_tables(PUBLISHED), tmp_path, claims=True, plots=False)
-    written = [path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.is_file()]
+    written = [path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".csv"]
     assert {path.name for path in (PUBLISHED / "datasets").iterdir()} < {path.name for path in written}
     assert [path for path in written if (tmp_path / path).read_bytes() != (PUBLISHED / path).read_bytes()] == []
 

@@ -7,8 +7,9 @@ from scipy.stats import binomtest
 
 from sepbench.results.tables import COLUMNS, Tables
 
-_BLANKS = {str: "", float: math.nan, int: 0, bool: False}
+_BLANKS = {str: "", float: math.nan, int: 0, bool: False, "Int64": None}
 _JOB = {"dataset": "data", "model": "mlp", "adversary": "strong", "norm": "2", "eps": 0.1, "n": 200, "run": "r"}
+_JOB |= {"verifier": "auto", "rejection": "error"}
 
 
 def _rate(name, count, n):
@@ -32,8 +33,8 @@ def result(defense, broken, unproven=None, **fields):
     return derived | rates | _rate("adv_risk_certified", unproven, row["n"]) | row
 
 
-def tables(results=(), attacks=(), skipped=(), runs=(), pictures=()):
-    given = {"results": results, "attacks": attacks, "skipped": skipped, "runs": runs}
+def tables(results=(), attacks=(), skipped=(), runs=(), pictures=(), points=()):
+    given = {"results": results, "attacks": attacks, "skipped": skipped, "runs": runs, "points": points}
     frames = {
         name: pd.DataFrame(
             [{column: row.get(column, _BLANKS[kind]) for column, kind in columns.items()} for row in given[name]],

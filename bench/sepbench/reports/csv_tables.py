@@ -1,65 +1,105 @@
-"""The four tables as CSV files, and back. Every value survives the round trip exactly."""
+"""The tables as CSV files, and back. Every value but an overlong text survives the round trip exactly."""
 
+import csv
 import math
 import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
 
 from sepbench.contracts.errors import InputError
+from sepbench.reports.plain import shortened
+from sepbench.results.rows import _BUILT_IN_FORMAT_1
 from sepbench.results.tables import COLUMNS, Tables
 
 # A spreadsheet runs text that starts like a formula. An apostrophe in front stops that, and text that
 # starts with an apostrophe of its own gets one too, so that reading can always drop the first.
 _NEEDS_APOSTROPHE = re.compile(r"\s*[=+\-@]|['\t\r]")
-_NEEDS_QUOTES = re.compile(r'[",\r\n]')
+_LONGEST_REASON = 1000
+_LONGEST_TEXT = 30_000
+"""A spreadsheet's cell holds 32,767 characters."""
+
+_NAMES = list(COLUMNS["results"])
+_ADDED = frozenset(_NAMES[_NAMES.index("run") + 1 :])
+"""The columns that 0.1.0 did not write."""
+_MEANT_BY_ABSENCE = {"verifier": "auto", "rejection": "error", "adversary_version": "1"}
+_CHOICES = {"norm": {"1", "2", "inf"}, "status": {"exact", "bracketed", "attack only"}}
 
 
 def csv_files(tables: Tables) -> dict[str, bytes]:
-    """The contents of `results.csv` and the three others. Rates are unrounded; NaN is an empty field."""
-    return {f"{name}.csv": _write(getattr(tables, name), columns) for name, columns in COLUMNS.items()}
+    """The contents of `results.csv` and the others. Rates are unrounded; NaN is an empty field."""
+    return {f"{name}.csv": write_table(getattr(tables, name), columns) for name, columns in COLUMNS.items()}
 
 
 def read_tables(folder: Path | str) -> Tables:
-    """The tables in a run's or a leaderboard's folder. CSV holds no pictures."""
-    frames: dict[str, Any] = {name: _read(Path(folder) / f"{name}.csv", columns) for name, columns in COLUMNS.items()}
+    """The tables in a run's or a leaderboard's folder, of this release or an earlier one. CSV holds no pictures."""
+    paths = {name: Path(folder) / f"{name}.csv" for name in COLUMNS}
+    frames: dict[str, Any] = {
+        name: read_table(path, COLUMNS[name], _ADDED)
+        for name, path in paths.items()
+        if name != "points" or path.exists()
+    }
     return Tables(**frames)
 
 
-def _write(frame: pd.DataFrame, columns: dict[str, type]) -> bytes:
-    fields = [[_field(value, kind) for value in frame[name].tolist()] for name, kind in columns.items()]
-    lines = [",".join(columns), *(",".join(row) for row in zip(*fields, strict=True))]
-    return "".join(f"{line}\n" for line in lines).encode(errors="backslashreplace")
+def write_table(frame: pd.DataFrame, columns: Mapping[str, Any]) -> bytes:
+    lines: list[str] = []
+    # The writer quotes a carriage return only if its own line ending holds one, so that is swapped afterwards.
+    writer = csv.writer(SimpleNamespace(write=lines.append))
+    writer.writerow(columns)
+    writer.writerows(zip(*(_fields(frame[name], kind) for name, kind in columns.items()), strict=True))
+    return "".join(f"{line[:-2]}\n" for line in lines).encode(errors="backslashreplace")
 
 
-def _field(value: Any, kind: type) -> str:
-    if str(kind) == "Int64":
-        return "" if pd.isna(value) else str(value)
-    if kind is float:
-        return "" if math.isnan(value) else repr(float(value))
-    if kind is not str:
-        return str(kind(value))
-    text = f"'{value}" if _NEEDS_APOSTROPHE.match(value) else str(value)
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
-
-
-def _read(path: Path, columns: dict[str, type]) -> pd.DataFrame:
+def read_table(path: Path, columns: Mapping[str, Any], optional: Collection[str] = ()) -> pd.DataFrame:
     try:
-        frame = pd.read_csv(path, dtype=str, na_filter=False, usecols=list(columns))
-        values = {name: [_value(text, kind) for text in frame[name].tolist()] for name, kind in columns.items()}
+        texts = pd.read_csv(path, dtype=str, na_filter=False)
+        if missing := [name for name in columns if name not in texts and name not in optional]:
+            raise ValueError(f"it has no column {missing[0]!r}.")
+        for name in _CHOICES.keys() & columns.keys():
+            if unknown := set(texts[name]) - _CHOICES[name]:
+                raise ValueError(f"{shortened(min(unknown), 40)!r} is not a {name}.")
+        texts = _upgraded(texts, columns)
+        return pd.DataFrame({name: _values(texts[name], kind) for name, kind in columns.items()}).astype(columns)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     except ValueError as error:
-        raise InputError(f"{path}: not a table of this version of sepbench: {error}") from None
-    return pd.DataFrame(values).astype(columns)
+        raise InputError(f"{path}: not a table of sepbench: {shortened(str(error))}") from None
 
 
-def _value(text: str, kind: type) -> object:
-    if str(kind) == "Int64":
-        return int(text) if text else None
-    if kind is str:
-        return text.removeprefix("'")
-    if kind is bool:
-        return bool(("false", "true").index(text.lower()))
-    return math.nan if kind is float and not text else kind(text)
+def _fields(column: "pd.Series[Any]", kind: Any) -> list[Any]:
+    values = column.astype(object).where(column.notna(), None).tolist()
+    if kind is not str:
+        return values
+    room = _LONGEST_REASON if column.name in ("reason", "proof_note") else _LONGEST_TEXT
+    guarded = {text: "'" * bool(_NEEDS_APOSTROPHE.match(text)) + shortened(text, room) for text in set(values)}
+    return [guarded[text] for text in values]
+
+
+def _upgraded(texts: pd.DataFrame, columns: Mapping[str, Any]) -> pd.DataFrame:
+    """`texts` with every column. In 0.1.0 a certificate was always the defense's own."""
+    if "proof" in columns and "proof" not in texts:
+        certified = texts["adv_risk_certified"] != ""
+        claimed = certified & ~texts["defense"].isin(_BUILT_IN_FORMAT_1)
+        proof = texts["defense"].mask(claimed, "claimed: " + texts["defense"]).where(certified, "")
+        texts = texts.assign(proof=proof, claimed=claimed.astype(str))
+    blanks = {name: {int: "0", bool: "false"}.get(kind, "") for name, kind in columns.items() if name not in texts}
+    return texts.assign(**{name: _MEANT_BY_ABSENCE.get(name, blank) for name, blank in blanks.items()})
+
+
+def _values(texts: "pd.Series[str]", kind: Any) -> list[Any]:
+    def value(text: str) -> object:
+        if kind is str:
+            return text.removeprefix("'")
+        if kind is bool:
+            return bool(("false", "true").index(text.lower()))
+        if kind is float:
+            return float(text) if text else math.nan
+        return int(text) if text or kind is int else None
+
+    fields = texts.tolist()
+    known = {text: value(text) for text in set(fields)}
+    return [known[text] for text in fields]

@@ -8,6 +8,7 @@ import pandas as pd
 
 from sepbench.reports import markdown as md
 from sepbench.reports import wording
+from sepbench.reports.plain import shortened
 from sepbench.reports.standings import Board, Contest, Entry, adversary_of, grouped, is_strong
 
 OBLIVIOUS = (
@@ -110,7 +111,7 @@ def skipped(jobs: pd.DataFrame, *, with_dataset: bool) -> str:
             ", ".join(map(md.code, sorted({row["model"] for row in group}))),
             ", ".join(sorted({md.text(f"{wording.norm_symbol(row['norm'])} {adversary_of(row)}") for row in group})),
             str(len(group)),
-            md.text(reason),
+            md.text(shortened(reason)),
         ]
         for (outcome, dataset, label, reason), group in sorted(groups.items())
     ]
