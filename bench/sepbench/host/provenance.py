@@ -7,6 +7,8 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
+
 LIBRARIES = ("torch", "numpy", "scipy", "scikit-learn", "foolbox", "clarabel")
 
 
@@ -19,7 +21,7 @@ def cores() -> int:
 def hardware(device: str = "cpu") -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+    memory = psutil.virtual_memory().total / 2**30
     text = f"{named[1] if named else platform.machine()}, {cores()} cores, {memory:.0f} GiB, {platform.system()}"
     if device.startswith("cuda"):
         import torch

@@ -13,7 +13,7 @@ from pathlib import Path
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.plugins import declaring
 from sepbench.plugins.declaring import Kind, Plugin
-from sepbench.plugins.specs import Bound, Spec, bind, parameters
+from sepbench.plugins.specs import FOLDERS, Bound, Spec, bind, parameters
 
 
 @dataclass(frozen=True)
@@ -81,15 +81,27 @@ class Registry:
             raise InputError(f"duplicate {kind} name {name!r}: it is declared in {origins}. Rename one.")
         if not matches:
             message = f"unknown {kind} {name!r}. {suggest(name, (plugin.name for plugin in self.all(kind)))}"
-            if (suffixes := [s for plugin in self.all(kind) for s in plugin.suffixes]) and Path(name).suffix:
+            suffixes = {suffix for plugin in self.all(kind) for suffix in plugin.suffixes}
+            if FOLDERS in suffixes and not Path(name).suffix:
+                message += " There is no folder of that name either."
+            if (suffixes := suffixes - {FOLDERS}) and Path(name).suffix:
                 message += f" A {kind} file must end in {', '.join(sorted(suffixes))}."
             raise InputError(message + "".join(f" {k} failed to load: {v}" for k, v in self.broken.items()))
         return matches[0]
 
     def find(self, kind: Kind, name: str) -> Plugin:
-        """The plugin that reads files named like `name`, or else the one called `name`."""
-        readers = (plugin for plugin in self.all(kind) if name.lower().endswith(plugin.suffixes))
-        return next(readers, None) or self.get(kind, name)
+        """The plugin that reads files named like `name`, or the one called `name`, or the one that reads folders."""
+        plugins = self.all(kind)
+        readers = [plugin for plugin in plugins if name.lower().endswith(plugin.suffixes)]
+        if not readers and all(plugin.name != name for plugin in plugins) and self._is_folder(name):
+            readers = [plugin for plugin in plugins if FOLDERS in plugin.suffixes]
+        return readers[0] if readers else self.get(kind, name)
+
+    def _is_folder(self, name: str) -> bool:
+        try:
+            return bool(name) and self._locate(Path(name)).is_dir()
+        except (InputError, OSError):
+            return False
 
     def bind(self, kind: Kind, spec: Spec | str) -> Bound:
         """The plugin that `spec` names, with validated parameters."""

@@ -1,7 +1,7 @@
 """Specs, `name` or `name:key=value,key=value`, and their parameters validated against a plugin."""
 
-import hashlib
 import inspect
+import os
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,10 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.contracts.params import NAMES_A_MODEL
 from sepbench.plugins.declaring import Plugin
+from sepbench.plugins.digests import file_digest as file_digest
 
+FOLDERS = "/"
+"""Among a plugin's suffixes, this stands for any folder."""
 _RULES = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
 
 
@@ -30,7 +33,7 @@ class Spec:
 
     @classmethod
     def parse(cls, text: str) -> "Spec":
-        if ":" in text and Path(text).is_file():
+        if ":" in text and os.path.exists(text):  # noqa: PTH110  Unlike Path, it takes a text of any length.
             return cls(text)
         name, _, rest = text.strip().partition(":")
         params: dict[str, str] = {}
@@ -139,11 +142,6 @@ class Bound:
         return [self.values[name] for name, each in parameters(self.plugin).items() if each.names_a_model]
 
 
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def bind(plugin: Plugin, params: Mapping[str, str], label: str, locate: Callable[[Path], Path]) -> Bound:
     """Validate `params`, and fill in the defaults. `locate` finds a file from its path as given."""
     who, known = f"{plugin.kind} {plugin.name!r}", parameters(plugin)
@@ -157,13 +155,14 @@ def bind(plugin: Plugin, params: Mapping[str, str], label: str, locate: Callable
         except ValidationError as error:
             reasons = dict.fromkeys(item["msg"].removeprefix("Input ") for item in error.errors())
             raise InputError(f"{who}: {name}={text} is not valid: {'; or '.join(reasons)}.") from None
-    files = {}
+    files, takes_folders = {}, FOLDERS in plugin.suffixes or not plugin.suffixes
     for name, value in values.items():
         if value is inspect.Parameter.empty:
             raise InputError(f"{who} needs the parameter {name!r}, as in {plugin.name}:{name}=VALUE.")
         if isinstance(value, Path):
             values[name] = locate(value).absolute()
-            if not values[name].is_file():
-                raise InputError(f"{who}: there is no file {str(value)!r}.")
+            if not (values[name].is_file() or (takes_folders and values[name].is_dir())):
+                what = "file or folder" if FOLDERS in plugin.suffixes else "file"
+                raise InputError(f"{who}: there is no {what} {str(value)!r}.")
             files[name] = (str(value), values[name])
     return Bound(plugin, label, values, files)

@@ -3,13 +3,14 @@
 Files are written atomically and there is no index, so any number of runs may share a folder.
 """
 
-import fcntl
 import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from filelock import FileLock
 
 from sepbench.contracts.errors import InputError
 from sepbench.host.files import PARTIAL, write_atomic
@@ -82,8 +83,7 @@ class Store:
     def locked(self) -> Iterator[None]:
         """Keep other runs from writing the tables meanwhile, and clear away what killed runs left."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / ".lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(self.folder / ".lock"):
             for path in [*self.folder.glob(f".*{PARTIAL}"), *self.folder.glob(f"*/.*{PARTIAL}")]:
                 try:
                     if path.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:

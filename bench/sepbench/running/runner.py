@@ -108,6 +108,7 @@ class Runner:
                 yield self._without_result(job, trained)
             else:
                 shared = self._order(self.plan.models[job.model_key], job.files)
+                shared["description"] = self.plan.registry.find("dataset", job.dataset.name).description
                 orders.append(
                     Evaluate(**shared, weights=trained[:1], job=job, command=self.command, pickled=trained[1])
                 )
@@ -135,7 +136,9 @@ class Runner:
                 raise InputError(f"dataset {model.dataset} cannot be sent to a worker: {describe(error)}") from None
         files = tuple(note for note in notes if note.role == "parameter")
         for note in files:
-            if note.digest not in self._parcels and self._parcel(Path(note.path).read_bytes()) != note.digest:
+            if Path(note.path).is_dir():
+                self._parcels[note.digest] = b""
+            elif note.digest not in self._parcels and self._parcel(Path(note.path).read_bytes()) != note.digest:
                 raise InputError(f"{note.given} changed during the run. Repeat the command.")
         return {
             "run": self._run,

@@ -20,6 +20,7 @@ from sepbench.plugins.registry import PluginFile, Registry, package_digest
 from sepbench.plugins.specs import Spec, file_digest
 from sepbench.results.record import FileNote, Job, Record
 from sepbench.running.plan import NOT_IN_KEYS
+from sepbench.running.turnstile import working
 from sepbench.scoring.recording import origin_of as origin_of
 from sepbench.scoring.recording import record_job as record_job
 from sepbench.scoring.recording import spec_of as spec_of
@@ -55,7 +56,7 @@ class Order:
         if self.core and self.core != package_digest("sepbench", NOT_IN_KEYS):
             raise PluginError("the worker has another version of sepbench than the one that planned the run.")
         configure(self.device)
-        with quiet.working(lock_folder(self.run)), tempfile.TemporaryDirectory() as scratch:
+        with working(lock_folder(self.run)), tempfile.TemporaryDirectory() as scratch:
             places = {note.given: _place(note, parcels[note.digest], Path(scratch)) for note in self.files}
             registry = Registry(self.plugins, lambda path: places.get(str(path), path))
             weights = {k: v for name in self.weights for k, v in safetensors.torch.load(parcels[name]).items()}
@@ -90,6 +91,8 @@ class Train(Order):
 class Evaluate(Order):
     job: Job
     command: str
+    description: str
+    """Of the dataset."""
     pickled: str | None
 
     @property
@@ -104,10 +107,11 @@ class Evaluate(Order):
                 base = build_model(registry, registry.bind("model", self.model), task, weights)
             defense = registry.bind("defense", spec_of(self.job.defense))
             attacks = [registry.bind("attack", spec_of(attack)) for attack in self.job.attacks]
-            source = registry.find("dataset", self.job.dataset.name).description
             verifiers = [registry.bind("verifier", spec_of(verifier)) for verifier in self.job.verifiers]
             seconds = float(weights[_SECONDS])
-            return record_job(self.job, task, base, defense, attacks, self.command, source, seconds, verifiers)
+            return record_job(
+                self.job, task, base, defense, attacks, self.command, self.description, seconds, verifiers
+            )
 
 
 def lock_folder(run: str) -> Path:
@@ -129,7 +133,7 @@ def configure(device: str) -> None:
 def _place(note: FileNote, data: bytes, scratch: Path) -> Path:
     """The file itself if this machine has it, or else a copy."""
     path = Path(note.path)
-    if not (path.is_file() and file_digest(path) == note.digest):
+    if not (path.exists() and file_digest(path) == note.digest):
         path = scratch / note.digest / path.name
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(data)

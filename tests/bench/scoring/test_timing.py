@@ -4,6 +4,7 @@ import sys
 import torch
 
 from sepbench.host import quiet
+from sepbench.running import turnstile
 from support.line import score, sign
 
 
@@ -27,8 +28,9 @@ def test_base_evaluations_are_counted_cold_and_warm():
 PEER = """
 import pathlib, sys
 from sepbench.host import quiet
+from sepbench.running import turnstile
 folder = pathlib.Path(sys.argv[1])
-with quiet.working(folder), (folder / "ticks").open("ab", buffering=0) as ticks:
+with turnstile.working(folder), (folder / "ticks").open("ab", buffering=0) as ticks:
     print("working", flush=True)
     while True:
         ticks.write(b".")
@@ -43,7 +45,7 @@ def beside_a_peer(folder, manner):
     with subprocess.Popen([sys.executable, "-c", PEER, folder, manner], stdout=subprocess.PIPE) as peer:
         try:
             peer.stdout.readline()
-            with quiet.working(folder), quiet.alone() as undisturbed:
+            with turnstile.working(folder), quiet.alone() as undisturbed:
                 before = (folder / "ticks").stat().st_size
                 sum(range(5_000_000))
                 return undisturbed, (folder / "ticks").stat().st_size - before
@@ -56,5 +58,5 @@ def test_other_jobs_stand_still_while_one_is_timed(tmp_path):
 
 
 def test_a_job_that_never_yields_does_not_block_timing(tmp_path, monkeypatch):
-    monkeypatch.setattr(quiet, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(turnstile, "PATIENCE_S", 0.2)
     assert beside_a_peer(tmp_path, "hung")[0] is False
