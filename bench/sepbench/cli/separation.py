@@ -1,6 +1,7 @@
 """`sepbench separation`."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -33,6 +34,8 @@ def separation_command(
 ) -> None:
     threat, device = Threat.of(norm, eps), checked_device(device)
     task = build_task(Registry(plugins).bind("dataset", with_options(Spec.parse(dataset), options)))
+    for line in (*task.notes, *(f"warning: {warning}" for warning in task.warnings)):
+        print(line, file=sys.stderr)
     rows = everything = task.rows or task.test
     if points is not None and points < len(rows):
         rows = rows[torch.randperm(len(rows), generator=generator_for("subsample"))[:points]]

@@ -5,7 +5,6 @@ import math
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import torch
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 
@@ -67,12 +66,9 @@ def _wait_for(lock: FileLock) -> FileLock:
 
 
 def _labelled(task: Task) -> list[Split]:
-    """The splits, less any that only repeats another, as where a file holds test points alone."""
-    splits: list[Split] = []
-    for split in (task.test, task.train, task.validation):
-        if not any(torch.equal(split.y, other.y) and torch.equal(split.x, other.x) for other in splits):
-            splits.append(split)
-    return splits
+    """The points of `Task.labelled`, without the copy that joining the splits would make."""
+    splits = list({id(split): split for split in (task.train, task.validation, task.test)}.values())
+    return [task.rows] if task.rows is not None and len(task.rows) == sum(map(len, splits)) else splits
 
 
 def _compute(points: Points, eps: float, norm: float, box: Box | None, *, relaxed: bool) -> Separation:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Auto, Count, Positive
-from sepbench_defenses.baselines.findings import Findings
 from sepbench_defenses.baselines.splitting import MAX_DIMENSION, by_radius, split_and_bound
-from sepbench_defenses.baselines.tuning import merit, subsample, validation_sample
+from sepbench_defenses.bracket import Bracket
+from sepbench_defenses.objective import POINTS, Objective, require_data, subsample
 
 BLOCK = 2**18
 """Weights held at once."""
@@ -59,7 +59,7 @@ class Kernel:
         return unvoted.index_copy(1, self.labels.unique_consecutive(), scores)
 
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
-        found = replace(Findings.empty(x), radius=self.radius(x, y, threat.norm).clamp(max=threat.reach))
+        found = replace(Bracket.empty(x), radius=self.radius(x, y, threat.norm).clamp(max=threat.reach))
         if x.shape[1] <= MAX_DIMENSION:
             found = split_and_bound(by_radius(self.radius), self, x, y, threat, self.box, found)
         return sepbench.Certificate(found.radius)
@@ -78,7 +78,6 @@ class Kernel:
         for label, own in self._spans.items():
             others = self.labels != label
             for rows in (y == label).nonzero()[:, 0].split(self._rows_at_once):
-                sepbench.checkpoint()
                 centred = x[rows].double() - self.origin
                 exponents = self._exponents(centred)
                 mean = exponents[:, own].softmax(1) @ self.sites[own]
@@ -96,7 +95,6 @@ class Kernel:
         """(n, classes) weights in units of the heaviest site's, in the precision of `centred`."""
         weights = centred.new_zeros(len(centred), self.classes)
         for part, out in zip(centred.split(self._rows_at_once), weights.split(self._rows_at_once), strict=True):
-            sepbench.checkpoint()
             exponents = self._exponents(part)
             terms = exponents.sub_(exponents.amax(1, keepdim=True)).clamp_(min=FLOOR).exp_()
             for label, span in self._spans.items():
@@ -165,6 +163,7 @@ def kernel(setting: sepbench.Setting, *, sigma: Positive | Auto = "auto", points
 
     At most `points` unlabeled points vote.
     """
+    require_data(len(setting.unlabeled), "unlabeled")
     sites = setting.unlabeled[subsample(setting.unlabeled, points)]
     labels, order = setting.base(sites).sort(stable=True)
     voting = labels != sepbench.ABSTAIN
@@ -173,18 +172,21 @@ def kernel(setting: sepbench.Setting, *, sigma: Positive | Auto = "auto", points
     exact = sites[order[voting]].double()
     origin = exact.mean(0)
     smoothed = Kernel(origin, exact - origin, labels[voting], setting.classes, setting.box, 1.0)
-    sample = validation_sample(setting)
-    smoothed = _tuned(smoothed, sample, setting.threat) if sigma == "auto" else replace(smoothed, sigma=sigma)
-    first, second = smoothed.logits(sample.x).topk(2).values.T
+    if sigma == "auto":
+        smoothed = _tuned(smoothed, Objective.of(setting, "sigma"), setting.threat.norm)
+    else:
+        smoothed = replace(smoothed, sigma=sigma)
+    first, second = smoothed.logits(sites[:POINTS]).topk(2).values.T
     return replace(smoothed, temperature=max(1.0, float((first - second).median()) / 4))
 
 
-def _tuned(smoothed: Kernel, sample: sepbench.Split, threat: sepbench.Threat) -> Kernel:
+def _tuned(smoothed: Kernel, objective: Objective, norm: float) -> Kernel:
     """The best σ among the data's total variance and its divisions by powers of 4. Ties go to the smoother."""
     variance = float(smoothed.sites.square().sum(1).mean()) or 1.0
     sigmas = [float(f"{variance / 4**k:.3g}") for k in range(7)]
 
     def score(trial: Kernel) -> float:
-        return merit(trial(sample.x) == sample.y, trial.radius(sample.x, sample.y, threat.norm), threat)
+        x, y = objective.points.x, objective.points.y
+        return objective(trial(x) == y, trial.radius(x, y, norm))
 
-    return max((replace(smoothed, sigma=sigma, tuned={"sigma": sigma}) for sigma in sigmas), key=score)
+    return min((replace(smoothed, sigma=sigma, tuned={"sigma": sigma}) for sigma in sigmas), key=score)

@@ -7,8 +7,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-import sepbench
-
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Mask: TypeAlias = NDArray[np.bool_]
@@ -25,7 +23,6 @@ def blocks(rows: int, width: int) -> Iterator[slice]:
     """Slices of `range(rows)`, each small enough that its rows of `width` numbers fit in a `BLOCK`."""
     step = max(1, BLOCK // max(1, width))
     for start in range(0, rows, step):
-        sepbench.checkpoint()
         yield slice(start, min(rows, start + step))
 
 

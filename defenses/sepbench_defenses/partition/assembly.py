@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import sepbench
+from sepbench_defenses.objective import Objective, require_data
 from sepbench_defenses.partition.arrays import Floats, Ints
 from sepbench_defenses.partition.classifier import Family, PartitionSmoothing, Recipe, Voters
 from sepbench_defenses.partition.criteria import certified_risk, oblivious_risk
@@ -41,6 +42,7 @@ def assemble(
     chosen: Mapping[str, float | int | str],
 ) -> PartitionSmoothing:
     """A cold classifier. `family_for(diameter, unlabeled points)` is the random partition, with cells in ℓp."""
+    require_data(len(setting.unlabeled), "unlabeled")
     shuffle, seed = (sepbench.draw_seed(setting.generator) for _ in range(2))
     rows = np.random.default_rng(shuffle).permutation(len(setting.unlabeled))[: options.unlabeled]
     sample = setting.unlabeled[torch.from_numpy(rows).to(setting.device)]
@@ -73,7 +75,8 @@ def assemble(
     diameter = options.diameter
     if diameter == "auto":
         size = min(len(rows), isqrt(_TUNING_WORK // frame.dimension))
-        laps = (oblivious_risk if setting.threat.oblivious else certified_risk)(setting, seed)
-        diameter = choose_diameter(lambda trial: laps(recipe(trial, size)), voters.points, p, setting)
+        objective = Objective.of(setting, "diameter")
+        laps = (oblivious_risk if setting.threat.oblivious else certified_risk)(setting, objective, seed)
+        diameter = choose_diameter(lambda trial: laps(recipe(trial, size)), voters.points, p, objective)
         chosen["diameter"] = diameter
     return PartitionSmoothing(replace(recipe(diameter, len(rows)), chosen=chosen), seed)

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 import sepbench
+from sepbench_defenses.bracket import Bracket, Searched
 from sepbench_defenses.partition.arrays import Floats, Ints
 from sepbench_defenses.partition.carving import BallCarving
 from sepbench_defenses.partition.cells import OUTSIDE, Partition
 from sepbench_defenses.partition.frame import Frame
 from sepbench_defenses.partition.schemes import EMPTY, CellLabels, SchemeA, SchemeB, number_cells
-from sepbench_defenses.partition.search import Findings, Searcher
+from sepbench_defenses.partition.search import Searcher
 from sepbench_defenses.partition.table import distinct
 from sepbench_defenses.partition.votes import Ballot
 
@@ -60,7 +61,7 @@ class PartitionSmoothing:
             None if voters.labels is None else SchemeA(self.partition, voters.points, voters.labels, voters.ballot),
             None if voters.ask is None else SchemeB(self.partition, voters.ask, voters.ballot, seed),
         )
-        self._searched: tuple[sepbench.Threat, dict[bytes, int], Findings] | None = None
+        self._searched = Searched(self.search)
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.from_numpy(self.predict(as_array(x))).to(x.device)
@@ -74,32 +75,21 @@ class PartitionSmoothing:
         """The labels of float64 inputs."""
         return self._labels(self._locate(x))
 
-    def search(self, x: Floats, y: Ints, threat: sepbench.Threat, *, thorough: bool = True) -> Findings:
-        """Certificates and witnesses. Those of the last thorough search are reused for any subset of its points."""
+    def search(self, x: Tensor, y: Tensor, threat: sepbench.Threat, *, thorough: bool = True) -> Bracket:
+        """Certificates and witnesses, as `Searcher` finds them."""
         searcher = Searcher(self.partition, self._labels, self.recipe.frame, self.recipe.box, self.predict)
-        if not thorough:
-            return searcher.search(x, y, threat, thorough=False)
-        names = [row.tobytes() for row in np.column_stack([x, y])]
-        if self._searched is not None:
-            last, places, findings = self._searched
-            if last == threat and all(name in places for name in names):
-                rows = [places[name] for name in names]
-                return Findings(findings.radius[rows], findings.witness[rows])
-        findings = searcher.search(x, y, threat, thorough=True)
-        self._searched = threat, {name: row for row, name in enumerate(names)}, findings
-        return findings
+        found = searcher.search(as_array(x), y.cpu().numpy(), threat, thorough=thorough)
+        return Bracket(found.radius.to(x.device), found.candidate.to(x.device))
 
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate | None:
         """The largest ε of the threat within which every cell is proven to have label y."""
-        if self.partition.stateful:
-            return None
-        return sepbench.Certificate(torch.tensor(self.search(as_array(x), y.cpu().numpy(), threat).radius).to(x.device))
+        return None if self.partition.stateful else self._searched.certify(x, y, threat)
 
     def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
         """For each point, an input of another label within the least ε of the threat at which one was found."""
         if self.partition.stateful:
             return torch.full_like(x, torch.nan)
-        return torch.tensor(self.search(as_array(x), y.cpu().numpy(), threat).witness).to(x)
+        return self._searched.candidates(x, y, threat)
 
     def redraw(self, generator: torch.Generator) -> "PartitionSmoothing":
         return PartitionSmoothing(self.recipe, sepbench.draw_seed(generator))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 import sepbench
+from sepbench_defenses.objective import Objective
 from sepbench_defenses.partition.arrays import Ints
 from sepbench_defenses.partition.classifier import PartitionSmoothing, Recipe, as_array
 from sepbench_defenses.partition.cube import Cubes
 from sepbench_defenses.partition.lattice import Lattices
 from sepbench_defenses.partition.tuning import Laps
 
-_POINTS = 200
 _OBLIVIOUS_POINTS = 128
 _POINTS_PER_DRAW = 8
 _TRIAL_VOTES = 15
@@ -23,11 +23,8 @@ _FAIR_CUBES = 2400
 _FAIR_CARVED_CELLS = 300
 
 
-def certified_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], Laps]:
-    """A point has a loss at each ε, 0 among them, at which the draw `seed` does not certify it."""
-    points = setting.validation[:_POINTS]
-    x, y = as_array(points.x), points.y.cpu().numpy()
-    grid = np.array([0.0, *setting.threat.eps])
+def certified_risk(setting: sepbench.Setting, objective: Objective, seed: int) -> Callable[[Recipe], Laps]:
+    """A point has a loss at each ε at which the draw `seed` does not certify it."""
 
     def laps(recipe: Recipe) -> Laps:
         classifier = PartitionSmoothing(recipe, seed)
@@ -36,21 +33,24 @@ def certified_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], L
             fair //= 8  # A cell lies behind hundreds of lattices.
         elif recipe.frame.dimension > 8:
             fair *= 3  # Even a good diameter gives most points cells of their own.
-        for rows in _groups(len(y), [24, 80]):
-            radius = classifier.search(x[rows], y[rows], setting.threat, thorough=False).radius
-            failures = (radius[:, None] < grid) | (classifier.predict(x[rows]) != y[rows])[:, None]
-            yield failures.astype(np.float64), classifier.sampled_cells / fair
+        for rows in _groups(len(objective.points), [24, 80]):
+            points = objective.points[int(rows[0]) : int(rows[-1]) + 1]
+            radius = classifier.search(points.x, points.y, setting.threat, thorough=False).radius
+            yield objective.losses(classifier(points.x) == points.y, radius), classifier.sampled_cells / fair
 
     return laps
 
 
-def oblivious_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], Laps]:
-    """Points take turns at ε = 0 and the threat's values. A loss is an error, in a fresh draw, after a blind move."""
-    turns = len(setting.threat.eps) + 1
+def oblivious_risk(setting: sepbench.Setting, objective: Objective, seed: int) -> Callable[[Recipe], Laps]:
+    """Oblivious rows have no certificate, and rank by attack: a loss is an error, in a fresh draw, after a blind move.
+
+    Points take turns at the threat's ε.
+    """
+    turns = len(setting.threat.eps)
     generator = sepbench.generator_for("blind moves", seed)
-    points = setting.validation[torch.arange(_OBLIVIOUS_POINTS, device=setting.device) % len(setting.validation)]
+    points = objective.points[torch.arange(_OBLIVIOUS_POINTS, device=setting.device) % len(objective.points)]
     moved = points.x.clone()
-    for turn, eps in enumerate(setting.threat.eps, start=1):
+    for turn, eps in enumerate(setting.threat.eps):
         if turn < len(points):
             moved[turn::turns] = _blind_moves(setting, points[turn::turns], eps, generator)
     x, y = as_array(moved), points.y.cpu().numpy()
@@ -65,7 +65,8 @@ def oblivious_risk(setting: sepbench.Setting, seed: int) -> Callable[[Recipe], L
                 PartitionSmoothing(recipe, sepbench.seed_of(seed, int(rows[0]))).predict(x[rows])
                 for rows in lap.reshape(-1, _POINTS_PER_DRAW)
             ]
-            yield (np.concatenate(answers) != y[lap]).astype(np.float64)[:, None], 2 * (lap[-1] + 1) / len(y)
+            wrong = (np.concatenate(answers) != y[lap]).astype(np.float64)
+            yield np.column_stack([wrong, wrong]), 2 * (lap[-1] + 1) / len(y)
 
     return laps
 
@@ -81,7 +82,7 @@ def _blind_moves(setting: sepbench.Setting, points: sepbench.Split, eps: float, 
     """
     others, norm = setting.train[:2048], setting.threat.norm
     gaps = torch.cdist(points.x, others.x).masked_fill(points.y[:, None] == others.y, math.inf)
-    toward = others.x[gaps.argmin(1)] - points.x
+    toward = others.x[gaps.argmin(1)].clamp(*sepbench.limits(points.x, setting.box)) - points.x
     toward = toward.sign() if norm == math.inf else toward / sepbench.length(toward, norm).clamp(min=1e-30)[:, None]
     shares = torch.rand(32, generator=generator).sort(descending=True).values.to(toward.device)
     shares[0] = 1

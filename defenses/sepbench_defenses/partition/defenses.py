@@ -9,6 +9,7 @@ from pydantic import Field
 
 import sepbench
 from sepbench import Auto, Count, Positive
+from sepbench_defenses.objective import require_data
 from sepbench_defenses.partition.arrays import Floats
 from sepbench_defenses.partition.assembly import Options, assemble
 from sepbench_defenses.partition.carving import BallCarving
@@ -75,6 +76,7 @@ def ball_carving(
     """Partition smoothing: the base model's plurality over cells carved by balls around unlabeled data."""
     chosen: dict[str, float | int | str] = {}
     if net == "online" and patience == "auto":
+        require_data(len(setting.validation), "validation")
         errors = int((setting.base(setting.validation.x) != setting.validation.y).sum())
         chosen["patience"] = patience = patience_for(max(1, errors) / len(setting.validation))
     limit = math.inf if net == "greedy" else float(patience)

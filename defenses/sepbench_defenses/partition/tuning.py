@@ -8,11 +8,11 @@ from typing import TypeAlias
 import numpy as np
 
 import sepbench
-from sepbench_defenses.objective import constant_risk, grid_risk
+from sepbench_defenses.objective import Objective
 from sepbench_defenses.partition.arrays import Floats, length
 
 Laps: TypeAlias = Iterator[tuple[Floats, float]]
-"""One more group of validation points' losses (points, levels of ε), and the effort so far, 1 being a fair share."""
+"""One more group of validation points' `Objective.losses`, and the effort so far, 1 being a fair share."""
 
 _MAX_RUNGS = 10
 _DEAR = 2.5
@@ -26,7 +26,7 @@ class _Trial:
     effort: float
 
 
-def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float, setting: sepbench.Setting) -> float:
+def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float, objective: Objective) -> float:
     """The best of a falling geometric ladder of diameters, refined twice around its best rung.
 
     The ladder runs from four times the typical ℓp distance between `points` down to twice the smallest ε, or to
@@ -35,9 +35,8 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
     sample = points[:512].astype(np.float64)
     spread = float(np.sqrt(np.mean(length(sample - np.roll(sample, 1, axis=0), p) ** 2))) or 1.0
     top = 4 * spread
-    bottom = min(spread / 8, next((2 * eps for eps in setting.threat.eps if eps > 0), spread / 64))
+    bottom = min(spread / 8, next((2 * eps for eps in objective.eps if eps > 0), spread / 64))
     ratio = max(2.0, (top / bottom) ** (1 / _MAX_RUNGS))
-    constant = constant_risk(setting)
     trials: dict[float, _Trial] = {}
 
     def best() -> float:
@@ -48,7 +47,7 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
         if any(trial.score == 0 or (trial.effort > _DEAR and diameter < tried) for tried, trial in trials.items()):
             return
         try:
-            trials[diameter] = _race(laps_for(diameter), trials[best()] if trials else None, constant)
+            trials[diameter] = _race(laps_for(diameter), trials[best()] if trials else None, objective)
         except sepbench.NotApplicable:
             if not trials:
                 raise
@@ -58,7 +57,7 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
         attempt(top / ratio**rung)
         scores = [trial.score for trial in trials.values()]
         # In few dimensions, a dip among huge cells is luck, and the lower rungs are cheap enough to try.
-        if points.shape[1] > _FEW and min(scores) < 0.8 * constant and min(scores[-2:]) > min(scores) + 0.02:
+        if points.shape[1] > _FEW and min(scores) < 0.8 * objective.constant and min(scores[-2:]) > min(scores) + 0.02:
             break
     for factor in (ratio ** (1 / 2), ratio ** (1 / 4)):
         middle = best()
@@ -67,7 +66,7 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
     return best()
 
 
-def _race(laps: Laps, leader: _Trial | None, constant: float) -> _Trial:
+def _race(laps: Laps, leader: _Trial | None, objective: Objective) -> _Trial:
     """Run the laps, but drop out when clearly behind the leader on the same points, or costly and not ahead."""
     losses: Floats = np.empty((0, 0))
     effort = 0.0
@@ -75,10 +74,10 @@ def _race(laps: Laps, leader: _Trial | None, constant: float) -> _Trial:
         losses = np.concatenate([losses, lap]) if len(losses) else lap
         if leader is not None and len(losses) < len(leader.losses):
             theirs = leader.losses[: len(losses)]
-            behind = grid_risk(losses, constant) - grid_risk(theirs, constant)
-            doubt = (losses - theirs).mean(1).std() / math.sqrt(len(losses))
+            behind = objective.score(losses) - objective.score(theirs)
+            doubt = (losses - theirs)[:, 1:].mean(1).std() / math.sqrt(len(losses))
             if behind > 2 * doubt + 0.01 or (effort > 1 and behind > -1e-9) or effort > 2 * _DEAR:
                 # It would have cost more had it gone on.
                 effort *= math.sqrt(len(leader.losses) / len(losses))
                 return _Trial(leader.score + max(behind, 1e-9), losses, effort)
-    return _Trial(grid_risk(losses, constant), losses, effort)
+    return _Trial(objective.score(losses), losses, effort)

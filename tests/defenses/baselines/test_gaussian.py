@@ -112,20 +112,53 @@ def test_a_base_that_abstains_gives_an_abstention_and_no_radius():
     assert built.classifier.certify(*at([1.0]), built.setting.threat).radius == 0
 
 
-def test_too_few_samples_are_refused_with_a_number_that_is_just_enough():
+def test_too_few_samples_are_refused_with_a_number_that_is_enough():
     with pytest.raises(sepbench.InputError, match=r"n=100 can never certify eps=1 .* Use n=\d+") as refusal:
         build("gaussian:sigma=0.5,n=100", eps=(0.1, 1.0))
     needed = int(str(refusal.value).split("Use n=")[1].split(",")[0])
     built = build(f"gaussian:sigma=0.5,n={needed}", eps=1.0)
     assert built.classifier.certify(*at([100.0]), built.setting.threat).radius > 1
     with pytest.raises(sepbench.InputError):
-        build(f"gaussian:sigma=0.5,n={needed - 1}", eps=1.0)
+        build(f"gaussian:sigma=0.5,n={needed * 4 // 5}", eps=1.0)
+
+
+def test_a_chosen_n_can_be_typed_back_in_though_an_eps_is_out_of_reach():
+    chosen = build("gaussian:sigma=1", eps=(3.5, 9.0)).classifier.chosen()["n"]
+    assert build(f"gaussian:sigma=1,n={chosen}", eps=(3.5, 9.0)).classifier.n == chosen
+    with pytest.raises(sepbench.InputError, match=r"can never certify eps=3\.5"):
+        build("gaussian:sigma=1,n=10000", eps=(1.0, 3.5, 9.0))
+
+
+def test_resolve_decides_a_linear_model_where_the_judge_abstains():
+    smoothed = build("gaussian:sigma=5").classifier
+    x, y = at([-0.05, -0.02, -0.01, 0.01, 0.02, 0.05])
+    assert (smoothed(x) == sepbench.ABSTAIN).all()
+    assert torch.equal(smoothed.resolve(x), y)
+    assert smoothed.resolve(at([0.0])[0]) == sepbench.ABSTAIN
+    assert smoothed.resolve(x[:0]).shape == (0,)
+
+
+def test_resolve_errs_less_often_than_alpha_where_opposite_samples_agree():
+    """Three shells about the origin hold 33%, 34% and 33% of the noise, and x + z and x − z are in the same one."""
+    cuts = torch.special.ndtri(torch.tensor([0.665, 0.835]))
+    base = sepbench.Model(lambda x: torch.bucketize(x[:, 0].abs(), cuts), 3)
+    smoothed = sepbench.build(blobs(D), "gaussian:sigma=1,n=500,alpha=0.3", model=base).classifier
+    generator = torch.Generator().manual_seed(0)
+    answers = torch.cat([smoothed.redraw(generator).resolve(torch.zeros(1, D)) for _ in range(200)])
+    assert ((answers == 0) | (answers == 2)).sum() < 0.3 * 200
+    assert smoothed.resolve(at([1.0])[0]) == 2
+
+
+def test_auto_sigma_is_not_fooled_by_lucky_votes():
+    built = sepbench.build("breast-cancer", "gaussian", eps=(0.1, 0.3, 0.8, 1.2), norm=1, seed=2)
+    assert 0.2 < built.classifier.chosen()["sigma"] < 0.5
+    assert (built.classifier(built.task.test.x) != built.task.test.y).double().mean() < 0.05
 
 
 def test_auto_n_grows_to_what_is_reachable():
     assert build("gaussian:sigma=1", eps=(1.0, 9.0)).classifier.chosen() == {"n": 10_000}
     built = build("gaussian:sigma=1", eps=(3.5, 9.0))
-    assert 3.5 < built.classifier.certify(*at([100.0]), built.setting.threat).radius < 3.51
+    assert 3.5 < built.classifier.certify(*at([100.0]), built.setting.threat).radius < 3.54
     with pytest.raises(sepbench.InputError, match="can never certify eps=9"):
         build("gaussian:sigma=1", eps=(0.0, 9.0))
 

@@ -7,7 +7,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import sepbench
 from sepbench_defenses.baselines.nearest import plugin
-from sepbench_defenses.baselines.tuning import subsample
+from sepbench_defenses.objective import subsample
 from support.baselines import NORMS, blobs, correct_points, nearest_errors, share_undecided, witness_distances
 
 GRID = (0.02, 0.05, 0.1, 0.2)

@@ -37,15 +37,23 @@ class Voter:
     tail: nn.Module | None
     zero: Tensor
     """(1, d)"""
+    fixed: tuple[int, ...]
+    """The features that no adversary may move. They get no noise."""
 
     @classmethod
-    def of(cls, base: sepbench.Model, example: Tensor) -> "Voter":
+    def of(cls, base: sepbench.Model, zero: Tensor, box: sepbench.Box | None) -> "Voter":
+        fixed = box.fixed if box else ()
         parts = list(leaves(base.source)) if isinstance(base.source, nn.Module) else []
         head = list(takewhile(lambda part: is_plain(part, (Standardise, nn.Linear, *RESHAPING)), parts))
         if not any(isinstance(part, nn.Linear) for part in head):
-            return cls(base, None, None, torch.zeros_like(example))
+            return cls(base, None, None, zero, fixed)
         affine = copy.deepcopy(nn.Sequential(*head)).double().requires_grad_(False)
-        return cls(base, affine, nn.Sequential(*parts[len(head) :]), torch.zeros_like(example))
+        return cls(base, affine, nn.Sequential(*parts[len(head) :]), zero, fixed)
+
+    @property
+    def dimension(self) -> int:
+        """How many features get noise, or 1 if none does."""
+        return max(1, self.zero.shape[1] - len(self.fixed))
 
     def head(self, x: Tensor) -> Tensor:
         h: Tensor = x if self.affine is None else self.affine(x.double())
@@ -68,19 +76,23 @@ class Voter:
         scores = self.scores((self.head(x).float()[:, None] + lifted).flatten(0, 1)).log_softmax(1)
         return torch.unflatten(scores, 0, (len(x), len(lifted))).logsumexp(1) - math.log(len(lifted))
 
-    def votes(self, h: Tensor, lifted: Tensor) -> Tensor:
-        """(n, classes + 1) counts over `lifted` noise at each row of `h` = head(x). Column 0 counts abstentions."""
-        counts = torch.zeros(len(h), self.base.classes + 1, dtype=torch.int64, device=h.device)
+    def ballots(self, h: Tensor, lifted: Tensor) -> Tensor:
+        """(n, samples) answers under `lifted` noise at each row of `h` = head(x), from 0 for an abstention."""
+        ballots = torch.empty(len(h), len(lifted), dtype=torch.int64, device=h.device)
         rows = max(1, (BATCH if h.is_cpu else 64 * BATCH) // lifted.numel())
         coarse = h.float()
         if ((h - coarse).abs() <= NEGLIGIBLE * lifted[:FIRST_STAGE].abs().amax(0)).all():
             h = coarse
-        for part, tally in zip(h.split(rows), counts.split(rows), strict=True):
+        for part, out in zip(h.split(rows), ballots.split(rows), strict=True):
             copies = (part[:, None] + lifted).float().flatten(0, 1)
             labels = self.base(copies) if self.tail is None else self.scores(copies).max(1).indices
-            labels = labels.view(len(part), len(lifted)) - sepbench.ABSTAIN
-            tally.scatter_add_(1, labels, torch.ones_like(labels))
-        return counts
+            out.copy_(labels.view(len(part), len(lifted)))
+        return ballots.sub_(sepbench.ABSTAIN)
+
+    def votes(self, h: Tensor, lifted: Tensor) -> Tensor:
+        """(n, classes + 1) counts of the `ballots`."""
+        ballots = self.ballots(h, lifted)
+        return ballots.new_zeros(len(h), self.base.classes + 1).scatter_add_(1, ballots, torch.ones_like(ballots))
 
 
 @dataclass(frozen=True)
@@ -110,6 +122,7 @@ class Bank:
             return self._kept[begin]
         zero = self.voter.zero
         noise = torch.randn(size, zero.shape[1], generator=sepbench.generator_for(self.seed, begin))
+        noise[:, list(self.voter.fixed)] = 0
         with torch.no_grad():
             block = self.voter.lift(noise.mul_(self.sigma).to(zero.device))
         if (begin + size) * block[0].numel() <= KEPT:

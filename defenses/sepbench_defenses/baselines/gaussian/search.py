@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.baselines.findings import room_around
 from sepbench_defenses.baselines.gaussian.noise import BATCH, Bank
 
 PAIRS = (8,) * 8 + (16,) * 12
@@ -34,7 +33,6 @@ def _ascend_at(
     bank: Bank, box: sepbench.Box | None, x: Tensor, y: Tensor, eps: float, norm: float
 ) -> tuple[Tensor, Tensor]:
     """Dual averaging: each step goes as far as it can along the mean of all gradients so far, so noise averages out."""
-    low, high = room_around(x, eps, box)
     moved, direction, used, leads = x, torch.zeros_like(x), 0, []
     for step, pairs in enumerate(PAIRS, 1):
         half, used = torch.cat(list(bank.blocks(used, used + pairs))), used + pairs
@@ -46,23 +44,6 @@ def _ascend_at(
                 return torch.full_like(x, math.nan), torch.full_like(lead, -math.inf)
             (gradient,) = torch.autograd.grad(lead.sum(), moved, materialize_grads=True)
         direction += step * torch.nn.functional.normalize(gradient.nan_to_num(), eps=1e-30)
-        moved = x + _farthest(direction, low, high, eps, norm)
+        moved = x + sepbench.steepest(x, direction, eps, norm, box)
         leads.append(lead.detach())
     return sepbench.shrink(x, moved, eps, norm, box), torch.stack(leads[-4:]).mean(0)
-
-
-def _farthest(direction: Tensor, low: Tensor, high: Tensor, eps: float, norm: float) -> Tensor:
-    """The step in the ℓp ball and in [`low`, `high`] that goes farthest along `direction`; nearly so in ℓ2."""
-    corner = torch.where(direction > 0, high, low) * (direction != 0)
-    if norm == math.inf:
-        return corner
-    if norm == 1:
-        order = direction.abs().argsort(descending=True, stable=True)
-        room = corner.abs().gather(1, order)
-        moved = (eps - room.cumsum(1) + room).clamp(min=0).minimum(room)
-        return direction.sign() * torch.empty_like(moved).scatter_(1, order, moved)
-    step = direction
-    for _ in range(6):
-        direction = direction * (eps / sepbench.length(step, 2).clamp(min=1e-20))[:, None].clamp(max=1e6)
-        step = direction.clamp(low, high)
-    return step

@@ -11,6 +11,7 @@ from torch import Tensor
 import sepbench
 from sepbench_defenses.baselines.gaussian import confidence
 from sepbench_defenses.baselines.gaussian.noise import Bank, Voter
+from sepbench_defenses.baselines.gaussian.resolution import resolve
 from sepbench_defenses.baselines.gaussian.search import ascend
 
 GIVE_UP = 0.01
@@ -49,13 +50,18 @@ class Smoothed:
         return labels
 
     @torch.no_grad()
+    def resolve(self, x: Tensor) -> Tensor:
+        """The ideal classifier's labels by a sharper test, on up to 2·`n` opposite pairs of other samples."""
+        return resolve(self._second_bank, x, 2 * self.n, self.alpha)
+
+    @torch.no_grad()
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
         """σ·Φ⁻¹(p), for a lower bound p on the chance that f answers y, converted from ℓ2 to the threat's norm.
 
         The bounds of all stages hold together, so one `alpha` covers every ε. As y is known beforehand, no samples go
         to guessing the class. A point stops once no ε lies between its lower and upper bound.
         """
-        unit = self.sigma / sepbench.norm_ratio(threat.norm, 2, x.shape[1])
+        unit = self.sigma / sepbench.norm_ratio(threat.norm, 2, self.voter.dimension)
         stages = [(self.n, self.alpha)] if self.full else confidence.stages(self.n, self.alpha)
         # Even ε = 0 needs a positive radius, since the answer at the point itself is only a test's.
         goals = np.array([max(eps / unit, 1e-12) for eps in threat.eps])
@@ -84,6 +90,10 @@ class Smoothed:
     @cached_property
     def _bank(self) -> Bank:
         return Bank(self.voter, self.sigma, self.seed)
+
+    @cached_property
+    def _second_bank(self) -> Bank:
+        return Bank(self.voter, self.sigma, sepbench.seed_of(self.seed, "resolve"))
 
     @cached_property
     def _frozen(self) -> "Frozen":

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.baselines.findings import Findings, room_around
 from sepbench_defenses.baselines.nearest.sites import Sites
+from sepbench_defenses.bracket import Bracket, room_around
 
 RIVALS = 3
 DEFENDERS = 8
 
 
-def approach(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Findings:
+def approach(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
     """The triangle inequality's radius, and an error at the least ε of the threat for which one is found."""
-    found = Findings.empty(x)
+    found = Bracket.empty(x)
     for rows in torch.arange(len(x), device=x.device).split(sites.rows_at_once):
         distances, own = sites.distances(x[rows]), sites.y == y[rows, None]
         near, defenders = distances.where(own, math.inf).topk(min(DEFENDERS, own.shape[1]), largest=False)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Auto, Count, NonNegative
-from sepbench_defenses.baselines.findings import Findings, Searcher
 from sepbench_defenses.baselines.nearest.approach import approach
 from sepbench_defenses.baselines.nearest.sites import Sites
 from sepbench_defenses.baselines.nearest.voronoi import Voronoi
 from sepbench_defenses.baselines.splitting import MAX_DIMENSION, by_radius, split_and_bound
-from sepbench_defenses.baselines.tuning import merit, subsample, validation_sample
+from sepbench_defenses.bracket import Bracket, Searched
+from sepbench_defenses.objective import Objective, require_data, subsample
 
 AUTO_POINTS = 4000
 AUTO_EDGES = 500_000
@@ -23,7 +23,7 @@ AUTO_EDGES = 500_000
 @dataclass(frozen=True)
 class PrunedNeighbour:
     sites: Sites
-    searcher: Searcher
+    searcher: Searched
     tuned: Mapping[str, float | int]
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ class PrunedNeighbour:
 
     def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
         if threat.norm != self.sites.norm:
-            return Findings.empty(x).candidate
+            return Bracket.empty(x).candidate
         return self.searcher.candidates(x, y, threat)
 
     def chosen(self) -> Mapping[str, float | int]:
@@ -52,23 +52,25 @@ def pruned_nn(
 
     Kept points of different classes are more than 2·`eps` apart. At most `points` training points are used.
     """
+    require_data(len(setting.train), "training")
     data = setting.train[subsample(setting.train.x, AUTO_POINTS if points == "auto" else points)]
-    prune = partial(_prune_what_fits if points == "auto" else _prune_all, data, setting.threat.norm)
+    prune = partial(_prune_what_fits if points == "auto" else _prune_all, data, setting)
     radius, (sites, used) = _tune(prune, setting) if eps == "auto" else (eps, prune(eps))
     tuned = {name: value for name, given, value in (("eps", eps, radius), ("points", points, used)) if given == "auto"}
     search = Voronoi(sites, setting.box).search if sites.norm == 2 else partial(_bracket, sites, setting.box)
-    return PrunedNeighbour(sites, Searcher(search), tuned)
+    return PrunedNeighbour(sites, Searched(search), tuned)
 
 
-def _prune(data: sepbench.Split, norm: float, eps: float, **limit: int) -> tuple[Sites, int]:
-    cover = sepbench.vertex_cover(sepbench.conflicts(data.x, data.y, eps, norm, **limit), len(data))
+def _prune(data: sepbench.Split, setting: sepbench.Setting, eps: float, **limit: int) -> tuple[Sites, int]:
+    norm = setting.threat.norm
+    cover = sepbench.vertex_cover(sepbench.conflicts(data.x, data.y, eps, norm, box=setting.box, **limit), len(data))
     kept = data[torch.from_numpy(~cover.members).to(data.y.device)]
     return Sites(kept.x.double(), kept.y, norm), len(data)
 
 
-def _prune_all(data: sepbench.Split, norm: float, eps: float) -> tuple[Sites, int]:
+def _prune_all(data: sepbench.Split, setting: sepbench.Setting, eps: float) -> tuple[Sites, int]:
     try:
-        return _prune(data, norm, eps)
+        return _prune(data, setting, eps)
     except sepbench.TooDense:
         raise sepbench.NotApplicable(
             f"the conflict graph of {len(data):,} training points at eps={eps:g} does not fit in memory. "
@@ -76,17 +78,18 @@ def _prune_all(data: sepbench.Split, norm: float, eps: float) -> tuple[Sites, in
         ) from None
 
 
-def _prune_what_fits(data: sepbench.Split, norm: float, eps: float) -> tuple[Sites, int]:
+def _prune_what_fits(data: sepbench.Split, setting: sepbench.Setting, eps: float) -> tuple[Sites, int]:
     """Halve the data until its conflict graph is quick to match."""
     try:
-        return _prune(data, norm, eps, max_edges=AUTO_EDGES)
+        return _prune(data, setting, eps, max_edges=AUTO_EDGES)
     except sepbench.TooDense:
-        return _prune_what_fits(data[: len(data) // 2], norm, eps)
+        return _prune_what_fits(data[: len(data) // 2], setting, eps)
 
 
 def _tune(prune: Callable[[float], tuple[Sites, int]], setting: sepbench.Setting) -> tuple[float, tuple[Sites, int]]:
     """Prune at 0 and at each ε of the threat, and keep the best by a quick bound on the radius."""
-    sample = validation_sample(setting)
+    objective = Objective.of(setting, "eps")
+    sample = objective.points
 
     def score(trial: tuple[float, tuple[Sites, int]]) -> float:
         sites = trial[1][0]
@@ -94,12 +97,12 @@ def _tune(prune: Callable[[float], tuple[Sites, int]], setting: sepbench.Setting
             radius = Voronoi(sites, None).lower_bounds(sample.x.double(), sample.y, 4).amin(1)
         else:
             radius = sites.radius(sample.x.double(), sample.y, sites.norm)
-        return merit(sites(sample.x) == sample.y, radius, setting.threat)
+        return objective(sites(sample.x) == sample.y, radius)
 
-    return max(((eps, prune(eps)) for eps in sorted({0.0, *setting.threat.eps})), key=score)
+    return min(((eps, prune(eps)) for eps in sorted({0.0, *setting.threat.eps})), key=score)
 
 
-def _bracket(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Findings:
+def _bracket(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
     found = approach(sites, box, x, y, threat)
     if x.shape[1] > MAX_DIMENSION:
         return found

@@ -58,7 +58,6 @@ class Sites:
 
     def _order(self, x: Tensor) -> Tensor:
         """(n, m) values that rise with distance."""
-        sepbench.checkpoint()
         if self.norm != 2:
             return torch.cdist(x.double(), self.x, p=self.norm)
         sizes, centred = self._centred

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.baselines.findings import Findings, room_around
 from sepbench_defenses.baselines.nearest.sites import TREE_DIMENSION, Sites
+from sepbench_defenses.bracket import Bracket, room_around
 
 Array = NDArray[np.float64]
 MAX_SOLVES = 400
@@ -47,9 +47,9 @@ class Voronoi:
             bounds = bounds.maximum((squares - near[:, k, None]) / (2 * apart))
         return bounds.masked_fill_(own, math.inf)
 
-    def search(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Findings:
+    def search(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
         """The distance to the nearest error, up to the largest ε, and that error."""
-        found, reach = Findings.empty(x), threat.reach
+        found, reach = Bracket.empty(x), threat.reach
         sites, labels = self.sites.x.cpu().numpy(), self.sites.y.cpu().numpy()
         for rows in torch.arange(len(x), device=x.device).split(self.sites.rows_at_once):
             points = x[rows].double()
@@ -58,7 +58,6 @@ class Voronoi:
                 bounds = bounds.maximum(self._cell_bounds(points))
             limits = (points, *room_around(points, math.inf, self.box), bounds)
             for row, point, low, high, bound in zip(rows.tolist(), *(t.cpu().numpy() for t in limits), strict=True):
-                sepbench.checkpoint()
                 own = sites[labels == int(y[row])] - point
                 if not len(own):
                     continue

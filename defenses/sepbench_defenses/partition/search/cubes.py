@@ -35,7 +35,7 @@ def search_cubes(inquiry: Inquiry, cubes: Cubes, labels: CellLabels) -> None:
         p=p,
         slack=slack,
         groups=np.arange(len(rows)),
-        limit=cell_limit(cubes.width, thorough=inquiry.thorough),
+        limit=cell_limit(reach.dimension, thorough=inquiry.thorough),
     )
     wrong = labels(keys) != inquiry.y[rows[found]]
     points = rows[found[wrong]]

@@ -1,6 +1,5 @@
 """One question put to a partition: which of these points can be moved by ε into a cell of another label?"""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +8,12 @@ import numpy as np
 import torch
 
 import sepbench
+from sepbench_defenses.bracket import room_around
 from sepbench_defenses.partition.arrays import Floats, Ints, Mask, length
 from sepbench_defenses.partition.frame import Frame
 
 INSIDE = 1 - 2.5e-4
-"""Witnesses spend this share of ε, so that they still count where the caller has padded ε a little."""
+"""Witnesses spend this share of ε, since an error on the very surface of the ball is lost to any rounding."""
 _PURSUIT_STEPS = 16
 
 
@@ -39,8 +39,13 @@ class Reach:
     @cached_property
     def limits(self) -> tuple[Floats, Floats]:
         """(n, d) lower and upper bounds on each coordinate of δ."""
-        low, high = (-math.inf, math.inf) if self.box is None else (self.box.low, self.box.high)
-        return (low - self.x).clip(-self.eps, 0), (high - self.x).clip(0, self.eps)
+        low, high = room_around(torch.from_numpy(self.x), self.eps, self.box)
+        return low.numpy(), high.numpy()
+
+    @property
+    def dimension(self) -> int:
+        """In how many directions z can change, or 1 if in none."""
+        return max(1, min(self.frame.dimension, self.frame.inputs - len(self.box.fixed if self.box else ())))
 
     @cached_property
     def extent(self) -> tuple[Floats, Floats]:
@@ -57,6 +62,8 @@ class Reach:
 
     def radius(self, p: float) -> float:
         """A bound on the ℓp length of the change of z."""
+        if self.frame.axes is None:
+            return self.eps * sepbench.norm_ratio(self.norm, p, self.dimension)
         return self.eps * self.frame.stretch(self.norm, p)
 
     def support(self, rows: int | slice, directions: Floats) -> Floats:
@@ -71,20 +78,8 @@ class Reach:
         """For each of `rows`, a move that goes as far as it can along its direction in z."""
         pulls = self.frame.backward(directions)
         low, high = self.limits
-        room = np.where(pulls > 0, high[rows], -low[rows]) * (pulls != 0)
-        sizes = np.abs(pulls)
-        if self.norm == 1:
-            order = np.argsort(-sizes, axis=1)
-            ranked = np.take_along_axis(room, order, 1)
-            np.put_along_axis(room, order, (self.eps - ranked.cumsum(1) + ranked).clip(0, ranked), 1)
-        elif self.norm == 2:
-            full = room == 0
-            for _ in range(1 if self.box is None else 4):
-                left = np.sqrt(np.maximum(self.eps**2 - length(room * full, 2) ** 2, 0))
-                wanted = sizes * (left / np.maximum(length(sizes * ~full, 2), 1e-100))[:, None]
-                full |= wanted >= room
-            room = np.where(full, room, wanted)
-        moves: Floats = np.sign(pulls) * room
+        room = torch.from_numpy(np.where(pulls > 0, high[rows], -low[rows]))
+        moves: Floats = sepbench.steepest_within(torch.from_numpy(pulls), room, self.eps, self.norm).numpy()
         return moves
 
     def toward(self, rows: Ints, changes: Floats) -> Floats:

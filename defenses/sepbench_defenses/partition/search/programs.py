@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import sepbench
 from sepbench_defenses.partition.arrays import Floats, Ints, length
 from sepbench_defenses.partition.search.inquiry import Reach
 
@@ -75,7 +74,6 @@ class _Program:
         import clarabel
         from scipy import sparse
 
-        sepbench.checkpoint()
         rows, columns, weights = (np.concatenate(part) for part in zip(*self._entries, strict=True))
         bounds, count = np.concatenate(self._bounds), int(self.margin[0]) + 1 + len(self.size)
         cost = np.zeros(count)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import sepbench
 from sepbench_defenses.partition.arrays import Floats, Ints, Mask, distances, length
 from sepbench_defenses.partition.cells import Carved, Nearby
 from sepbench_defenses.partition.schemes import UNKNOWN, CellLabels
@@ -66,7 +65,6 @@ def search_regions(inquiry: Inquiry, partition: Carved, near: Nearby, labels: Ce
 
     left = []
     for row, balls, enclosed in affordable:
-        sepbench.checkpoint()
         own = known[balls] == inquiry.y[row]
         centres = near.centres[balls] - reach.z[row]
         targets = _targets(reach, row, centres, own, partition)
@@ -95,7 +93,10 @@ def solve_regions(inquiry: Inquiry, radius: float, around: _Surroundings) -> Non
         outcome = enter_carved(reach, row, inside, outside, radius)
         safe &= outcome.impossible
         if outcome.move is not None:
-            moves = [outcome.move, *_sidesteps(reach, outcome.move, outcome.shortfall, np.vstack([inside, outside]))]
+            moves = [
+                outcome.move,
+                *_sidesteps(reach, row, outcome.move, outcome.shortfall, np.vstack([inside, outside])),
+            ]
             inquiry.offer(np.full(len(moves), row), np.array(moves))
             if inquiry.broken[row]:
                 return
@@ -177,10 +178,17 @@ def _aims(around: _Surroundings) -> Floats:
     return np.concatenate(aims)
 
 
-def _sidesteps(reach: Reach, move: Floats, shortfall: float, centres: Floats) -> list[Floats]:
+def _sidesteps(reach: Reach, row: int, move: Floats, shortfall: float, centres: Floats) -> list[Floats]:
     """Moves that make up a loose relaxation's `shortfall`, at right angles to the centres, as far as possible."""
     if shortfall <= 1e-6 * reach.radius(2) ** 2:
         return []
     spanned = np.vstack([centres, reach.frame.forward(move[None])])
-    aside = reach.frame.backward(np.linalg.svd(spanned)[2][-1:])[0] * np.sqrt(shortfall)
+    low, high = reach.limits
+    free = low[row] < high[row]
+    if reach.frame.axes is None and not free.all():
+        aside = np.zeros_like(move)
+        aside[free] = np.linalg.svd(spanned[:, free])[2][-1] if free.any() else 0
+    else:
+        aside = reach.frame.backward(np.linalg.svd(spanned)[2][-1:])[0]
+    aside *= np.sqrt(shortfall)
     return [move + aside, move - aside]

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 import sepbench
+from sepbench_defenses.bracket import Bracket
 from sepbench_defenses.partition.arrays import Floats, Ints, blocks
 from sepbench_defenses.partition.cells import Carved, Partition
 from sepbench_defenses.partition.cube import Cubes
@@ -22,14 +24,6 @@ _FLOAT32_SPAN = 2.0**129
 
 
 @dataclass(frozen=True)
-class Findings:
-    radius: Floats
-    """(n,) the largest ε of the threat within which the label is proven, or 0."""
-    witness: Floats
-    """(n, d) float32 values of an input with another label, or NaN."""
-
-
-@dataclass(frozen=True)
 class Searcher:
     partition: Partition
     labels: CellLabels
@@ -37,8 +31,11 @@ class Searcher:
     box: sepbench.Box | None
     predict: Callable[[Floats], Ints]
 
-    def search(self, x: Floats, y: Ints, threat: sepbench.Threat, *, thorough: bool) -> Findings:
-        """A search that is not `thorough` is as sound, but gives up sooner and seeks no witnesses."""
+    def search(self, x: Floats, y: Ints, threat: sepbench.Threat, *, thorough: bool) -> Bracket:
+        """The largest ε of the threat at which each label is proven, and an error at the least where one is found.
+
+        A search that is not `thorough` is as sound, but gives up sooner and seeks no witnesses.
+        """
         standing = self.predict(x) == y
         radius, witness = np.zeros(len(x)), np.where(standing[:, None], np.nan, x)
         # This ε already reaches every float32 input, and a far larger one would overflow the geometry.
@@ -52,7 +49,7 @@ class Searcher:
                 self._decide(inquiry)
                 radius[rows[inquiry.safe]], witness[rows] = eps, inquiry.witness
                 standing[rows] = ~inquiry.broken if thorough else inquiry.safe
-        return Findings(radius, witness)
+        return Bracket(torch.from_numpy(radius), torch.from_numpy(witness).float())
 
     def _decide(self, inquiry: Inquiry) -> None:
         partition, reach = self.partition, inquiry.reach
@@ -61,12 +58,12 @@ class Searcher:
             return
         assert isinstance(partition, Carved)
         near = partition.nearby(reach.z, reach.radius(partition.p) + 2 * reach.tolerance + 2e-11 * partition.radius)
-        if self.frame.dimension <= _SUBDIVIDE_FIRST:
+        if reach.dimension <= _SUBDIVIDE_FIRST:
             subdivide(inquiry, partition, near, self.labels)
             if not inquiry.thorough:
                 return
         for around in search_regions(inquiry, partition, near, self.labels):
             if partition.p == 2:
                 solve_regions(inquiry, partition.radius, around)
-        if _SUBDIVIDE_FIRST < self.frame.dimension <= _SUBDIVIDE_LAST and inquiry.thorough:
+        if _SUBDIVIDE_FIRST < reach.dimension <= _SUBDIVIDE_LAST and inquiry.thorough:
             subdivide(inquiry, partition, near, self.labels)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-import sepbench
 from sepbench_defenses.partition.arrays import Floats, Ints, Mask, firsts, least_of_each, length
 from sepbench_defenses.partition.cells import Carved, Nearby
 from sepbench_defenses.partition.schemes import UNKNOWN, CellLabels
@@ -86,7 +85,7 @@ class _Outline:
 
 def subdivide(inquiry: Inquiry, partition: Carved, near: Nearby, labels: CellLabels) -> None:
     """Decide the undecided points, but for those that pass the limit on boxes or lie within a hair of ε."""
-    reach, dimension = inquiry.reach, inquiry.reach.frame.dimension
+    reach, dimension = inquiry.reach, inquiry.reach.dimension
     low, high = reach.extent
     start = _Boxes(np.arange(len(low)), (low + high) / 2, (high - low) / 2, near.point, near.ball)
     outline, known = _Outline(reach), labels.at_hand(near.keys)
@@ -131,7 +130,6 @@ def subdivide(inquiry: Inquiry, partition: Carved, near: Nearby, labels: CellLab
     failed = ~tried
     stack = [(start.keep(tried), 0)]
     while stack:
-        sepbench.checkpoint()
         boxes, depth = stack.pop()
         if len(boxes.box) > _MAX_PAIRS // 4 and np.ptp(boxes.point):
             lower = boxes.point <= (boxes.point.min() + boxes.point.max()) // 2
