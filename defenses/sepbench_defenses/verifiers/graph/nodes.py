@@ -4,7 +4,8 @@ The model computes in float32, so a node's value may differ from its formula by 
 whatever those differences are.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -137,6 +138,15 @@ class Graph:
 
     nodes: tuple[Node, ...]
 
+    @classmethod
+    def ending_at(cls, last: int, nodes: Sequence[Node]) -> "Graph":
+        """The graph of node `last` and of those that it depends on."""
+        needed = {0, last}
+        for at in range(last, 0, -1):
+            needed.update(nodes[at].sources if at in needed else ())
+        place = {old: new for new, old in enumerate(sorted(needed))}
+        return cls(tuple(_renumbered(nodes[at], place) for at in place))
+
     @property
     def dimension(self) -> int:
         return self.nodes[0].size
@@ -161,13 +171,19 @@ class Graph:
         return self.values(x)[-1]
 
 
-def summed(terms: tuple[tuple[int, Linear], ...], bias: Tensor, parts: Tensor | None = None) -> Affine:
+def _renumbered(node: Node, place: dict[int, int]) -> Node:
+    if isinstance(node, Affine):
+        return replace(node, terms=tuple((place[source], each) for source, each in node.terms))
+    return node if isinstance(node, Input) else replace(node, source=place[node.source])
+
+
+def summed(terms: tuple[tuple[int, Linear], ...], bias: Tensor, parts: Tensor | None = None, count: int = 0) -> Affine:
     """The node for a float32 sum of products, taken in any order.
 
     Its error is Higham's γ, with four more roundings for the bias and for the constants. Where the bias is itself
-    computed from several numbers, `parts` is the sum of their magnitudes.
+    computed from several numbers, `parts` is the sum of their magnitudes, and `count` is how many there are.
     """
-    steps = (sum(each.fan_in for _, each in terms) + 4) * UNIT
+    steps = (sum(each.fan_in for _, each in terms) + count + 4) * UNIT
     gamma = steps / (1 - steps)
     return Affine(terms, bias, gamma, gamma * (bias.abs() if parts is None else parts) + UNDERFLOW)
 
