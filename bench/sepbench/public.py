@@ -4,6 +4,7 @@ from sepbench.api import benchmark, evaluate
 from sepbench.authoring.checks import conformance_checks
 from sepbench.contracts.adversary import Attack, Cascade, Oblivious, Player, Step, Target
 from sepbench.contracts.box import limits
+from sepbench.contracts.division import Division
 from sepbench.contracts.errors import BudgetExceeded, FalseCertificate, InputError, NotApplicable, PluginError, suggest
 from sepbench.contracts.geometry import (
     Box,
@@ -34,7 +35,8 @@ from sepbench.contracts.protocols import (
     Tuned,
 )
 from sepbench.contracts.randomness import draw_seed, generator_for, global_seed, seed_of
-from sepbench.contracts.setting import Setting, Training
+from sepbench.contracts.schema import Column, Schema
+from sepbench.contracts.setting import Later, Setting, Training
 from sepbench.contracts.stage import Evidence, Method, Query, Stage
 from sepbench.contracts.steps import room, steepest, steepest_within
 from sepbench.contracts.task import Split, Task
@@ -58,11 +60,14 @@ __all__ = [
     "Certificate",
     "Certifier",
     "Classifier",
+    "Column",
     "Count",
     "Differentiable",
+    "Division",
     "Evidence",
     "FalseCertificate",
     "InputError",
+    "Later",
     "Logits",
     "Measured",
     "Method",
@@ -82,6 +87,7 @@ __all__ = [
     "Registry",
     "Resolvable",
     "Sampled",
+    "Schema",
     "Searchable",
     "Separation",
     "Setting",
