@@ -5,12 +5,13 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy.optimize import linprog
+from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 from scipy.spatial.distance import cdist
 from scipy.stats import norm as normal
 from sklearn.datasets import load_digits
 
-from sepbench import TooDense, conflicts, estimate_separation, vertex_cover
+from sepbench import Box, Task, TooDense, conflicts, estimate_separation, load_task, vertex_cover
+from sepbench.separation import integer, pairs, whole
 from support.command import sepbench
 
 NORMS = [1, 2, math.inf]
@@ -50,11 +51,91 @@ def test_against_brute_force(norm, classes):
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e7, 1), (0, 1e25), (0, 1e-25)])
-def test_the_graph_spans_blocks_and_survives_any_offset_or_scale(norm, offset, scale):
+@pytest.mark.parametrize(("d", "share"), [(3, 0.01), (150, 0.01), (150, 0.5)])
+def test_trees_and_blocks_survive_any_offset_or_scale(norm, offset, scale, d, share, monkeypatch):
+    monkeypatch.setattr(pairs, "BLOCK", 64)
     rng = np.random.default_rng(0)
-    x, y = offset + scale * rng.random((4500, 3)), rng.choice(3, 4500, p=[0.5, 0.4, 0.1])
-    found = conflicts(torch.tensor(x), torch.tensor(y), 0.02 * scale, norm)
-    assert set(map(tuple, found.tolist())) == all_conflicts(x, y, 0.02 * scale, norm) != set()
+    x, y = offset + scale * rng.random((200, d)), rng.choice(4, 200, p=[0.5, 0.35, 0.1, 0.05])
+    eps = np.quantile(cdist(x, x, "minkowski", p=norm), share + 1e-5) / 2 * (1 + 1e-6)
+    found = conflicts(torch.tensor(x), torch.tensor(y), eps, norm)
+    assert sorted(map(tuple, found.tolist())) == sorted(all_conflicts(x, y, eps, norm)) != []
+
+
+@pytest.mark.parametrize("block", [64, 2048])
+@pytest.mark.parametrize("norm", NORMS)
+def test_conflicting_points_agree_wherever_they_cannot_move(norm, block, monkeypatch):
+    """Feature 0 is fixed, and so is feature 1 where feature 2 marks it as missing."""
+    monkeypatch.setattr(pairs, "BLOCK", block)
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(2, size=(300, 4)) * 0.01, rng.integers(3, size=300)
+    x[:, 3] = rng.random(300)
+    free = all_conflicts(x, y, 0.05, norm)
+    same = {(i, j) for i, j in free if (x[i] == x[j])[[0, 1, 2] if x[i, 2] else [0, 2]].all()}
+    found = conflicts(torch.tensor(x), torch.tensor(y), 0.05, norm, box=Box(0, 1, fixed=[0], missing=[(1, 2)]))
+    assert set(map(tuple, found.tolist())) == same < free
+    assert estimate_separation(torch.tensor(x), torch.tensor(y), 9, norm, box=Box(0, 1, fixed=range(4))).upper == 0
+
+
+@pytest.mark.parametrize("programs", [0, 16])
+def test_the_integer_cover_agrees_with_a_plain_program(programs, monkeypatch):
+    monkeypatch.setattr(integer, "MAX_PROGRAMS", programs)
+    rng, open_ = np.random.default_rng(0), 0
+    for density in np.linspace(0.08, 0.3, 8):
+        part = np.argwhere(np.triu(rng.random((30, 30)) < density, 1))
+        incidence = LinearConstraint(np.eye(30)[part].sum(1), 1)
+        truth = 2 * round(milp(np.ones(30), constraints=incidence, integrality=1, bounds=Bounds(0, 1)).fun)
+        edges = np.concatenate([part, part + 30]).astype(np.int32)
+        cover = integer.minimum_cover(edges, 60)
+        assert cover.members[edges].any(1).all()
+        assert vertex_cover(edges, 60).lower <= cover.lower <= truth <= cover.members.sum()
+        open_ += cover.lower < cover.members.sum()
+    assert bool(open_) == (programs == 0)
+
+
+@pytest.mark.parametrize(("eps", "norm", "cover"), [(1.25, 2, 169), (0.45, math.inf, 164)])
+def test_the_floor_passes_one_half(eps, norm, cover):
+    """The sizes are those that scipy's `milp` finds from the edges alone."""
+    points = load_task("digits").test[:300]
+    estimate = estimate_separation(points.x, points.y, eps, norm)
+    assert estimate.lower == estimate.upper == cover / 300
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEPBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(whole, "_known", {})
+    return tmp_path / "cache"
+
+
+def test_the_floor_of_all_uses_every_point_and_is_computed_once(cache, monkeypatch):
+    task = load_task("digits")
+    floor = whole.floor_of_all(task, 1.01, 2)
+    assert (floor.n, floor.lower) == (1797, 537 / 1797)
+    assert whole.floor_of_all(task, 1.01, 2, relaxed=True).lower == 529.5 / 1797
+    monkeypatch.setattr(whole, "_known", {})
+    monkeypatch.setattr(whole, "_compute", None)
+    assert whole.floor_of_all(task, 1.01, 2) == floor
+
+
+def test_the_floor_of_all_outlives_a_damaged_or_unwritable_cache(cache, monkeypatch):
+    task = load_task("iris")
+    floor = whole.floor_of_all(task, 0.1, 2)
+    (stored,) = cache.glob("floors/*.json")
+    stored.write_text('{"eps": 0.1')
+    for folder in (cache, stored / "under a file"):
+        monkeypatch.setenv("SEPBENCH_CACHE", str(folder))
+        whole._known.clear()
+        assert whole.floor_of_all(task, 0.1, 2) == floor
+
+
+@pytest.mark.parametrize(("limit", "value", "d"), [("MAX_EDGES", 5000, 2), ("MAX_WORK", 1e8, 30)])
+def test_past_its_limits_the_floor_of_all_takes_a_subsample(limit, value, d, cache, monkeypatch):
+    monkeypatch.setattr(whole, limit, value)
+    x = np.zeros((3000, d))
+    x[:, 0] = np.random.default_rng(0).normal(np.arange(3000) % 2 * 2 - 1)
+    floor = whole.floor_of_all(Task.from_arrays(x, np.arange(3000) % 2), 0.3, 2)
+    assert 200 < floor.n < 2000
+    assert floor.lower == pytest.approx(normal.cdf(-0.7), abs=0.05)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -101,6 +182,10 @@ def test_the_command_uses_every_row_of_a_file(tmp_path):
     assert json.loads(outcome.out) == [
         {"eps": eps, "n": 4, "lower": share, "upper": share} for eps, share in [(2, 0.5), (0.5, 0.25), (0.4, 0)]
     ]
+
+
+def test_the_command_takes_a_fraction():
+    assert json.loads(sepbench("separation", "iris", "--eps", "1/8", "--json").out)[0]["eps"] == 0.125
 
 
 def test_the_command_states_a_subsample():
