@@ -38,7 +38,7 @@ from sepbench.contracts.randomness import draw_seed, generator_for, global_seed,
 from sepbench.contracts.schema import Column, Schema
 from sepbench.contracts.setting import Later, Setting, Training
 from sepbench.contracts.stage import Evidence, Method, Query, Stage
-from sepbench.contracts.steps import room, steepest, steepest_within
+from sepbench.contracts.steps import project, room, steepest, steepest_within
 from sepbench.contracts.task import Split, Task
 from sepbench.host.cache import cache_folder
 from sepbench.host.quiet import checkpoint
@@ -122,6 +122,7 @@ __all__ = [
     "model",
     "norm_ratio",
     "parse_eps",
+    "project",
     "room",
     "sample_ball",
     "seed_of",

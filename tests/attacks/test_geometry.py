@@ -79,3 +79,18 @@ def test_a_smooth_linear_model_is_copied_and_shows_no_grid():
     copy = learnt(task, hidden)
     assert copy.grid is None
     assert (copy.linear(task.test.x).argmax(1) == task.test.y).float().mean() > 0.998
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("eps", [0.0, 0.1, 0.9, 50.0])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-3)])
+def test_no_valid_move_is_nearer_than_the_projection(norm, eps, dtype, tolerance):
+    """A point p of a convex set is the projection of v exactly if it maximises (v − p)·δ over the set."""
+    x, move = problems(200, 30)
+    box = sepbench.Box([0] * 29 + [-math.inf], [1] * 29 + [math.inf], fixed=[3])
+    below, above = (end - x for end in sepbench.limits(x, box))
+    nearest = sepbench.project(move.to(dtype), below.to(dtype), above.to(dtype), eps, norm).double()
+    away = move - nearest
+    assert (away * (steepest(x, away, eps, norm, box) - nearest)).sum(1).max() <= tolerance * (1 + eps)
+    assert sepbench.length(nearest, norm).max() <= eps * (1 + 1e-6)
+    assert ((below - 1e-6 <= nearest) & (nearest <= above + 1e-6)).all()

@@ -1,6 +1,7 @@
 """The defended classifier, as attacks and verifiers see it."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,6 +29,9 @@ class Target:
         random: whether the same input gets different answers. Such a defense is scored by its mean error, so one
             wrong answer means little: an attack should propose the input at which errors are most likely.
         rejection: whether the defense is a detector, so that an attack on which it abstains has failed.
+        recovered: differentiable scores that an attack has found inside the defense, or None. The harness judges by
+            them whether a gradient reached the row.
+        notes: what stages have learnt about this defense and keep for their later calls, under keys of their own.
     """
 
     def __init__(
@@ -48,6 +52,8 @@ class Target:
         self.sampled = isinstance(classifier, Sampled)
         self.random = random
         self.rejection = setting.threat.rejection == "allowed"
+        self.recovered: Logits | None = None
+        self.notes: dict[object, Any] = {}
         self._answer = classifier.stand_in() if isinstance(classifier, Sampled) else classifier
         self.logits = self._metered(classifier.logits if isinstance(classifier, Differentiable) else None)
         self.transfer = self._metered(setting.base.logits)
@@ -60,6 +66,10 @@ class Target:
     def fooled(self, x: Tensor, y: Tensor) -> Tensor:
         """Whether each row of `x` (..., d) gets an answer that would make it a witness against `y` (...)."""
         answers = self(x.reshape(-1, x.shape[-1])).view(x.shape[:-1])
+        return self.breaks(answers, y)
+
+    def breaks(self, answers: Tensor, y: Tensor) -> Tensor:
+        """Whether `answers` are errors on points of label `y`. To abstain is one, unless `sampled` or `rejection`."""
         return is_wrong(answers, y, sampled=self.sampled or self.rejection)
 
     def candidates(self, x: Tensor, y: Tensor) -> Tensor:
