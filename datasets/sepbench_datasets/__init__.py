@@ -1,5 +1,5 @@
 """Built-in datasets. Importing a module registers its plugins."""
 
-from sepbench_datasets import bundled, circles, gaussians, hard, images, npz, spheres, table
+from sepbench_datasets import bundled, circles, folder, gaussians, hard, images, npz, spheres, table
 
-__all__ = ["bundled", "circles", "gaussians", "hard", "images", "npz", "spheres", "table"]
+__all__ = ["bundled", "circles", "folder", "gaussians", "hard", "images", "npz", "spheres", "table"]

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 import sepbench
-from sepbench import Box, Natural, Task
-from sepbench_datasets.scaling import scaled_task
+from sepbench import Box, Division, Natural, Schema, Task
+from sepbench_datasets.preparing import prepared
 
 Rows: TypeAlias = Literal["test", "all"]
 """The rows that `sepbench separation` measures. Runs always score the test split."""
@@ -42,8 +42,10 @@ def iris(generator: torch.Generator, *, split: Rows = "test", seed: Natural = 0)
 
 def _table(name: str, split: Rows, seed: int) -> Task:
     data = _load(name)
-    names = tuple(map(str, data.target_names))
-    return _measuring(scaled_task([data.data, data.target], "minmax", seed, class_names=names), split)
+    details: dict[str, Any] = {"class_names": tuple(map(str, data.target_names)), "shape": data.data.shape[1:]}
+    task = prepared(data.data, Division.of(data.target, seed=seed), Schema(), "minmax", **details)
+    # The scaling is part of these datasets' definition, so a model of the user's sees the scaled values too.
+    return _measuring(replace(task, schema=Schema(), notes=()), split)
 
 
 def _measuring(task: Task, split: Rows) -> Task:

@@ -1,21 +1,37 @@
 """Users' arrays, from `.npz` files."""
 
 import math
-import zipfile
-import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 import sepbench
-from sepbench import Box, InputError, Natural, Task
-from sepbench_datasets.scaling import Scale, scaled_task
+from sepbench import Box, Column, Division, InputError, Natural, Schema, Split, Task
+from sepbench.host.mapped import blocks, mapped_zeros
+from sepbench_datasets.npz_file import Array, arrays_in
+from sepbench_datasets.preparing import (
+    MAX_PIXELS,
+    UNITS,
+    Names,
+    Scale,
+    Share,
+    matching,
+    pixels,
+    prepared,
+    share_of,
+    split_note,
+)
 
 MAX_VALUES = 100_000_000
-NAMES = ("x", "y", "x_test", "y_test")
+STREAMED = 2**24
+"""Images with more values than this are never all in memory, unless a statistic of theirs is needed."""
+CHANNELS = (1, 3, 4)
 
 
 @sepbench.dataset("npz", suffixes=(".npz",))
@@ -25,54 +41,96 @@ def npz(
     path: Path,
     scale: Scale = "none",
     box: tuple[float, float] | None = None,
+    fixed: Names = None,
+    ranges: Names = None,
+    channels: Literal["auto", "first", "last"] = "auto",
+    test: Share = 0.3,
     seed: Natural = 0,
 ) -> Task:
-    """Your arrays: an .npz file with x, y and optionally x_test, y_test.
+    """Your arrays: an .npz file with x and y, with x_test and y_test, or with all four.
 
-    `box` bounds every feature of a valid input, after any scaling.
+    `box` bounds every feature of a valid input, after any scaling; `scale=pixels` divides by 255 and implies box=0+1.
+    `fixed` and `ranges` are as for tables, with features numbered from 0. `test` is the share held out for testing,
+    or `all`, if there is no x_test.
     """
-    return scaled_task(read_arrays(path), scale, seed, box=Box(*box) if box else None)
+    with arrays_in(path) as arrays:
+        inputs = [arrays[name] for name in ("x", "x_test") if name in arrays]
+        shape, values = inputs[0].shape[1:] or (1,), sum(array.size for array in arrays.values())
+        streamed = len(shape) > 1 and values > STREAMED and scale in ("none", "pixels") and not (fixed or ranges)
+        if values > (limit := MAX_PIXELS if streamed else MAX_VALUES):
+            raise InputError(f"{values:,} values, and the limit is {limit:,}. Save a subsample.")
+        y, y_test = (arrays[name].read() if name in arrays else None for name in ("y", "y_test"))
+        division = Division.of(y, y_test, seed=seed, test_share=share_of(test))
+        last = _is_channels_last(shape, channels)
+        shape = (shape[-1], *shape[:-1]) if last else shape
+        details: dict[str, Any] = {"shape": shape, "notes": tuple(_notes(inputs[0], last))}
+        details["warnings"] = tuple(_warnings(inputs[0], scale))
+        if streamed:
+            task = _streamed(inputs, division, last, scale, box, details)
+        else:
+            x = np.concatenate([_flat(array.read(), last) for array in inputs])
+            names = list(map(str, range(x.shape[1]))) if fixed or ranges else []
+            still = set(matching(fixed, names, "fixed"))
+            columns = tuple(Column(n, "number", range(i, i + 1), x.dtype, n in still) for i, n in enumerate(names))
+            task = prepared(x, division, Schema(columns), scale, box, ranges, **details)
+    schema = replace(task.schema, columns=(), channels_last=last)
+    return replace(task, schema=schema, former=partial(_as_first_released, task.former))
 
 
-def read_arrays(path: Path) -> list[NDArray[Any]]:
-    """x, y, then x_test, y_test if the file has them. Nothing is unpickled."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = _wanted([name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")])
-            values = sum(_size(archive, name) for name in names)
-            if values > MAX_VALUES:
-                raise InputError(f"{values:,} values, and the limit is {MAX_VALUES:,}. Save a subsample.")
-        with np.load(path, allow_pickle=False) as arrays:
-            return [arrays[name] for name in names]
-    except InputError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise InputError(f"not a whole .npz file, as numpy.savez writes it ({error}).") from None
+def _streamed(
+    inputs: list[Array],
+    division: Division,
+    last: bool,
+    scale: Scale,
+    box: tuple[float, float] | None,
+    details: dict[str, Any],
+) -> Task:
+    x = mapped_zeros((len(division.labels), math.prod(details["shape"])))
+    places = torch.from_numpy(division.order.argsort()).split([array.shape[0] for array in inputs])
+    for array, own in zip(inputs, places, strict=True):
+        for rows, block in array.stream(blocks(x[: len(own)])):
+            flat = _flat(block, last)
+            x[own[rows]] = torch.tensor(pixels(flat) if scale == "pixels" else flat, dtype=torch.float32)
+    box = box or ((0, 1) if scale == "pixels" else None)
+    details = details | {"notes": (*details["notes"], split_note(division))}
+    return Task.divided(x, division, box=box and Box(*box), units=UNITS[scale], **details)
 
 
-def _wanted(held: list[str]) -> tuple[str, ...]:
-    for name in held:
-        # Passing over X_test would score the defense on other points than the user meant.
-        meant = next((known for known in NAMES if _bare(known) == _bare(name)), name)
-        if meant not in held:
-            raise InputError(f"the array {name!r} must be called {meant!r}.")
-    names = NAMES if "x_test" in held or "y_test" in held else NAMES[:2]
-    for name in names:
-        if name not in held:
-            raise InputError(f"there is no array {name!r}; the file holds {', '.join(held[:20]) or 'none'}.")
-    return names
+def _is_channels_last(shape: tuple[int, ...], channels: str) -> bool:
+    if channels == "last" and len(shape) != 3:
+        raise InputError(f"channels=last: a row has shape {shape}, not (height, width, channels).")
+    looks_last = len(shape) == 3 and shape[2] in CHANNELS and shape[0] not in CHANNELS
+    return looks_last if channels == "auto" else channels == "last"
 
 
-def _bare(name: str) -> str:
-    return name.lower().replace("_", "")
+def _flat(rows: NDArray[Any], last: bool) -> NDArray[Any]:
+    """(n, d), channels first, in float32 if the rows are and else in float64."""
+    rows = np.moveaxis(rows, -1, 1) if last else rows
+    return np.ascontiguousarray(rows, np.float32 if rows.dtype == np.float32 else np.float64).reshape(len(rows), -1)
 
 
-def _size(archive: zipfile.ZipFile, name: str) -> int:
-    """The number of values in an array, from its header alone. A character of text counts as one."""
-    formats = np.lib.format
-    with archive.open(f"{name}.npy") as file:
-        short = formats.read_magic(file) == (1, 0)
-        shape, _, dtype = formats.read_array_header_1_0(file) if short else formats.read_array_header_2_0(file)
-    if dtype.hasobject:
-        raise InputError(f"{name} holds Python objects, which are never unpickled. Save it as numbers or as str.")
-    return math.prod(shape) * max(1, dtype.itemsize // 4 if dtype.kind in "SUV" else 1)
+def _notes(x: Array, last: bool) -> Iterator[str]:
+    if last:
+        height, width, channels = x.shape[1:]
+        yield f"{x.name} was read as images of {height}×{width}×{channels}, channels last; channels=first undoes that."
+
+
+def _warnings(x: Array, scale: Scale) -> Iterator[str]:
+    if x.dtype == np.uint8 and len(x.shape) > 2 and scale == "none":
+        yield (
+            f"{x.name} is uint8 and is not rescaled, so ε counts grey levels: 4, not 4/255. "
+            "For pixels in [0, 1], which most networks take, give --scale pixels."
+        )
+
+
+def _as_first_released(reordered: Callable[[Task], Task] | None, task: Task) -> Task:
+    """0.1.0 left channels where they were, and gave every model the scaled features."""
+    task = reordered(task) if reordered else task
+    if task.schema.channels_last and (shape := task.shape):
+        train, validation, test = (
+            Split(split.x.unflatten(1, shape).movedim(1, -1).flatten(1), split.y)
+            for split in (task.train, task.validation, task.test)
+        )
+        splits: dict[str, Any] = {"train": train, "validation": validation, "test": test, "unlabeled": train.x}
+        task = replace(task, **splits, rows=None, shape=(*shape[1:], shape[0]))
+    return replace(task, schema=Schema(), former=None)

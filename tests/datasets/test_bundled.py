@@ -30,7 +30,7 @@ def test_digits_are_images_in_a_box():
     assert task.digest != load_task("digits:seed=1").digest
 
 
-@pytest.mark.parametrize(("eps", "bound"), [(0.8, 96), (1.01, 529.5)])
+@pytest.mark.parametrize(("eps", "bound"), [(0.8, 96), (1.01, 537)])
 def test_all_digits_give_the_reference_bounds(eps, bound):
     rows = load_task("digits:split=all").rows
     assert estimate_separation(rows.x, rows.y, eps).lower * 1797 == pytest.approx(bound)

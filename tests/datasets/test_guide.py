@@ -22,7 +22,7 @@ def test_the_examples_run(tmp_path, monkeypatch):
             for command in code.splitlines():
                 outcome = sepbench(*shlex.split(command)[1:])
                 assert outcome.code == 0, (command, outcome.err)
-    for name in ("blobs", "trees", "moons"):
+    for name in ("blobs", "trees", "photos", "moons"):
         (row,) = results(tmp_path / "runs" / name).itertuples()
         assert row.risk < 0.3
         assert row.separation <= row.adv_risk <= row.adv_risk_certified

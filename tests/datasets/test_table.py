@@ -1,9 +1,14 @@
+import gzip
+import io
+
+import pandas as pd
 import pytest
 
 from sepbench import InputError, load_task
-from sepbench_datasets.table_reader import MAX_BYTES
+from sepbench_datasets.table.files import MAX_BYTES
 
 CLEAN = "a,label,b\n1.5,NA,-2\n3,café,4e2\n5,NA,6\n7,café,1234\n"
+FRAME = pd.read_csv(io.StringIO(CLEAN), keep_default_na=False)
 VALUES = [[1.5, -2], [3, 400], [5, 6], [7, 1234]]
 
 
@@ -33,6 +38,22 @@ FORMS = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "quoted": '"' + CLEAN.replace(",", '","').replace("\n", '"\n"')[:-1],
     "numbered columns": CLEAN.replace("a,label,b", "0,label,1"),
+    "comma in a title": "Trees, measured 2024\n" + CLEAN,
+    "details above": "Exported,2024\nSource,survey\n" + CLEAN,
+    "commas in the header": CLEAN.replace(",", ";").replace("a;label;b", "a, m;label;b, cm"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "decimal commas under commas": "a, m, max;label;b\n" + CLEAN.replace(",", ";").replace(".", ",")[10:],
+    "thousands commas": CLEAN.replace("1234", '"1,234.0"'),
+    "thousands points": CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234,0"),
+    "thousands spaces": CLEAN.replace("1234", "1\xa0234"),
+    "typographic minus": CLEAN.replace("-", "−"),
+    "two kinds of accent": CLEAN.replace("7,café", "7,cafe\u0301"),
+    "pandas' index": FRAME.to_csv(),
+    "pandas' index, saved again": pd.read_csv(io.StringIO(FRAME.to_csv()), keep_default_na=False).to_csv(index=False),
+    "R's write.csv": FRAME.set_axis(list("1234")).to_csv(quoting=2),
+    "R's write.table": FRAME.set_axis(list("1234")).to_csv(sep="\t", index_label=False),
+    "id": FRAME.to_csv(index_label="Id"),
+    "empty column": FRAME.assign(notes="").to_csv(index=False),
 }
 
 
@@ -44,6 +65,12 @@ def test_ordinary_forms_give_the_clean_result(read, form):
 def test_tsv_and_decimal_commas(read):
     text = CLEAN.replace(",", "\t").replace(".", ",")
     assert read(text, ":decimal=comma", "T.TSV")[0] == VALUES
+
+
+def test_an_ambiguous_mark_is_read_as_told(read):
+    text = "a;label\n1,234;x\n2,500;y\n"
+    assert read(text, ":decimal=comma")[0] == [[1.234], [2.5]]
+    assert read(text, ":decimal=point")[0] == [[1234], [2500]]
 
 
 def test_labels_stay_as_written(read):
@@ -68,31 +95,37 @@ def test_scaling_is_asked_for(tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (CLEAN.replace("\n5,NA", "\n\n,NA"), "", "line 5, column 'a': the value is missing"),
-        (CLEAN.replace("4e2", "n/a"), "", "line 3, column 'b': 'n/a' is not a finite number"),
-        (CLEAN.replace("4e2", "nan"), "", "line 3, column 'b': 'nan' is not a finite number"),
         (CLEAN.replace("4e2", "4_0"), "", "line 3, column 'b': '4_0' is not a finite number"),
         (CLEAN.replace("4e2", "4e40"), "", "line 3, column 'b': 4e40 is too large"),
         (CLEAN.replace("\n5,NA", "\n5,"), "", "line 4, column 'label': the label is missing"),
         (CLEAN.replace("1.5", "1,5"), "", "line 2 has 4 cells, but the header on line 1 has 3"),
         (CLEAN + "Source: survey\n", "", "line 6 has 1 cells"),
         (CLEAN + CLEAN, "", "line 6, column 'a'"),
-        (CLEAN.replace(",", ";").replace(".", ","), "", "line 2, column 'a'.*decimal=comma"),
         (CLEAN.replace(",", ";"), ":decimal=comma", "'1.5' has a point"),
         (CLEAN.replace("3,café", '3,"café'), "", "line 3: .*quotation marks"),
         (CLEAN.replace("3,café", '3,"café').replace("NA,6", 'NA",6'), "", "holds a line break"),
-        (CLEAN.replace("3,café", "3,cafe\u0301"), "", "Write each class one way"),
         (CLEAN, ":label=lable", "no column 'lable'. Did you mean 'label'"),
         (CLEAN.replace("a,label", "Label,label"), "", "2 columns are called 'label'"),
         ("1,2,x\n3,4,y\n5,6,x\n", "", "header seems to be missing"),
         ("1,,\n3,4,y\n5,6,x\n", "", "header seems to be missing"),
         ("1,2,0\n3,4,1\n5,6,0\n", ":label=2", "header seems to be missing"),
-        (",a,label\n0,1,x\n1,2,y\n", "", "column 1 has a value on line 2 but no name"),
-        ("Id,a,label\n1,1,x\n2,2,y\n", "", "'Id' seems to be a row index"),
-        ("kind,a\nx,1\ny,2\n", "", "name it with --label"),
         ("kind,a\n0,1.5\n1,2.5\n", "", "looks like a feature"),
         ("a,label\n1,0\n2,1\n3,1.0\n", "", "line 4, column 'label': '1.0' is also written '1'"),
-        ("a,label\n1,0\n2,1\n3,NaN\n", "", "line 4, column 'label': 'NaN' among numbered classes"),
+        ("a,label\n1,0\n2,1\n3,NaN\n", "", "line 4, column 'label': the label is missing"),
+        ("a,label\n1,0.0\n2,1.0\n3,NA\n", "", "line 4, column 'label': the label is missing"),
+        ("a,label\n1,x\n2,y\n3,nan\n", "", "line 4, column 'label': the label is missing"),
+        ("a,label\n1,1\n2,-1\n3,+1\n4,+1\n", "", r"line 2, column 'label': '1' is also written '\+1'"),
+        (CLEAN.replace("4e2", "about 4"), "", "line 3, column 'b': 'about 4' is not a finite number"),
+        (CLEAN.replace("4e2", "inf"), "", "line 3, column 'b': 'inf' is not a finite number"),
+        ("a;label\n1,234;x\n2,500;y\n", "", "line 2, column 'a': the mark in '1,234' may.*decimal=comma"),
+        ("a;label\n0,5;x\n1.234;y\n", "", "line 3, column 'a': the mark in '1.234' may"),
+        ("a,label\n$5,x\n$6,y\n$5,y\n", "", "line 2, column 'a': .* is not a plain number"),
+        ("label,a\nx,1\ny,2\nTotal,3\n", "", "line 4 seems to be a row of totals"),
+        ("label,a,b\nx,1,2\ny,2\n", "", "line 3 has 2 cells"),
+        ("a,,label\n0,1,x\n1,2,y\n", "", "column 2 has a value on line 2 but no name"),
+        (CLEAN, ":ignore=c", "ignore: there is no column 'c'"),
+        (CLEAN, ":ranges=a:2..9", r"column 'a' spans \[1.5, 7\], which is outside 2..9"),
+        (CLEAN, ":ranges=a:1-9", "is not like age:18..90"),
         ("a,label\n1,x\n2,x\n", "", "single class"),
         ("a,label\n", "", "no rows below the header"),
         ("", "", "no columns"),
@@ -104,9 +137,41 @@ def test_faults_are_named(read, text, options, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
-def test_other_encodings_are_refused(read, encoding):
-    with pytest.raises(InputError, match="not UTF-8"):
-        read(CLEAN, encoding=encoding)
+def test_windows_encodings_are_read(read, encoding):
+    assert read(CLEAN, encoding=encoding) == (VALUES, ["NA", "café", "NA", "café"])
+
+
+def _workbook(path):
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame({"about": ["a survey"]}).to_excel(book, sheet_name="notes")
+        FRAME.to_excel(book, sheet_name="data", startrow=2, startcol=1)
+
+
+WRITERS = {"t.csv.gz": FRAME.to_csv, "t.xlsx": _workbook, "t.parquet": FRAME.set_axis([9, 2, 4, 7]).to_parquet}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_other_formats_are_read_and_refused_if_cut_short(tmp_path, name):
+    WRITERS[name](path := tmp_path / name)
+    task = load_task(str(path))
+    assert (task.rows.x.tolist(), task.rows.y.tolist(), task.class_names) == (VALUES, [0, 1, 0, 1], ("NA", "café"))
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(InputError, match=f"not a whole {path.suffix} file"):
+        load_task(str(path))
+
+
+def test_a_missing_reader_names_its_extra(tmp_path, monkeypatch):
+    monkeypatch.setattr("sepbench_datasets.table.files.find_spec", lambda name: None)
+    (tmp_path / "t.xlsx").touch()
+    with pytest.raises(InputError, match=r'needs openpyxl.*pip install ".\[tables\]"'):
+        load_task(str(tmp_path / "t.xlsx"))
+
+
+def test_the_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
+    monkeypatch.setattr("sepbench_datasets.table.files.MAX_BYTES", 1000)
+    (tmp_path / "t.csv.gz").write_bytes(gzip.compress(CLEAN.encode() * 100))
+    with pytest.raises(InputError, match="limit is 1,000 bytes"):
+        load_task(str(tmp_path / "t.csv.gz"))
 
 
 def test_a_large_file_is_refused_unread(tmp_path):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
 
 MAX_CATEGORIES = 1000
+_MOST_DECIMALS = 6
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Column:
     fixed: bool
     """Whether no adversary may change it. Flags and categories are always fixed."""
     categories: tuple[Any, ...] = ()
-    whole: bool = False
-    """Whether every value is an integer."""
+    decimals: int | None = None
+    """How many decimal places the values have, if they have few."""
     gaps: bool = False
     """Whether any cell is missing."""
     fill: float = 0.0
@@ -71,9 +72,8 @@ class Column:
         if self.kind == "flag":
             return pd.Series(np.where(absent, np.nan, (own[:, 0] > 0.5).astype(object)), dtype=self.dtype)
         numbers = pd.Series(np.where(absent, np.nan, own[:, 0]))
-        if self.fixed and self.whole:
-            # Undoing the scaling leaves 2.9999999 for 3, which an encoder would take for a new category.
-            return numbers.round().astype(self.dtype)  # type: ignore[no-any-return]
+        if self.fixed and self.decimals == 0:
+            return numbers.round().astype(self.dtype)
         return numbers.astype(np.float32) if self.dtype == np.float32 else numbers
 
 
@@ -166,9 +166,18 @@ class Schema:
         """
         import pandas as pd
 
-        values = self.unscale(x.detach().cpu().double()).numpy()
+        x = x.detach().cpu()
+        values = self.unscale(x.double()).numpy()
         if not self.columns:
             return pd.DataFrame(values)
+        if self.shift is not None:
+            # Undoing the scaling leaves 56.9999997 for 57, across a tree's threshold. So the value as the user would
+            # write it is taken, wherever it has the same feature.
+            written = values.copy()
+            for column in self.columns:
+                if column.decimals is not None:
+                    written[:, column.features.start] = values[:, column.features.start].round(column.decimals)
+            values = np.where(self.scale(written).astype(np.float32) == x.float().numpy(), written, values)
         return pd.DataFrame({column.name: column.decode(values) for column in self.columns})
 
     def box(
@@ -219,7 +228,8 @@ def _column(
         seen = known if training is None else numbers[training][~np.isnan(numbers[training])]
         # The lower median is one of the values, so it lies in whatever range they do.
         fill = next((float(np.quantile(each, 0.5, method="lower")) for each in (seen, known) if len(each)), 0.0)
-        return Column(name, "number", one, cells.dtype, fixed, whole=not (known % 1).any(), gaps=gaps, fill=fill)
+        decimals = next((places for places in range(_MOST_DECIMALS + 1) if (known.round(places) == known).all()), None)
+        return Column(name, "number", one, cells.dtype, fixed, decimals=decimals, gaps=gaps, fill=fill)
     categories = tuple(cells.astype("category").cat.categories)
     if len(categories) > MAX_CATEGORIES:
         raise InputError(

@@ -17,6 +17,7 @@ from sepbench.contracts.division import MAX_CLASSES, TEST_SHARE, Division, as_ar
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.schema import Schema
+from sepbench.host.mapped import blocks
 
 __all__ = ["MAX_CLASSES", "Split", "Task", "checked_arrays", "digest_of", "number_labels"]
 
@@ -26,7 +27,8 @@ def digest_of(*tensors: Tensor) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(f"{tuple(tensor.shape)}{tensor.dtype}".encode())
-        digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
+        for rows in blocks(tensor := torch.atleast_1d(tensor)):
+            digest.update(tensor[rows].cpu().contiguous().numpy().reshape(-1).data)
     return digest.hexdigest()[:16]
 
 
@@ -91,13 +93,9 @@ class Task:
         for name, x in ({name: split.x for name, split in splits.items()} | {"unlabeled": self.unlabeled}).items():
             if x.ndim != 2 or x.dtype != torch.float32 or x.shape[1] != self.test.x.shape[-1]:
                 raise InputError(f"{name}: inputs must be float32 of shape (n, d), got {x.dtype} {tuple(x.shape)}.")
-            if not len(x):
-                continue  # A file too small to split still has a separation; `require_splits` guards runs.
-            low, high = (float(bound) for bound in torch.aminmax(x))
-            if not math.isfinite(low - high):
-                raise InputError(f"{name}: inputs hold NaN, or a value too large for float32.")
-            if self.box is not None and not self.box.holds(torch.stack(torch.aminmax(x, dim=0))).all():
-                raise InputError(f"{name}: inputs span [{low:g}, {high:g}], outside the declared box.")
+            # A split may be empty: a file too small to split still has a separation. `require_splits` guards runs.
+            for rows in blocks(x) if name != "unlabeled" or x is not self.train.x else ():
+                self._check_values(name, x[rows])
         for name, split in splits.items():
             if split.y.dtype != torch.int64 or split.y.shape != split.x.shape[:1]:
                 raise InputError(f"{name}: labels must be int64, one for each input.")
@@ -106,11 +104,36 @@ class Task:
         if not self.test_only and len(self.train.y.unique()) < 2:
             raise InputError("labels: the training data has a single class; at least two are needed.")
 
+    def _check_values(self, name: str, x: Tensor) -> None:
+        low, high = (float(bound) for bound in torch.aminmax(x))
+        if not math.isfinite(low - high):
+            raise InputError(f"{name}: inputs hold NaN, or a value too large for float32.")
+        if self.box is None:
+            return
+        ends = self.box.ends(x)
+        if ends[0].ndim and len(ends[0]) != x.shape[1]:
+            raise InputError(f"box: has ranges for {len(ends[0])} features, and the data has {x.shape[1]}.")
+        spans = torch.stack([x.amin(0), x.amax(0)]) if ends[0].ndim else x.new_tensor([[low], [high]])
+        if not self.box.holds(spans).all():
+            raise InputError(f"{name}: inputs span [{low:g}, {high:g}], outside the declared box.")
+
     def require_splits(self) -> None:
         """Refuse a task that has too few rows to train, tune and test on."""
         for name in ("test",) if self.test_only else ("validation", "test", "unlabeled"):
             if not len(getattr(self, name)):
                 raise InputError(f"too few rows: the {name} split is empty.")
+
+    def cautions(self, points: int) -> tuple[str, ...]:
+        """`warnings`, and one more if the test points are sorted by class and the first `points` miss a class."""
+        y = self.test.y
+        held, scored = len(y.unique()), len(y[:points].unique())
+        if scored == held or int((y[1:] != y[:-1]).sum()) >= held:
+            return self.warnings
+        return (
+            *self.warnings,
+            f"The test points are sorted by class, and the first {points:,} hold {scored} of the {held} classes. "
+            f"Shuffle them, or score them all with --points {len(y)}.",
+        )
 
     def as_first_released(self) -> "Task":
         """The task that records of 0.1.0 were scored on: it shuffled given test rows, for one."""
@@ -193,14 +216,15 @@ class Task:
         """
         rows = Split(x, torch.from_numpy(division.labels[division.order]))
         first, second = len(division.train), len(division.train) + len(division.validation)
+        train = rows[:first]
         fields = {
-            "unlabeled": x[:first],
+            "unlabeled": train.x,
             "class_names": division.class_names,
             "rows": rows,
             "index": torch.from_numpy(division.index),
             "former": None if division.shuffle is None else partial(_reordered, torch.from_numpy(division.shuffle)),
         }
-        return cls(rows[:first], rows[first:second], rows[second:], **(fields | details))  # type: ignore[arg-type]
+        return cls(train, rows[first:second], rows[second:], **(fields | details))  # type: ignore[arg-type]
 
 
 def _reordered(order: Tensor, task: Task) -> Task:

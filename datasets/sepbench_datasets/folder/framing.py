@@ -1,0 +1,88 @@
+"""Brings images of any size, mode and orientation to one shape, as torchvision's Resize and CenterCrop do."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sepbench import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+IMAGENET_SIZE, IMAGENET_RESIZE = 224, 256
+SMALL = 300
+"""Images of one size with no longer side than this were made for a network, and are used as they are."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """`shape` is (channels, height, width). An image of another size has its shorter side scaled to `resize`."""
+
+    shape: tuple[int, int, int]
+    resize: int | None
+
+    @classmethod
+    def fitting(cls, files: list[Path], size: int | None, resize: int | None, channels: int | None) -> "Frame":
+        """Chooses what is None. Grey images stay grey unless they are as large as networks for photographs take."""
+        sizes, colours = map(set, zip(*map(_header, files), strict=True))
+        (width, height), *others = sizes
+        if size or resize or others or max(width, height) > SMALL:
+            side = size or min(IMAGENET_SIZE, resize or IMAGENET_SIZE)
+            width = height = side
+            if resize is None and sizes != {(side, side)}:
+                resize = IMAGENET_RESIZE if side == IMAGENET_SIZE else side
+            if resize and resize < side:
+                raise InputError(f"resize={resize} is less than size={side}, which is cut from the resized image.")
+        return cls((channels or (3 if any(colours) or height >= IMAGENET_SIZE else 1), height, width), resize)
+
+    @property
+    def note(self) -> str:
+        channels, height, width = self.shape
+        how = f"scaled to a shorter side of {self.resize} and cropped to" if self.resize else "used as they are,"
+        return f"Images are {how} {height}×{width}, in {'RGB' if channels == 3 else 'grey'}, with pixels in [0, 1]."
+
+    def read(self, file: Path) -> NDArray[np.uint8]:
+        """The pixels, in `shape`, upright as the camera meant them. Transparency is dropped."""
+        from PIL import Image, ImageOps
+
+        channels, height, width = self.shape
+        with _opened(file) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode == "F":
+                raise ValueError("its pixels are floating-point numbers, of unknown range")
+            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255.
+                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+            image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB" if channels == 3 else "L")
+        if self.resize:
+            across, down = (side * self.resize // min(image.size) for side in image.size)
+            left, top = round((across - width) / 2), round((down - height) / 2)
+            image = image.resize((across, down), Image.Resampling.BILINEAR).crop(
+                (left, top, left + width, top + height)
+            )
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def _header(file: Path) -> tuple[tuple[int, int], bool]:
+    """The upright (width, height), and whether the image has colour."""
+    from PIL import ExifTags, Image
+
+    with _opened(file) as image:
+        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (image.height, image.width) if turned else image.size, Image.getmodebase(image.mode) != "L"
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator["Image"]:
+    from PIL import Image
+
+    try:
+        with Image.open(file) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        name = Path(*file.parts[-2:])
+        raise InputError(f"{name} cannot be read as an image ({str(error)[:200]}). Mend it or remove it.") from None
