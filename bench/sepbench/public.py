@@ -41,6 +41,7 @@ from sepbench.contracts.stage import Evidence, Method, Query, Stage
 from sepbench.contracts.steps import project, room, steepest, steepest_within
 from sepbench.contracts.task import Split, Task
 from sepbench.host.cache import cache_folder
+from sepbench.host.mapped import blocks, mapped_zeros
 from sepbench.host.quiet import checkpoint
 from sepbench.plugins.building import Built, build, load_task
 from sepbench.plugins.declaring import attack, dataset, defense, model, verifier
@@ -102,6 +103,7 @@ __all__ = [
     "Tuned",
     "attack",
     "benchmark",
+    "blocks",
     "build",
     "cache_folder",
     "checkpoint",
@@ -119,6 +121,7 @@ __all__ = [
     "length",
     "limits",
     "load_task",
+    "mapped_zeros",
     "model",
     "norm_ratio",
     "parse_eps",

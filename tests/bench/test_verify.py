@@ -52,7 +52,7 @@ def test_an_honest_folder_passes_wherever_it_is(folder):
 
 
 def move_a_witness(header, arrays):
-    arrays["witness"][0] += 1
+    arrays["witness"][arrays["witness_level"].argmin()] += 1
 
 
 def claim_a_smaller_eps(header, arrays):

@@ -16,6 +16,13 @@ def sign(x):
     return (x[:, 0] > 0).long()
 
 
+def sign_layer():
+    """`sign` as a module, for which sepbench has its own proof."""
+    layer = torch.nn.Linear(2, 2, bias=False)
+    layer.weight.data = torch.tensor([[-1.0, 0], [1, 0]])
+    return layer
+
+
 def breakable(task, eps):
     return float((task.test.x[:, 0].abs() <= eps).double().mean())
 

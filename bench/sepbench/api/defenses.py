@@ -11,11 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from sepbench.contracts.errors import InputError, NotApplicable
+from sepbench.contracts.errors import FalseCertificate, InputError, NotApplicable
 from sepbench.contracts.geometry import Rejection, Threat
 from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.task import Task
+from sepbench.host import progress
 from sepbench.plugins import declaring
 from sepbench.plugins.building import build_model, load_task
 from sepbench.plugins.declaring import Kind, Plugin
@@ -42,6 +43,8 @@ class Details:
         return self  # pandas deep-copies `attrs` at every operation.
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def benchmark(
     dataset: str | Task,
     defense: str | Factory = "undefended",
@@ -61,7 +64,7 @@ def benchmark(
 
     `defense` and each attack are specs or plugin factories. `model` is a spec, a module from flat inputs to
     scores, or a classifier. The result's `attrs["details"]` is a `Details`.
-    Raises `NotApplicable` if no row applies.
+    Raises `NotApplicable` if no row applies, and `FalseCertificate`, which holds the rows, if a certificate is false.
     """
     from sepbench.results.record import Job, StoredSpec
     from sepbench.results.tables import tables_of
@@ -101,13 +104,16 @@ def benchmark(
             points=points,
             device=device,
         )
-        with _full_precision():
+        with _full_precision(), progress.shown(f"{guard.label} / {job.identity.adversary}"):
             records.append(record_job(job, task, base, guard, lineup, "sepbench.benchmark", verifiers=provers))
     tables = tables_of(records)
     if tables.results.empty:
         raise NotApplicable("; ".join(tables.skipped.reason))
     arrays = {record.header.job.slot: record.arrays for record in records if record.arrays}
     tables.results.attrs["details"] = Details(tables.attacks, tables.skipped, arrays, tables.points)
+    for record in records:
+        if record.header.score and record.header.score.false_certificate:
+            raise FalseCertificate(record.header.score.false_certificate, tables.results)
     return tables.results
 
 

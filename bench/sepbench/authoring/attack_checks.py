@@ -9,20 +9,23 @@ from torch import Tensor
 
 from sepbench.authoring.trial import POINTS, Ground, Trial, require
 from sepbench.contracts.adversary import Oblivious, Step, Target
+from sepbench.contracts.box import limits
 from sepbench.contracts.errors import BudgetExceeded, NotApplicable
 from sepbench.contracts.geometry import distance, length, norm_name, shrink
 from sepbench.contracts.randomness import global_seed
 from sepbench.contracts.setting import Setting
+from sepbench.contracts.stage import Method, Query
 from sepbench.contracts.task import Split
-from sepbench.scoring.ledger import shaped
-from sepbench.scoring.lineup import line_up
+from sepbench.scoring.candidates import shaped
+from sepbench.scoring.lineup import attack_methods, line_up
+from sepbench.scoring.stages import call
 
 
 @dataclass(frozen=True)
 class Attempt:
     """One step's go at the correctly classified `points`. `candidates` (k, n, d) are `x` where it offered none."""
 
-    step: Step
+    step: Method
     norm: float
     eps: float
     points: Split
@@ -42,7 +45,9 @@ def attempts(trial: Trial) -> list[Attempt]:
         setting = trial.ground.setting(norm, task)
         adversary = line_up([trial.plugin], setting, POINTS, seed=0)
         made, refusals = [], ["it has no steps"]
-        for step in [_as_step(adversary, setting)] if isinstance(adversary, Oblivious) else adversary.steps:
+        for step in (
+            [_as_step(adversary, setting).method()] if isinstance(adversary, Oblivious) else attack_methods(adversary)
+        ):
             try:
                 made.append(_attempt(step, setting, trial.ground))
             except NotApplicable as error:
@@ -57,15 +62,17 @@ def attempts(trial: Trial) -> list[Attempt]:
 _first_attempts = lru_cache(maxsize=1)(attempts)
 
 
-def _attempt(step: Step, setting: Setting, ground: Ground) -> Attempt:
+def _attempt(step: Method, setting: Setting, ground: Ground) -> Attempt:
     points, eps = ground.points, setting.threat.reach
     points = points[ground.base(points.x) == points.y]
     x, y = points.x.clone(), points.y.clone()
     target = Target(ground.base if ground.base.logits else ground.base.__call__, setting, ground.points)
-    target.allow(step.budget * len(x))
+    lower, radii = torch.zeros(len(x), dtype=torch.float64), setting.threat.eps if step.minimal else (eps,)
     try:
-        with global_seed(0), torch.enable_grad():
-            candidates, over_budget = shaped(step.attack(target, x, y, eps), points.x, step.name), False
+        with global_seed(0):
+            query = Query(x, y, setting.threat.norm, setting.box, lower, lower + torch.inf, radii, step.budget)
+            proposed = call(step, target, query).candidates
+        candidates, over_budget = shaped(points.x if proposed is None else proposed, points.x, step.name), False
     except BudgetExceeded:
         candidates, over_budget = points.x[None], True
     given = ((x, points.x), (y, points.y), (setting.train.x, ground.task.train.x))
@@ -121,7 +128,8 @@ def within_box(trial: Trial) -> None:
     if box is None:
         raise NotApplicable("the dataset has no box")
     for attempt in _fixed_budget(trial):
-        require(box.holds(attempt.candidates).all(), f"{attempt} left the box of valid inputs. Use sepbench.shrink.")
+        inside = attempt.candidates.clamp(*limits(attempt.points.x, box)) == attempt.candidates
+        require(inside.all(), f"{attempt} left the box of valid inputs. Use sepbench.shrink.")
 
 
 def _fixed_budget(trial: Trial) -> list[Attempt]:
@@ -134,7 +142,7 @@ def _fixed_budget(trial: Trial) -> list[Attempt]:
 def query_budget(trial: Trial) -> None:
     for attempt in _first_attempts(trial):
         budget = attempt.step.budget
-        require(not attempt.over_budget, f"{attempt} needed over {budget} queries a point. Watch target.remaining.")
+        require(not attempt.over_budget, f"{attempt} needed over {budget:g} queries a point. Watch target.remaining.")
 
 
 def inputs_unchanged(trial: Trial) -> None:

@@ -55,13 +55,21 @@ def conformance_checks(
     They run on a small synthetic task, or on `dataset` and its default model.
     """
     # Imported here, because every import of the public names passes through this module.
-    from sepbench.authoring import attack_checks, classifier_checks, dataset_checks, defense_checks, model_checks
+    from sepbench.authoring import (
+        attack_checks,
+        classifier_checks,
+        dataset_checks,
+        defense_checks,
+        model_checks,
+        verifier_checks,
+    )
     from sepbench.authoring.trial import Trial
 
     tests = {
         "defense": classifier_checks.TESTS + defense_checks.TESTS,
         "model": classifier_checks.TESTS + model_checks.TESTS,
         "attack": attack_checks.TESTS,
+        "verifier": verifier_checks.TESTS,
         "dataset": dataset_checks.TESTS,
     }
     registry, plugins = _find(str(target), list(plugin_files))

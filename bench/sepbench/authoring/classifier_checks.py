@@ -16,7 +16,7 @@ def steady(classifier: Classifier) -> Classifier:
 
 
 def answers(trial: Trial, classifier: Classifier) -> Tensor:
-    return ask(steady(classifier), trial.probes, trial.ground.task.classes)
+    return ask(steady(classifier), trial.probes, trial.classes)
 
 
 def _unchecked(classifier: Classifier, x: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def shapes(trial: Trial) -> None:
 
 
 def label_range(trial: Trial) -> None:
-    classes = trial.ground.task.classes
+    classes = trial.classes
     labels = set(_unchecked(trial.classifier, trial.probes.clone()).long().tolist())
     stray = sorted(labels - {ABSTAIN, *range(classes)})
     require(not stray, f"it returned {stray[:5]}; labels are 0..{classes - 1}, or sepbench.ABSTAIN.")
@@ -54,7 +54,7 @@ def inputs_unchanged(trial: Trial) -> None:
 
 def repeatable(trial: Trial) -> None:
     require(
-        is_repeatable(steady(trial.classifier), trial.probes, trial.ground.task.classes),
+        is_repeatable(steady(trial.classifier), trial.probes, trial.classes),
         "the same inputs got different answers. Draw once, when it is built, or declare it sepbench.Sampled.",
     )
 
@@ -68,7 +68,7 @@ def seeding(trial: Trial) -> None:
 
 def batch_independence(trial: Trial) -> None:
     require(
-        not depends_on_batch(steady(trial.classifier), trial.probes, trial.ground.task.classes),
+        not depends_on_batch(steady(trial.classifier), trial.probes, trial.classes),
         "an input's answer depends on the other inputs in its batch, or on their order.",
     )
 

@@ -4,8 +4,8 @@ import torch
 from scipy.special import bdtrc
 
 from sepbench.authoring.classifier_checks import answers
-from sepbench.authoring.trial import POINTS, Trial, require
-from sepbench.contracts.adversary import Cascade, ask
+from sepbench.authoring.trial import POINTS, Ground, Trial, require
+from sepbench.contracts.adversary import ask
 from sepbench.contracts.errors import FalseCertificate, NotApplicable
 from sepbench.contracts.geometry import length, norm_name, sample_ball, shrink
 from sepbench.contracts.protocols import (
@@ -19,11 +19,14 @@ from sepbench.contracts.protocols import (
     Tuned,
 )
 from sepbench.contracts.randomness import generator_for
-from sepbench.scoring.certificates import prove
-from sepbench.scoring.judge import Judge
-from sepbench.scoring.ledger import shaped
-from sepbench.scoring.lineup import line_up
-from sepbench.scoring.strong import face_strong
+from sepbench.plugins.specs import Bound
+from sepbench.results.flags import MEANINGS
+from sepbench.scoring.candidates import shaped
+from sepbench.scoring.contestant import Contestant
+from sepbench.scoring.harness import face
+from sepbench.scoring.ledger import Ledger
+from sepbench.scoring.memory import Stateful
+from sepbench.scoring.strong import Provers
 
 _BAD_LUCK = 1e-3
 _DIRECTIONS = 64
@@ -33,28 +36,53 @@ def certificate(trial: Trial) -> None:
     """The strong adversary attacks every certified point, in each norm that has a certificate."""
     if not isinstance(trial.classifier, Certifier):
         raise NotApplicable("no certify method")
-    ground = trial.ground
 
     def attack(norm: float) -> None:
-        points, setting, judge = ground.points, ground.setting(norm), Judge(trial.fresh(norm), ground.task.classes)
-        proof = prove(judge.classifier, points, judge.labels(points.x) == points.y, setting.threat)
-        if proof is None or not (proof.radius > 0).any():
-            raise NotApplicable("it certifies no point here")
-        cascade = line_up([trial.registry.bind("attack", f"strong:audit={POINTS}")], setting, POINTS, seed=0)
-        assert isinstance(cascade, Cascade)
-        try:
-            findings = face_strong(cascade, judge, setting, points, seed=0)
-        except FalseCertificate as error:
-            raise AssertionError(f"in ℓ{norm_name(norm)}, {error}.") from None
-        if "certificate-broken" in findings.flags:
-            claimed = proof.radius > 0
-            broken = int((claimed & (findings.arrays["radius"] == 0)).sum())
-            require(
-                not broken or bdtrc(broken - 1, int(claimed.sum()), proof.alpha) > _BAD_LUCK,
-                f"in ℓ{norm_name(norm)}, {broken} certificates were broken: too many for alpha={proof.alpha:g}.",
-            )
+        if check := trial.plugin.plugin.check:
+            check(trial.ground.threat(norm), trial.ground.task.dimension, **trial.plugin.values)
+        attack_certificate(trial, trial.ground, norm, trial.plugin, trial.registry.bind("verifier", "auto"))
 
     trial.in_each_norm(attack)
+
+
+def attack_certificate(trial: Trial, ground: Ground, norm: float, defense: Bound, verifier: Bound) -> None:
+    """Score `defense` as a run would, but with every point audited."""
+    contestant, points, where = _examined(ground, norm, defense), ground.points, f"in ℓ{norm_name(norm)}"
+    if contestant.flags:
+        raise NotApplicable(f"its answers are not fixed: {', '.join(sorted(contestant.flags))}")
+    try:
+        found = face(contestant, [trial.registry.bind("attack", f"strong:audit={POINTS}")], [verifier], points)
+    except FalseCertificate as error:
+        raise AssertionError(f"{where}, {error}.") from None
+    except Stateful:
+        raise AssertionError(f"{where}, asking for a certificate changed its answers.") from None
+    if found.alpha is None or not (found.arrays["radius"].any() or "certificate-broken" in found.flags):
+        raise NotApplicable("it certifies no point here")
+    if "certificate-broken" in found.flags:
+        again = _examined(ground, norm, defense)
+        ledger = Ledger(again.judge, points, again.setting.threat, again.setting.box)
+        provers, target = Provers.of(again, [verifier], 0, counts=False), again.target(points)
+        provers.cheap(again, ledger, target)
+        provers.dear(again, ledger, target)
+        claimed = ledger.proofs.lower > 0
+        broken = int((claimed & (found.arrays["upper"] <= ledger.proofs.lower)).sum())
+        require(
+            not broken or bdtrc(broken - 1, int(claimed.sum()), found.alpha) > _BAD_LUCK,
+            f"{where}, {broken} certificates were broken: too many for alpha={found.alpha:g}.",
+        )
+
+
+def _examined(ground: Ground, norm: float, defense: Bound) -> Contestant:
+    contestant = Contestant.of(ground.copied(), ground.base, defense, ground.threat(norm), seed=0)
+    contestant.greet(ground.points)
+    contestant.examine(ground.points)
+    return contestant
+
+
+def memory(trial: Trial) -> None:
+    """An answer does not depend on what was asked before, and the defense does not fetch the test points."""
+    for flag in sorted({"stateful", "read-test-points"} & _examined(trial.ground, trial.norm, trial.plugin).flags):
+        raise AssertionError(MEANINGS[flag])
 
 
 def gradients(trial: Trial) -> None:
@@ -64,7 +92,7 @@ def gradients(trial: Trial) -> None:
 
 
 def require_gradients(trial: Trial, logits: Logits) -> None:
-    x, classes = trial.probes[:POINTS].clone().requires_grad_(), trial.ground.task.classes
+    x, classes = trial.probes[:POINTS].clone().requires_grad_(), trial.ground.base.classes
     with torch.enable_grad():
         scores = logits(x)
         require(scores.shape == (len(x), classes), f"logits has shape {tuple(scores.shape)}, not {len(x), classes}.")
@@ -95,7 +123,7 @@ def cells(trial: Trial) -> None:
     inputs = torch.cat([near, trial.probes])
     ids = classifier.cells(inputs.clone())
     require(ids.shape == (len(inputs),), f"cells has shape {tuple(ids.shape)}, not ({len(inputs)},).")
-    labelled = torch.stack([ids, ask(classifier, inputs, task.classes)], 1)[ids != -1]
+    labelled = torch.stack([ids, ask(classifier, inputs, trial.ground.base.classes)], 1)[ids != -1]
     require(len(labelled.unique(dim=0)) == len(labelled[:, 0].unique()), "two inputs of one cell got different labels.")
     require(
         (ids[: len(near)].view(-1, len(x)) == ids[: len(x)]).all(), "a ball within a point's padding left its cell."
@@ -122,4 +150,4 @@ def reported_values(trial: Trial) -> None:
     require(all(isinstance(v, int | float) for v in figures.values()), "statistics must give plain numbers.")
 
 
-TESTS = (certificate, gradients, candidates, cells, redraw, reported_values)
+TESTS = (memory, certificate, gradients, candidates, cells, redraw, reported_values)

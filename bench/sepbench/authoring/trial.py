@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -10,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from sepbench.contracts.errors import InputError, NotApplicable
+from sepbench.contracts.errors import InputError, NotApplicable, PluginError
 from sepbench.contracts.geometry import Box, Threat
 from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Classifier
@@ -20,13 +21,13 @@ from sepbench.contracts.task import Split, Task
 from sepbench.plugins.building import Weights, build_defense, build_model, build_task
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Bound
-from sepbench.scoring.lineup import line_up
+from sepbench.scoring.lineup import line_up, proof_methods
 
 Made = TypeVar("Made")
 
 POINTS = 32
 NORMS = (2.0, math.inf, 1.0)
-_SHAPES = ((4,), (1, 8, 8))
+_SHAPES = ((4,), (1, 8, 8), (1, 28, 28), (3, 32, 32))
 _SHARES_OF_THE_GAP = (0.1, 0.3, 0.6)
 
 
@@ -44,7 +45,7 @@ def threat_for(task: Task, norm: float) -> Threat:
     return Threat(norm, tuple(float(f"{share * gap:.3g}") for share in _SHARES_OF_THE_GAP))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Ground:
     """A task with a base model. Plugins get copies of its data, so that one check cannot spoil the next."""
 
@@ -108,6 +109,11 @@ class Trial:
         assert callable(classifier)
         return classifier
 
+    @property
+    def classes(self) -> int:
+        """A model may have more than its task."""
+        return (self.classifier if isinstance(self.classifier, Model) else self.ground.base).classes
+
     def fresh(self, norm: float | None = None, task: Task | None = None, weights: Weights | None = None) -> Classifier:
         """The defense or model built again, from the same seed."""
         return self._build(self.ground, norm or self.norm, task or self.ground.copied(), weights)
@@ -133,16 +139,24 @@ class Trial:
 
     @cached_property
     def _first_build(self) -> tuple[Ground, float, object]:
-        refusals = []
+        refusals, crashes = [], []
         for ground in self._grounds():
             for norm in NORMS:
                 try:
                     if self.plugin.plugin.kind == "attack":
                         return ground, norm, line_up([self.plugin], ground.setting(norm), POINTS, seed=0)
-                    return ground, norm, self._build(ground, norm, ground.copied())
+                    if self.plugin.plugin.kind == "verifier":
+                        return ground, norm, proof_methods(self.plugin, ground.setting(norm), seed=0)
+                    made = self._build(ground, norm, ground.copied())
+                    with suppress(PluginError):  # The checks name a wrong answer better.
+                        made(ground.points.x)
+                    return ground, norm, made
                 except (InputError, NotApplicable) as error:
                     refusals.append(str(error))
-        raise NotApplicable(refusals[0])
+                except Exception as error:  # Perhaps it is made for images alone.
+                    crashes.append(error)
+                    break
+        raise crashes[0] if crashes else NotApplicable(refusals[0])
 
     def _grounds(self) -> Iterator[Ground]:
         if self.dataset is None:

@@ -38,7 +38,7 @@ class Box:
         except (TypeError, ValueError, RuntimeError):
             raise InputError("box: give two numbers, or two arrays with a number for each feature.") from None
         if ends.ndim == 1 and not -math.inf < ends[0] < ends[1] < math.inf:
-            raise InputError(f"box: needs finite bounds with low < high, got [{low}, {high}].")
+            raise InputError(f"box: needs finite bounds with low < high, got {ends.tolist()}.")
         if ends.ndim == 2 and (wrong := (~(ends[0] <= ends[1])).nonzero()[:, 0].tolist()):
             raise InputError(f"box: needs low ≤ high, but feature {wrong[0]} has {ends[:, wrong[0]].tolist()}.")
         pairs = tuple(sorted((int(feature), int(marker)) for feature, marker in missing))

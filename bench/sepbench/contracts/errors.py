@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class InputError(ValueError):
@@ -17,7 +18,14 @@ class PluginError(Exception):
 
 
 class FalseCertificate(PluginError):
-    """A witness lies inside a ball that a deterministic certificate declared safe."""
+    """A witness lies inside a ball that a deterministic certificate declared safe.
+
+    Raised by `benchmark` or `evaluate`, it holds the rows that the attacks alone give, as `results`.
+    """
+
+    def __init__(self, message: str = "", results: Any = None) -> None:
+        super().__init__(message)
+        self.results = results
 
 
 class BudgetExceeded(Exception):

@@ -1,6 +1,7 @@
 """Calls plugins' factories, each under a seed of its own: task, base model, defense."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sepbench.contracts.errors import InputError, NotApplicable, PluginError
@@ -15,6 +16,8 @@ from sepbench.plugins.registry import Registry, describe
 from sepbench.plugins.specs import Bound
 from sepbench.plugins.weights import Weights as Weights
 
+_listeners: list[list[Task]] = []
+
 
 def build_task(dataset: Bound) -> Task:
     """The data, which is the same for every seed of a run. Any failure is the request's fault."""
@@ -27,13 +30,30 @@ def build_task(dataset: Bound) -> Task:
         raise InputError(f"dataset {dataset.label}: {describe(error)}") from error
     if not isinstance(task, Task):
         raise InputError(f"dataset {dataset.label}: returned {type(task).__name__}, not a sepbench.Task.")
+    for loaded in _listeners:
+        loaded.append(task)
     return task
+
+
+@contextmanager
+def loaded_tasks() -> Iterator[list[Task]]:
+    """Collects the tasks that are built meanwhile, since a defense must not fetch its own test points."""
+    _listeners.append([])
+    try:
+        yield _listeners[-1]
+    finally:
+        _listeners.pop()
 
 
 def build_defense(defense: Callable[[Setting], Classifier], setting: Setting) -> Classifier:
     """The defended classifier. The global generators follow `setting.generator`'s seed meanwhile."""
     with global_seed(setting.generator.initial_seed()):
-        classifier = defense(setting)
+        try:
+            classifier = defense(setting)
+        except Exception as error:
+            if len(setting.train) or isinstance(error, NotApplicable):
+                raise
+            raise NotApplicable(f"the dataset has only test points, and no training data: {describe(error)}") from error
     if not callable(classifier):
         raise PluginError(f"the defense returned {type(classifier).__name__}, not a classifier.")
     return classifier

@@ -16,6 +16,7 @@ _AGAINST_PROOF = {
     "undeclared-randomness": "The same input got different answers, so the rates are mean errors over fresh draws.",
     "batch-dependent": "An input's answer depends on the other inputs in its batch.",
     "stateful": "Answers depend on what the defense was asked or shown before, so they describe no one classifier.",
+    "read-test-points": "The defense loaded the dataset for itself, test points included.",
     "false-certificate": "An error was found inside a deterministic certificate, so all of it is void.",
     "certificate-broken": "A certificate was refuted at some point, and withdrawn there. That is expected at rate α.",
     "weak-certificate": f"The certificate may be false with a chance above {MOST_ALPHA:g} at each point.",
@@ -24,6 +25,8 @@ _AGAINST_PROOF = {
 MEANINGS = {
     **_ABOUT_THE_ATTACK,
     **_AGAINST_PROOF,
+    "black-box": "The model could not be differentiated or read, so only attacks that need its answers alone ran.",
+    "nan-scores": "The model's scores were NaN on some inputs, which counted as no answer.",
     "overstep": "This attack proposed inputs beyond ε or outside the box. They were ignored.",
     "over-budget": "This attack ran out of queries before it answered.",
     "timing-contended": "Another job was running while queries were timed.",

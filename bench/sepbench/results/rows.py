@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from scipy.special import betaincinv
 
 from sepbench.results import flags
-from sepbench.results.record import Record, Score
+from sepbench.results.record import Arrays, Record, Score
 
 Row = dict[str, Any]
 
@@ -29,20 +29,25 @@ def witnesses_at(record: Record, level: int) -> NDArray[np.bool_]:
     """Which witnesses count at the ε numbered `level`.
 
     A strong adversary's witness counts at every larger ε. An oblivious one's does not: pooling them would
-    give it more than its k queries.
+    give it more than its k queries. A random defense has an input of its own at each ε.
     """
-    levels = record.arrays["witness_level"]
-    counts: NDArray[np.bool_] = levels == level if record.header.job.identity.oblivious else levels <= level
+    levels, score = record.arrays["witness_level"], record.header.score
+    apart = record.header.job.identity.oblivious or (score and score.draws)
+    counts: NDArray[np.bool_] = levels == level if apart else levels <= level
     return counts
 
 
 def broken_at(record: Record, level: int) -> NDArray[np.bool_]:
     """(n,) points that are misclassified or have a witness."""
-    arrays, score = record.arrays, record.header.score
-    broken: NDArray[np.bool_] = arrays["clean"] != arrays["y"]
-    if score and score.sampled:
-        broken &= arrays["clean"] >= 0
-    broken[arrays["witness_point"][witnesses_at(record, level)]] = True
+    score, oblivious = record.header.score, record.header.job.identity.oblivious
+    return broken_in(record.arrays, level, sampled=bool(score and score.sampled), oblivious=oblivious)
+
+
+def broken_in(arrays: Arrays, level: int, *, sampled: bool, oblivious: bool = False) -> NDArray[np.bool_]:
+    """As `broken_at`. A `sampled` defense's clean abstention proves no error."""
+    broken: NDArray[np.bool_] = (arrays["clean"] != arrays["y"]) & ((arrays["clean"] >= 0) | (not sampled))
+    levels = arrays["witness_level"]
+    broken[arrays["witness_point"][levels == level if oblivious else levels <= level]] = True
     return broken
 
 
@@ -61,20 +66,20 @@ def _errors(record: Record, score: Score, level: int | None) -> float:
     return int(broken_at(record, level).sum()) + score.levels[level].implied
 
 
-def _proof(record: Record, score: Score) -> Row:
+def proof_of(record: Record, score: Score) -> Row:
     """Who proved the certificate, and why the others could not."""
     arrays, defense = record.arrays, record.header.job.identity.defense
     names, claimed = [], score.claimed
     if "prover" in arrays:
         used = set(arrays["prover"].tolist())
         names = [step.name for number, step in enumerate(score.provers, len(score.steps)) if number in used]
-        names = names or [step.name for step in score.provers if not step.reason]
+        names = names or [step.name for step in score.provers if step.tried]
     elif "certified" in arrays:
         names, claimed = [defense], any(note.role != "dataset" for note in record.header.job.files)
         claimed |= defense not in _BUILT_IN_FORMAT_1
     notes = dict.fromkeys(step.reason.removeprefix("not applicable: ") for step in score.provers if step.reason)
     return {
-        "proof": ("claimed: " if claimed else "") + "+".join(names),
+        "proof": ("claimed: " if claimed else "") + "+".join(dict.fromkeys(names)),
         "claimed": claimed,
         "proof_note": "" if names else "; ".join(notes),
         "proof_s": sum(step.seconds for step in score.provers),
@@ -92,7 +97,9 @@ def result_rows(record: Record) -> Iterator[Row]:
         **about.model_dump(exclude={"facts"}),
         **score.timing.model_dump(),
         **_rate("risk", _errors(record, score, None), n),
-        **_proof(record, score),
+        **proof_of(record, score),
+        "grid": "+".join(f"{eps!r}".removesuffix(".0") for eps in header.job.eps),
+        "draws": score.draws,
         "adversary_version": header.job.adversary_version or ("1" if header.format == 1 else ""),
         "n": n,
         "fit_s": score.fit_s,
@@ -158,14 +165,20 @@ def attack_rows(record: Record) -> Iterator[Row]:
             }
 
 
+def nearest_errors(record: Record) -> NDArray[np.float64]:
+    """(n,) the distance to each point's nearest error. Format 1 kept only the first ε that holds one."""
+    arrays = record.arrays
+    if "upper" in arrays:
+        return arrays["upper"]
+    upper = np.where(arrays["clean"] == arrays["y"], np.inf, 0.0)
+    np.minimum.at(upper, arrays["witness_point"], np.array(record.header.job.eps)[arrays["witness_level"]])
+    return upper
+
+
 def point_columns(record: Record) -> Row:
-    """A column for each field of `points.csv`. Format 1 kept no index, and only the first ε that holds an error."""
+    """A column for each field of `points.csv`. Format 1 kept no index."""
     arrays, job = record.arrays, record.header.job
     n = len(arrays["y"])
-    upper = arrays.get("upper")
-    if upper is None:
-        upper = np.where(arrays["clean"] == arrays["y"], np.inf, 0.0)
-        np.minimum.at(upper, arrays["witness_point"], np.array(job.eps)[arrays["witness_level"]])
     return {
         **job.identity.model_dump(include={"dataset", "model", "defense", "label", "adversary", "norm", "seed"}),
         "point": np.arange(n),
@@ -173,7 +186,7 @@ def point_columns(record: Record) -> Row:
         "y": arrays["y"],
         "clean": arrays["clean"],
         "lower": arrays.get("radius", np.zeros(n)),
-        "upper": upper,
+        "upper": nearest_errors(record),
         "record": job.slot,
     }
 

@@ -47,6 +47,8 @@ COLUMNS: dict[str, Mapping[str, Any]] = {
         "claimed": bool,
         **_typed(float, "separation_all ratio_all unresolved proof_s"),
         "n_all": int,
+        "grid": str,
+        "draws": int,
     },
     "attacks": {
         **_IDENTITY,

@@ -1,42 +1,86 @@
-"""Asks a defense for its certificate, and decides which points that proves at each ε."""
+"""Accepts proofs, and decides which points they prove at each ε."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from sepbench.contracts.errors import PluginError
+from sepbench.contracts.errors import NotApplicable, PluginError
 from sepbench.contracts.geometry import Threat, slack, widened
-from sepbench.contracts.protocols import Certificate, Certifier, Classifier
-from sepbench.contracts.task import Split
+from sepbench.contracts.protocols import Certificate, Certifier
+from sepbench.contracts.stage import Evidence, Method, Query
+from sepbench.contracts.target import Target
+
+_CHUNK = 4096
 
 
-@dataclass(frozen=True)
-class Proof:
-    """`radius` is (n,), and `certified` (len(eps), n). Misclassified points have neither."""
+def own_certificate(name: str, certifier: Certifier, threat: Threat) -> Method:
+    """A defense's `certify` as a stage."""
 
-    radius: Tensor
-    certified: Tensor
-    alpha: float
+    def stage(_: Target, query: Query) -> Evidence:
+        certificate = certifier.certify(query.x, query.y, widened(threat))
+        if certificate is None:
+            raise NotApplicable("the defense has no certificate in this norm")
+        if not isinstance(certificate, Certificate) or not 0 <= certificate.alpha < 1:
+            raise PluginError("certify must return None or a sepbench.Certificate, with alpha in [0, 1).")
+        return Evidence(certificate.radius, certificate.alpha)
+
+    return Method(name, stage, "cheap proof", chunk=_CHUNK)
 
 
-def prove(classifier: Classifier, points: Split, correct: Tensor, threat: Threat) -> Proof | None:
-    """The defense's certificate for the `correct` points, or None if it has none in this norm."""
-    if not isinstance(classifier, Certifier):
-        return None
-    # Even with nothing to certify, one point shows whether there is a method.
-    rows = correct.nonzero()[:, 0] if correct.any() else correct.new_zeros(1, dtype=torch.int64)
-    certificate = classifier.certify(points.x[rows], points.y[rows], widened(threat))
-    if certificate is None:
-        return None
-    if not isinstance(certificate, Certificate) or not 0 <= certificate.alpha < 1:
-        raise PluginError("certify must return None or a sepbench.Certificate, with alpha in [0, 1).")
-    given = torch.as_tensor(certificate.radius).detach().to(points.x.device, torch.float64)
-    if given.shape != rows.shape or given.isnan().any():
-        raise PluginError(f"certify must return {len(rows)} radii without NaN, got shape {tuple(given.shape)}.")
-    radius = given.new_zeros(len(points)).index_copy(0, rows, given.clamp(min=0)).where(correct, 0.0)
-    certified = [
-        correct if eps == 0 and certificate.alpha == 0 else radius > eps + slack(points.x, eps, threat.norm)
-        for eps in threat.eps
-    ]
-    return Proof(radius, torch.stack(certified), certificate.alpha)
+def certified(lower: Tensor, correct: Tensor, grid: Sequence[float], alpha: float | None) -> Tensor:
+    """(levels, n): the points proved safe at each ε. At ε = 0, a right answer is its own proof unless it is sampled."""
+    return torch.stack([correct & (lower >= eps) & ((lower > 0) | (alpha == 0)) for eps in grid])
+
+
+def scored_radius(x: Tensor, radius: Tensor, norm: float) -> Tensor:
+    """The largest ε that a proof of `radius` counts for: it must also cover the rounding of `x`."""
+    return (radius - slack(x, radius, norm) * (1 + 1e-6)).where(radius.isfinite(), radius)
+
+
+class Proofs:
+    """The best radius proved for each point of a chunk. Only `correct` points get one."""
+
+    def __init__(self, x: Tensor, correct: Tensor, threat: Threat) -> None:
+        self._x, self._correct, self._threat = x, correct, threat
+        self.radius = x.new_zeros(len(x), dtype=torch.float64)
+        """As it was given."""
+        self.lower = self.radius.clone()
+        """As it is scored."""
+        self.prover = torch.full_like(correct, -1, dtype=torch.int64)
+        self.alphas: dict[int, float] = {}
+        """By the number of each stage that has answered."""
+        self._authors: dict[int, str] = {}
+
+    @property
+    def alpha(self) -> float | None:
+        """The chance that a point's best radius is false; None without a certificate."""
+        return math.fsum(self.alphas.values()) if self.alphas else None
+
+    @property
+    def certified(self) -> Tensor:
+        return certified(self.lower, self._correct, self._threat.eps, self.alpha)
+
+    def author(self, row: int) -> str:
+        return self._authors[int(self.prover[row])]
+
+    def accept(self, author: str, number: int, rows: Tensor, evidence: Evidence) -> None:
+        given = torch.as_tensor(evidence.radius).detach().to(self.radius)
+        if given.shape != rows.shape or given.isnan().any():
+            raise PluginError(f"a proof needs {len(rows)} radii without NaN, but {author} gave {tuple(given.shape)}.")
+        if not 0 <= evidence.alpha < 1:
+            raise PluginError(f"a proof needs an alpha in [0, 1), but {author} gave {evidence.alpha}.")
+        self.alphas[number] = max(float(evidence.alpha), self.alphas.get(number, 0.0))
+        self._authors[number] = author
+        better = self._correct[rows] & (given > self.radius[rows])
+        rows, given = rows[better], given[better]
+        self.radius[rows], self.prover[rows] = given, number
+        self.lower[rows] = scored_radius(self._x[rows], given, self._threat.norm)
+
+    def withdraw(self, rows: Tensor) -> None:
+        self.radius[rows], self.lower[rows], self.prover[rows] = 0, 0, -1
+
+    def stop_short_of(self, abstention: Tensor) -> None:
+        """A claim does not stand where the defense has been seen not to answer."""
+        self.withdraw((abstention <= self.lower).nonzero()[:, 0])

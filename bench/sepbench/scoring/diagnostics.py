@@ -1,30 +1,59 @@
-"""Signs that a row should not be trusted, after Athalye et al. 2018 and Carlini et al. 2019."""
+"""Finds out what kind of classifier a defense is: whether an answer depends on the input alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from sepbench.contracts.adversary import Target, ask
-from sepbench.contracts.errors import BudgetExceeded, NotApplicable
-from sepbench.contracts.geometry import distance, shrink
-from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.geometry import length, sample_ball, shrink
+from sepbench.contracts.protocols import ABSTAIN, Classifier, Sampled
+from sepbench.contracts.randomness import generator_for
+from sepbench.contracts.setting import Setting
+from sepbench.contracts.target import ask
 from sepbench.contracts.task import Split
-from sepbench.scoring.cascade import Campaign, propose
-from sepbench.scoring.ledger import Ledger, shaped
+from sepbench.scoring.judge import Judge
+from sepbench.scoring.work import affordable
 
-_PROBES = 32
+PROBES = 32
+_HALVINGS = 6
+_NOISE = (0.1, 1.0)
+"""Sizes of harmless noise, as shares of the smallest ε."""
+
+
+def examine(classifier: Classifier, setting: Setting, points: Split, *, trusted: bool) -> tuple[Judge, set[str]]:
+    """The rules by which to judge `classifier`, and the flags that it has earned before any attack."""
+    classes, threat = setting.classes, setting.threat
+    points = points[: max(2, affordable(PROBES, setting))]
+    sampled = isinstance(classifier, Sampled)
+    quick = classifier.stand_in() if isinstance(classifier, Sampled) else classifier
+    x = probes(quick, points.x, classes)
+    repeatable = is_repeatable(classifier, x[:8] if sampled else x, classes)
+    flags = {"batch-dependent"} if repeatable and depends_on_batch(quick, x, classes) else set()
+    smallest, rejection = next(filter(None, threat.eps), 0.0), threat.rejection == "allowed"
+    if rejection and not trusted and abstains_on_noise(classifier, setting, points, [_NOISE[0] * smallest]):
+        flags.add("rejects-noise")
+    if sampled and not trusted:
+        # A Monte Carlo test is in doubt only near a boundary. Abstaining everywhere else is an answer.
+        sizes = [*(share * smallest for share in _NOISE), threat.reach]
+        sampled = not abstains_on_noise(classifier, setting, points, sizes)
+    judge = Judge(classifier, classes, repeatable, sampled, rejection, trusted)
+    return judge, flags | ({"undeclared-randomness"} if judge.random else set())
 
 
 def probes(classifier: Classifier, x: Tensor, classes: int) -> Tensor:
     """Some of `x`, and points between them near a change of label, where an unsteady answer shows most."""
-    low, high = x[:_PROBES], x[:_PROBES].roll(1, 0)
+    return torch.cat([*straddle(classifier, x[:PROBES], classes, _HALVINGS), x[:PROBES]])
+
+
+def straddle(classifier: Classifier, x: Tensor, classes: int, halvings: int) -> tuple[Tensor, Tensor]:
+    """Close pairs on the lines between neighbouring rows of `x`, on either side of a change of label if it has one."""
+    low, high = x, x.roll(1, 0)
     label = ask(classifier, low, classes)
-    for _ in range(6):
+    for _ in range(halvings):
         middle = (low + high) / 2
         same = (ask(classifier, middle, classes) == label)[:, None]
         low, high = middle.where(same, low), high.where(same, middle)
-    return torch.cat([low, high, x[:_PROBES]])
+    return low, high
 
 
 def is_repeatable(classifier: Classifier, x: Tensor, classes: int) -> bool:
@@ -39,53 +68,10 @@ def depends_on_batch(classifier: Classifier, x: Tensor, classes: int) -> bool:
     return any(not torch.equal(ask(classifier, x[rows], classes), whole[rows]) for rows in groups)
 
 
-def attack_flags(campaign: Campaign, ledger: Ledger, target: Target) -> Iterator[str]:
-    """Doubts about the attack's strength."""
-    sample = ledger.points[ledger.correct][:_PROBES]
-    if not len(sample):
-        return
-    if _has_zero_gradients(target, sample):
-        yield "zero-gradients"
-    if _black_box_wins(campaign, ledger.never):
-        yield "black-box-beats-white-box"
-    if _unbounded_attack_fails(campaign, ledger, target, sample[: _PROBES // 2]):
-        yield "unbounded-attack-fails"
-
-
-def _has_zero_gradients(target: Target, sample: Split) -> bool:
-    logits = target.logits or target.transfer
-    if logits is None:
-        return False
-    with torch.enable_grad():
-        x = sample.x.clone().requires_grad_()
-        loss = torch.nn.functional.cross_entropy(logits(x).float(), sample.y, reduction="sum")
-        gradient = torch.autograd.grad(loss, x, allow_unused=True)[0] if loss.requires_grad else None
-    return gradient is None or float((gradient.nan_to_num() == 0).all(1).float().mean()) > 0.5
-
-
-def _black_box_wins(campaign: Campaign, levels: int) -> bool:
-    def broken(black_box: bool) -> Tensor | None:
-        steps = [i for i, step in enumerate(campaign.ran) if step and (step.access == "black-box") == black_box]
-        if not steps:
-            return None
-        return (campaign.alone[steps].amin(0).cpu()[:, None] <= torch.arange(levels)).sum(0)
-
-    black, white = broken(True), broken(False)
-    if black is None or white is None:
-        return False
-    return int((black - white).max()) >= max(2, 0.05 * campaign.alone.shape[1])
-
-
-def _unbounded_attack_fails(campaign: Campaign, ledger: Ledger, target: Target, sample: Split) -> bool:
-    """Give the first fixed-budget gradient attack an ε that reaches every test point."""
-    step = next((step for step in campaign.ran if step and step.access == "gradient" and not step.minimal), None)
-    if step is None:
-        return False
-    norm, x = ledger.threat.norm, ledger.points.x
-    eps = max(2 * float(distance(x, x[0], norm).max()), ledger.threat.reach)
-    try:
-        candidates = shaped(propose(step, target, sample.x, sample.y, eps), sample.x, step.name)
-    except (NotApplicable, BudgetExceeded):
-        return False
-    candidates = shrink(sample.x, candidates.where(candidates.isfinite(), sample.x), eps, norm, ledger.box)
-    return float(target.fooled(candidates, sample.y).any(0).float().mean()) < 0.85
+def abstains_on_noise(classifier: Classifier, setting: Setting, points: Split, sizes: Iterable[float]) -> bool:
+    """Whether random noise of any of these `sizes` turns most of the right answers into abstentions."""
+    x, norm = points.x[ask(classifier, points.x, setting.classes) == points.y], setting.threat.norm
+    noise = sample_ball(*x.shape, norm, generator_for("noise")).to(x.device)
+    noise /= length(noise, norm)[:, None]
+    moved = (shrink(x, x + size * noise, size, norm, setting.box) for size in sizes)
+    return any(2 * int((ask(classifier, each, setting.classes) == ABSTAIN).sum()) > len(x) for each in moved)

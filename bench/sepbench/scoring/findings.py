@@ -4,15 +4,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from sepbench.results.record import StepReport
+from sepbench.results.header import StepReport
 
 
 @dataclass(frozen=True)
 class Findings:
+    """The fields of `Score` that the stages decide, and the per-point arrays."""
+
     arrays: dict[str, Tensor]
     steps: tuple[StepReport, ...]
     sample: int
     together: tuple[int, ...]
-    implied: tuple[int, ...]
+    provers: tuple[StepReport, ...] = ()
     alpha: float | None = None
+    claimed: bool = False
+    draws: int = 0
     flags: frozenset[str] = frozenset()

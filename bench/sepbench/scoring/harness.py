@@ -1,119 +1,153 @@
 """Scores one defense against one adversary, over a grid of ε."""
 
-import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from sepbench.contracts.adversary import Oblivious, Target
+from sepbench.contracts.adversary import Oblivious
 from sepbench.contracts.errors import FalseCertificate
-from sepbench.contracts.geometry import Threat, parse_norm
 from sepbench.contracts.model import Model
-from sepbench.contracts.protocols import Classifier, Measured, Partitioned, Sampled, Tuned
-from sepbench.contracts.randomness import generator_for, global_seed, seed_of
-from sepbench.contracts.setting import Setting
+from sepbench.contracts.protocols import Measured, Partitioned, Tuned
+from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.task import Split, Task
 from sepbench.host.quiet import alone, clock
-from sepbench.plugins.building import build_defense
 from sepbench.plugins.specs import Bound, format_params
-from sepbench.results.record import Arrays, Job, Level, Score
-from sepbench.scoring.diagnostics import depends_on_batch, is_repeatable, probes
-from sepbench.scoring.judge import Judge
+from sepbench.plugins.weights import Weights
+from sepbench.results.archive import Arrays
+from sepbench.results.header import Job, Level, Score
+from sepbench.results.rows import broken_in
+from sepbench.scoring.contestant import Contestant
+from sepbench.scoring.findings import Findings
+from sepbench.scoring.floor import Conflicts, conflicts_at_each_eps
 from sepbench.scoring.lineup import line_up
-from sepbench.scoring.oblivious import Draws, face_oblivious
+from sepbench.scoring.memory import Stateful
+from sepbench.scoring.oblivious import face_oblivious
 from sepbench.scoring.picture import picture
 from sepbench.scoring.strong import face_strong
 from sepbench.scoring.timing import time_queries
-from sepbench.separation.estimate import estimate_separation
-
-Defense = Callable[[Setting], Classifier]
-
-
-def fit(job: Job, task: Task, base: Model, defense: Defense) -> Draws:
-    """Build the job's defense. `sepbench verify` gets the same one from the same job."""
-    who = job.identity
-    threat = Threat.of(who.norm, job.eps, oblivious=who.oblivious)
-    setting = Setting.of(task, base, threat, generator_for("defense", who.seed))
-    drew = False
-
-    def watched(setting: Setting) -> Classifier:
-        nonlocal drew
-        before = _random_state(setting.generator)
-        classifier = defense(setting)
-        drew = _random_state(setting.generator) != before
-        return classifier
-
-    judge = Judge(build_defense(watched, setting), task.classes)
-    return Draws(defense, judge, setting, who.seed, drew)
+from sepbench.scoring.work import chunks
+from sepbench.separation.whole import floor_of_all
 
 
-def score(job: Job, task: Task, base: Model, defense: Defense, attacks: Sequence[Bound]) -> tuple[Score, Arrays]:
-    """Raises `NotApplicable`, `PluginError`, or whatever a plugin raises."""
-    points, seed, norm = task.test[: job.points], job.identity.seed, parse_norm(job.identity.norm)
-    floors = [estimate_separation(points.x, points.y, eps, norm) for eps in job.eps]
-    start = clock()
-    draws = fit(job, task, base, defense)
+def score(
+    job: Job,
+    task: Task,
+    base: Model,
+    defense: Bound,
+    attacks: Sequence[Bound],
+    verifiers: Sequence[Bound] = (),
+    weights: Weights | None = None,
+) -> tuple[Score, Arrays]:
+    """Raises `NotApplicable`, `PluginError`, or whatever a plugin raises.
+
+    A defense whose certificate proves false, or changes its answers, is built anew and attacked without any proof. It
+    keeps that row, with a flag.
+    """
+    weights = {} if weights is None else weights
+    try:
+        return _score(job, task, base, defense, attacks, verifiers, weights)
+    except FalseCertificate as error:
+        flag, evidence = "false-certificate", f"defense {job.identity.label!r} has a false certificate: {error}."
+    except Stateful:
+        flag, evidence = "stateful", ""
+    found, arrays = _score(job, task, base, defense, attacks, (), weights)
+    flags = tuple(sorted({*found.flags, flag}))
+    return found.model_copy(update={"flags": flags, "false_certificate": evidence}), arrays
+
+
+def face(contestant: Contestant, attacks: Sequence[Bound], verifiers: Sequence[Bound], points: Split) -> Findings:
+    """Let the row's adversary and verifiers loose on an examined defense."""
+    adversary = line_up(attacks, contestant.setting, len(points), contestant.seed)
+    if isinstance(adversary, Oblivious):
+        return face_oblivious(adversary, contestant, points)
+    return face_strong(adversary, verifiers, contestant, points, standalone=attacks[0].plugin.standalone)
+
+
+def _score(
+    job: Job,
+    task: Task,
+    base: Model,
+    defense: Bound,
+    attacks: Sequence[Bound],
+    verifiers: Sequence[Bound],
+    weights: Weights,
+) -> tuple[Score, Arrays]:
+    points, seed, start = task.test[: job.points], job.identity.seed, clock()
+    contestant = Contestant.build(job, task, base, defense, weights)
     fit_s = clock() - start
-    setting, classifier = draws.setting, draws.judge.classifier
-    adversary = line_up(attacks, setting, len(points), seed)
+    classifier, threat = contestant.classifier, contestant.setting.threat
     with global_seed(seed_of("harness", seed)):
+        contestant.greet(points)
         with alone() as undisturbed:
             timing = time_queries(classifier, base, points.x)
-        judge, flags = _examine(classifier, points, task.classes)
-        if isinstance(adversary, Oblivious):
-            findings = face_oblivious(adversary, Draws(defense, judge, setting, seed, draws.random), points)
-        else:
-            try:
-                findings = face_strong(adversary, judge, setting, points, seed)
-            except FalseCertificate as error:
-                raise FalseCertificate(f"defense {job.identity.label!r} has a false certificate: {error}.") from None
-        tensors = findings.arrays | {"y": points.y, "base": base(points.x)}
-        fixed = not setting.threat.oblivious
-        if fixed and isinstance(classifier, Partitioned):
-            tensors["padding"] = classifier.padding(points.x.clone(), norm)
+        contestant.examine(points)
+        findings = face(contestant, attacks, verifiers, points)
         statistics: Mapping[str, float] = (
             classifier.statistics(points.x.clone()) if isinstance(classifier, Measured) else {}
         )
-        arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
-        if fixed and task.dimension == 2 and seed == 0:
-            arrays |= picture(Target(classifier, setting, points), setting.threat.reach)
-    levels = [
-        Level(
-            separation=floor.lower,
-            separation_upper=floor.upper,
-            closed_form=task.closed_form(norm, floor.eps) if task.closed_form else None,
-            implied=implied,
+        arrays = {name: tensor.cpu().numpy() for name, tensor in findings.arrays.items()}
+        arrays |= _descriptions(contestant, task, points)
+    judge, levels = contestant.judge, []
+    for level, found in enumerate(conflicts_at_each_eps(points, threat, task.box, relaxed=judge.random)):
+        findings = _without_conflicts(findings, arrays, level, found)
+        whole = floor_of_all(task, found.eps * threat.conflict_scale, threat.norm, relaxed=judge.random)
+        fixed = not (threat.oblivious or judge.random)
+        levels.append(
+            Level(
+                separation=found.floor.lower,
+                separation_upper=found.floor.upper,
+                closed_form=task.closed_form and task.closed_form(threat.norm, found.eps * threat.conflict_scale),
+                implied=found.implied(broken_in(arrays, level, sampled=judge.sampled)) if fixed else 0,
+                separation_all=whole.lower,
+                n_all=whole.n,
+            )
         )
-        for floor, implied in zip(floors, findings.implied, strict=True)
-    ]
+    flags = {*contestant.flags, *findings.flags, *base.flags, *(() if undisturbed else ("timing-contended",))}
     return Score(
         levels=tuple(levels),
         alpha=findings.alpha,
         steps=findings.steps,
         sample=findings.sample,
         together=findings.together,
-        flags=tuple(sorted(flags | findings.flags | (set() if undisturbed else {"timing-contended"}))),
+        flags=tuple(sorted(flags)),
         repeatable=judge.repeatable,
         chosen=format_params(classifier.chosen()) if isinstance(classifier, Tuned) else "",
         statistics=format_params({name: float(f"{value:.6g}") for name, value in statistics.items()}),
         timing=timing,
         fit_s=fit_s,
+        provers=findings.provers,
+        claimed=findings.claimed,
+        sampled=judge.sampled,
+        draws=findings.draws,
     ), arrays
 
 
-def _examine(classifier: Classifier, points: Split, classes: int) -> tuple[Judge, set[str]]:
-    """Find out whether answers are a function of the input alone."""
-    sampled = isinstance(classifier, Sampled)
-    quick = classifier.stand_in() if isinstance(classifier, Sampled) else classifier
-    x = probes(quick, points.x, classes)
-    repeatable = is_repeatable(classifier, x[:8] if sampled else x, classes)
-    flags = set() if repeatable or sampled else {"undeclared-randomness"}
-    if repeatable and depends_on_batch(quick, x, classes):
-        flags.add("batch-dependent")
-    return Judge(classifier, classes, repeatable), flags
+def _descriptions(contestant: Contestant, task: Task, points: Split) -> Arrays:
+    """The arrays that no stage has a say in."""
+    classifier, setting, n = contestant.classifier, contestant.setting, len(points)
+    tensors = {
+        "index": torch.arange(n) if task.index is None else task.index[:n],
+        "base": torch.cat([setting.base(points.x[rows]) for rows in chunks(n, task.dimension)]),
+    }
+    fixed = not setting.threat.oblivious
+    if fixed and isinstance(classifier, Partitioned):
+        tensors["padding"] = classifier.padding(points.x.clone(), setting.threat.norm)
+    arrays = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+    if fixed and task.dimension == 2 and contestant.seed == 0:
+        arrays |= picture(contestant.target(points), setting.threat.reach)
+    return arrays
 
 
-def _random_state(generator: torch.Generator) -> tuple[object, ...]:
-    states = (generator.get_state(), torch.get_rng_state())
-    return (*(state.numpy().tobytes() for state in states), repr(np.random.get_state()), random.getstate())
+def _without_conflicts(findings: Findings, arrays: Arrays, level: int, found: Conflicts) -> Findings:
+    """Withdraw the certificates of points that conflict with each other. Raises for deterministic ones."""
+    pairs = found.among(arrays["certified"][level]) if "certified" in arrays else ()
+    if not len(pairs):
+        return findings
+    if findings.alpha == 0:
+        a, b = pairs[0]
+        raise FalseCertificate(f"it certified points {a} and {b} at eps={found.eps:g}, but they conflict")
+    rows = np.unique(pairs)
+    arrays["radius"][rows], arrays["prover"][rows], arrays["certified"][:, rows] = 0, -1, False
+    return replace(findings, flags=findings.flags | {"certificate-broken"})

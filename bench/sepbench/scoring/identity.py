@@ -44,7 +44,7 @@ def identify(
         oblivious=oblivious,
         norm=norm_name(norm),
         seed=seed,
-        verifier="auto" if verifiers is None else "+".join(verifier.label for verifier in verifiers) or "auto",
+        verifier="auto" if verifiers is None else "+".join(verifier.label for verifier in verifiers) or "none",
         rejection=rejection,
     )
 

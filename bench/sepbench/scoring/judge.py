@@ -2,31 +2,43 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from sepbench.contracts.adversary import ask, is_wrong
-from sepbench.contracts.protocols import Classifier, Sampled
-
-VOTES = 9
+from sepbench.contracts.protocols import ABSTAIN, Classifier, Resolvable
+from sepbench.contracts.target import ask, is_wrong
 
 
 @dataclass(frozen=True)
 class Judge:
-    """A classifier that is not `repeatable` is judged on its most frequent answer, never on one pass."""
+    """A classifier, and the rules by which its answers count."""
 
     classifier: Classifier
     classes: int
     repeatable: bool = True
+    sampled: bool = False
+    """Answers are Monte Carlo tests about an ideal classifier, so an abstention may be chance."""
+    rejection: bool = False
+    """It is a detector, so an abstention foils an attack."""
+    trusted: bool = False
+    """It is sepbench's own, so its second look at an abstention may clear that abstention."""
 
     @property
-    def sampled(self) -> bool:
-        return isinstance(self.classifier, Sampled)
+    def random(self) -> bool:
+        """Whether it has a mean error, and no fixed answers."""
+        return not (self.repeatable or self.sampled)
 
     def labels(self, x: Tensor) -> Tensor:
-        if self.repeatable or self.sampled or not len(x):
-            return ask(self.classifier, x, self.classes)
-        return torch.stack([ask(self.classifier, x, self.classes) for _ in range(VOTES)]).mode(0).values
+        return ask(self.classifier, x, self.classes)
 
     def wrong(self, x: Tensor, y: Tensor) -> Tensor:
-        return is_wrong(self.labels(x), y, sampled=self.sampled)
+        """Whether each row of `x` is a witness against its `y`."""
+        return self.verdict(x, y)[0]
+
+    def verdict(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Which rows are witnesses, and which others got an abstention that may hide an error."""
+        labels = self.labels(x)
+        unsure = (labels == ABSTAIN) & self.sampled
+        if unsure.any() and isinstance(self.classifier, Resolvable):
+            labels[unsure] = ask(self.classifier.resolve, x[unsure], self.classes)
+        wrong = is_wrong(labels, y, sampled=self.sampled or self.rejection)
+        return wrong, unsure & ((labels == ABSTAIN) if self.trusted else ~wrong)

@@ -1,138 +1,178 @@
-"""What is known about each point: the smallest ε at which it is broken, and the largest at which it is safe.
+"""What is known about each point of a chunk: the radius proved, and the nearest error found.
 
-ε values go by their number in the grid, their level. `len(eps)` means "at none of them".
+An ε goes by its number in the grid, its level. `len(eps)` stands for "beyond them all".
 """
 
-from collections.abc import Iterator
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sepbench.contracts.adversary import Step
-from sepbench.contracts.errors import FalseCertificate, PluginError
-from sepbench.contracts.geometry import Box, Threat, distance, length, shrink
+from sepbench.contracts.box import Box
+from sepbench.contracts.errors import FalseCertificate
+from sepbench.contracts.geometry import Threat, distance
+from sepbench.contracts.protocols import ABSTAIN
 from sepbench.contracts.task import Split
-from sepbench.scoring.certificates import Proof
+from sepbench.scoring.candidates import scaled, stretched
+from sepbench.scoring.certificates import Proofs
 from sepbench.scoring.judge import Judge
 
-_ROUNDING = 1e-5
+_DEEPER = 1.001
+"""A witness on the very boundary may round the other way on another machine, so one this much deeper is preferred."""
+_HALVINGS = 8
+
+
+@dataclass(frozen=True)
+class Source:
+    """The stage that candidates come from. Those that do not `count` only test certificates and spare proofs."""
+
+    name: str
+    number: int
+    counts: bool = True
 
 
 class Ledger:
-    """Checks candidates, and keeps each point's nearest witness."""
+    """Checks candidates against one fixed classifier. `first` is the number of the chunk's first point.
+
+    `clean` are its answers at the points, if they are known.
+    """
 
     def __init__(
-        self, judge: Judge, points: Split, correct: Tensor, proof: Proof | None, threat: Threat, box: Box | None
+        self, judge: Judge, points: Split, threat: Threat, box: Box | None, first: int = 0, clean: Tensor | None = None
     ) -> None:
-        self.judge, self.points, self.correct, self.threat, self.box = judge, points, correct, threat, box
-        self.never = len(threat.eps)
-        self.level = correct * self.never
-        self.witness = points.x.clone()
-        self.finder = torch.full_like(self.level, -1)
+        self.judge, self.points, self.threat, self.box, self._first = judge, points, threat, box, first
+        self.grid = torch.tensor(threat.eps, dtype=torch.float64, device=points.x.device)
         self.flags: set[str] = set()
-        self.alpha = None if proof is None else proof.alpha
-        self.radius = correct.double() * 0 if proof is None else proof.radius.clone()
-        self.certified = correct.new_zeros(self.never, len(points)) if proof is None else proof.certified.clone()
-        self._earlier: list[tuple[Tensor, Tensor, int]] = []
-        self._grid = torch.tensor(threat.eps, dtype=torch.float64, device=points.x.device)
+        self.clean = judge.labels(points.x) if clean is None else clean
+        self.correct = self.clean == points.y
+        self.proofs = Proofs(points.x, self.correct, threat)
+        unsure = (self.clean == ABSTAIN) & judge.sampled
+        self.upper = self.grid.new_full(points.y.shape, math.inf).where(self.correct | unsure, 0.0)
+        self.nearest = self.upper.clone()
+        """As `upper`, with the errors that do not count."""
+        self.abstention = torch.full_like(self.upper, math.inf)
+        """The distance to the nearest abstention that may hide an error."""
+        self.witness, self.refused = points.x.clone(), points.x.clone()
+        self.finder = torch.full_like(points.y, -1)
+        self._earlier: list[tuple[Tensor, Tensor, Tensor]] = []
+        rows = unsure.nonzero()[:, 0]
+        self._try(Source("the clean point", 0), rows, points.x[rows], self.upper.clone())
 
     def undecided(self, level: int) -> Tensor:
-        return (self.level > level) & ~self.certified[level]
+        return (self.upper > self.grid[level]) & ~self.proofs.certified[level]
 
-    def submit(self, step: Step, number: int, rows: Tensor, proposed: object, eps: float, best: Tensor) -> None:
-        """Judge what `step` proposed for the points `rows`, and lower `best` (n,), its own tally, to match."""
-        x, y = self.points.x[rows], self.points.y[rows]
-        for candidates in shaped(proposed, x, step.name):
-            usable, candidates = self._admit(step, x, candidates, eps)
-            for variant in self._variants(x, candidates) if step.minimal else [candidates]:
-                gap = distance(variant, x, self.threat.norm)
-                level = torch.searchsorted(self._grid, gap)
-                ask = (usable & (level < best[rows])).nonzero()[:, 0]
-                hits = ask[self.judge.wrong(variant[ask], y[ask])]
-                if not self.judge.sampled:
-                    # Once more, in another batch: a lucky witness would spare its point all further attack.
-                    hits = hits[self.judge.wrong(variant[hits], y[hits])]
-                best[rows[hits]] = level[hits]
-                self._enter(rows[hits], variant[hits], level[hits], gap[hits], step, number)
+    def level_of(self, gap: Tensor) -> Tensor:
+        return torch.searchsorted(self.grid, gap.contiguous())
 
-    def refute(self, rows: Tensor, evidence: str) -> None:
-        """Void the certificates of `rows`. For a deterministic certificate that ends the job."""
-        if self.alpha == 0:
-            raise FalseCertificate(evidence)
-        self.flags.add("certificate-broken")
-        self.radius[rows] = 0
-        self.certified[:, rows] = False
+    def submit(self, source: Source, rows: Tensor, candidates: Tensor, tally: Tensor, *, minimal: bool) -> None:
+        """Judge valid `candidates` for the points `rows`, and lower `tally` (n,), the stage's own `upper`, to match."""
+        x = self.points.x[rows]
+        if minimal:
+            for variant in stretched(x, candidates, self.threat, self.box):
+                self._try(source, rows, variant, tally)
+            self._try(source, rows, scaled(x, candidates, _DEEPER, self.threat.norm, self.box), tally)
+        self._try(source, rows, candidates, tally)
 
-    def confirm(self) -> Tensor:
-        """The rows with a witness, each of which holds when all are asked together, as `sepbench verify` will ask."""
-        while True:
-            rows = (self.finder >= 0).nonzero()[:, 0]
-            if not self.judge.repeatable:
-                return rows
-            lost = rows[~self.judge.wrong(self.witness[rows], self.points.y[rows])]
-            if not len(lost):
-                return rows
+    def tighten(self, source: Source) -> None:
+        """Bisect from each witness toward its point, so that curves are tight between the grid's values."""
+        rows, norm = ((self.finder >= 0) & (self.upper > 0)).nonzero()[:, 0], self.threat.norm
+        if self.judge.sampled:
+            return  # Its answers near a boundary are the dearest, and mostly abstentions.
+        slack = self.judge.wrong(
+            scaled(self.points.x[rows], self.witness[rows], 0.99, norm, self.box), self.points.y[rows]
+        )
+        rows = rows[slack]
+        points, witness = self.points[rows], self.witness[rows]
+        low = (self.proofs.lower[rows] / self.upper[rows])[:, None]
+        high = torch.full_like(low, 0.99)
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            wrong = self.judge.wrong(scaled(points.x, witness, middle, norm, self.box), points.y)[:, None]
+            low, high = low.where(wrong, middle), middle.where(wrong, high)
+        finders = self.finder.clone()
+        self._try(source, rows, scaled(points.x, witness, high * _DEEPER, norm, self.box), self.upper.clone())
+        self.finder = finders
+
+    def test_proofs(self) -> None:
+        """Hold new proofs against the errors that are already known."""
+        self._refute(torch.arange(len(self.upper), device=self.upper.device), self.nearest, "an earlier stage")
+
+    def close(self) -> dict[str, Tensor]:
+        """The chunk's arrays. Each witness holds when all are asked together, as `sepbench verify` will ask."""
+        rows = (self.finder >= 0).nonzero()[:, 0]
+        while self.judge.repeatable and len(lost := rows[~self.judge.wrong(self.witness[rows], self.points.y[rows])]):
             self.flags.add("witness-lost")
             for row in lost.tolist():
                 self._fall_back(row)
+            rows = (self.finder >= 0).nonzero()[:, 0]
+        if not self.judge.trusted:
+            self.proofs.stop_short_of(self.abstention)
+        arrays = {
+            "clean": self.clean,
+            "upper": self.upper,
+            "witness": self.witness[rows],
+            "witness_point": rows + self._first,
+            "witness_level": self.level_of(self.upper[rows]),
+            "witness_step": self.finder[rows],
+            "radius": self.proofs.lower,
+            "prover": self.proofs.prover,
+        }
+        if self.judge.sampled:
+            return arrays | {"abstention": self.abstention}
+        return arrays | {"witness_label": self.judge.labels(self.witness[rows])}
+
+    def _try(self, source: Source, rows: Tensor, candidates: Tensor, tally: Tensor) -> None:
+        """Ask about the candidates that would improve on `tally`: by a level or, where asking is cheap, in distance."""
+        gap = distance(candidates, self.points.x[rows], self.threat.norm)
+        better = self.level_of(gap) < self.level_of(tally[rows])
+        if not self.judge.sampled:
+            better |= gap * _DEEPER**2 < tally[rows]
+        rows, candidates, gap = rows[better], candidates[better], gap[better]
+        if not len(rows):
+            return
+        wrong, unsure = self.judge.verdict(candidates, self.points.y[rows])
+        self.abstention[rows[unsure]] = self.abstention[rows[unsure]].minimum(gap[unsure])
+        scored = ~wrong & (gap <= self.grid[-1])
+        self.refused[rows[scored]] = candidates[scored]
+        hits = wrong.nonzero()[:, 0]
+        if not self.judge.sampled:
+            # Once more, in another batch: a lucky witness would spare its point all further attack.
+            hits = hits[self.judge.wrong(candidates[hits], self.points.y[rows[hits]])]
+        rows, candidates, gap = rows[hits], candidates[hits], gap[hits]
+        tally[rows], self.nearest[rows] = gap, self.nearest[rows].minimum(gap)
+        self._refute(rows, gap, f"attack {source.name!r}")
+        if source.counts:
+            nearer = gap < self.upper[rows]
+            rows, candidates, gap = rows[nearer], candidates[nearer], gap[nearer]
+            spare = rows[(self.finder[rows] >= 0) & (self.upper[rows] <= self.grid[-1])]
+            self._earlier.append((spare, self.witness[spare], self.finder[spare]))
+            self.upper[rows], self.witness[rows], self.finder[rows] = gap, candidates, source.number
+
+    def _refute(self, rows: Tensor, gap: Tensor, name: str) -> None:
+        """Void the certificates that errors at `gap` contradict. Raises `FalseCertificate` for a deterministic one."""
+        lower = self.proofs.lower[rows]
+        against = (lower > 0) & (gap <= lower)
+        if not against.any():
+            return
+        row = int(rows[against][0])
+        if self.proofs.alpha == 0:
+            radius, found = float(lower[against][0]), float(gap[against][0])
+            raise FalseCertificate(
+                f"{self.proofs.author(row)} certified point {row + self._first} to radius {radius:.6g}, "
+                f"but {name} found an error at distance {found:.6g}"
+            )
+        self.flags.add("certificate-broken")
+        self.proofs.withdraw(rows[against])
 
     def _fall_back(self, row: int) -> None:
-        """Replace a witness that did not hold by the best at a larger ε: an earlier one, or one farther along it."""
-        x, y, failed = self.points.x[row : row + 1], self.points.y[row : row + 1], int(self.level[row])
-        farther = self._variants(x, self.witness[row : row + 1].clone())
+        """Replace a witness that did not hold by the nearest that does: an earlier one, or one farther along it."""
+        point, failed = self.points[row : row + 1], float(self.upper[row])
+        farther = stretched(point.x, self.witness[row : row + 1].clone(), self.threat, self.box)
         options = [(variant, int(self.finder[row])) for variant in farther]
-        options += [(witness[rows == row], number) for rows, witness, number in self._earlier if row in rows]
-        self.level[row], self.finder[row] = self.never, -1
+        options += [(kept[rows == row], int(by[rows == row])) for rows, kept, by in self._earlier if row in rows]
+        self.upper[row], self.finder[row] = math.inf, -1
         for option, number in options:
-            level = int(torch.searchsorted(self._grid, distance(option, x, self.threat.norm)))
-            if failed < level < self.level[row] and self.judge.wrong(option, y):
-                self.level[row], self.witness[row], self.finder[row] = level, option[0], number
-
-    def _admit(self, step: Step, x: Tensor, candidates: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """Which candidates to judge. An overshoot by rounding is mended; a larger one is flagged and ignored."""
-        norm = self.threat.norm
-        offered = candidates.isfinite().all(1)
-        candidates = candidates.where(offered[:, None], x)
-        if step.minimal:
-            return offered, shrink(x, candidates, torch.inf, norm, self.box)
-        mended = shrink(x, candidates, eps, norm, self.box)
-        rounding = _ROUNDING * eps + 2 * torch.finfo(x.dtype).eps * (length(x, norm) + length(mended, norm))
-        overstepped = distance(mended, candidates, norm) > rounding
-        if overstepped.any():
-            self.flags.add(f"overstep:{step.name}")
-        return offered & ~overstepped, mended
-
-    def _variants(self, x: Tensor, candidates: Tensor) -> Iterator[Tensor]:
-        """The candidate's direction at each ε, then the candidate itself.
-
-        Deeper points come first, because one on the very boundary may round the other way on another machine.
-        """
-        norm = self.threat.norm
-        delta = candidates.double() - x.double()
-        unit = delta / length(delta, norm).clamp(min=1e-300)[:, None]
-        for eps in self.threat.eps:
-            yield shrink(x, x.double() + unit * eps, eps, norm, self.box)
-        yield shrink(x, x.double() + delta * 1.001, torch.inf, norm, self.box)
-        yield candidates
-
-    def _enter(self, rows: Tensor, witness: Tensor, level: Tensor, gap: Tensor, step: Step, number: int) -> None:
-        against = (gap < self.radius[rows]) | self.certified[level, rows]
-        if against.any():
-            row, found = int(rows[against][0]), float(gap[against][0])
-            self.refute(
-                rows[against],
-                f"it certified point {row} to radius {float(self.radius[row]):.6g}, but attack {step.name!r} "
-                f"found an error at distance {found:.6g}",
-            )
-        nearer = level < self.level[rows]
-        rows = rows[nearer]
-        self._earlier.append((rows, witness[nearer], number))
-        self.level[rows], self.witness[rows], self.finder[rows] = level[nearer], witness[nearer], number
-
-
-def shaped(proposed: object, x: Tensor, name: str) -> Tensor:
-    """An attack's answer as (k, n, d) on the device of `x`."""
-    if not isinstance(proposed, Tensor) or proposed.ndim not in (2, 3) or proposed.shape[-2:] != x.shape:
-        got = f"shape {tuple(proposed.shape)}" if isinstance(proposed, Tensor) else type(proposed).__name__
-        raise PluginError(f"attack {name!r} returned {got}, not candidates of shape {tuple(x.shape)}.")
-    return proposed.detach().to(x.device).reshape(-1, *x.shape)
+            gap = float(distance(option, point.x, self.threat.norm))
+            if failed * (1 + 1e-5) < gap < self.upper[row] and self.judge.wrong(option, point.y):
+                self.upper[row], self.witness[row], self.finder[row] = gap, option[0], number

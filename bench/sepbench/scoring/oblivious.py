@@ -1,48 +1,25 @@
 """Appendix E's protocol: each test point faces a fresh secret draw of the defense, for k queries."""
 
-from collections.abc import Callable
+import math
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from sepbench.contracts.adversary import Oblivious, Target, is_wrong
+from sepbench.contracts.box import limits
 from sepbench.contracts.errors import BudgetExceeded
 from sepbench.contracts.geometry import distance
-from sepbench.contracts.protocols import Classifier, Redrawable
-from sepbench.contracts.randomness import draw_seed, generator_for, global_seed, seed_of
+from sepbench.contracts.protocols import ABSTAIN
+from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Split
 from sepbench.host.quiet import clock
-from sepbench.plugins.building import build_defense
 from sepbench.results.record import StepReport
+from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.findings import Findings
 from sepbench.scoring.judge import Judge
-
-
-@dataclass(frozen=True)
-class Draws:
-    """Independent draws of a defense: by `redraw` if it has one, else by building it again."""
-
-    defense: Callable[[Setting], Classifier]
-    judge: Judge
-    setting: Setting
-    seed: int
-    random: bool
-    """False if building the defense drew no random number, so that every draw is the same."""
-
-    def __call__(self, generator: torch.Generator) -> Classifier:
-        if isinstance(self.judge.classifier, Redrawable):
-            return self.judge.classifier.redraw(generator)
-        if not self.random:
-            return self.judge.classifier
-        return build_defense(self.defense, replace(self.setting, generator=generator_for(draw_seed(generator))))
-
-    def secret(self, point: int, x: Tensor) -> tuple[Judge, Tensor]:
-        """The draw that answers for one test point `x` (1, d), and its answer there."""
-        judge = replace(self.judge, classifier=self(generator_for("secret", self.seed, point)))
-        return judge, judge.labels(x)
 
 
 @dataclass
@@ -64,31 +41,34 @@ class _Block:
                 raise BudgetExceeded
             self.asked.append(row)
             answers.append(self.judge.labels(row))
-            valid = distance(row, self.point.x, self.setting.threat.norm) <= self.eps and (not box or box.holds(row))
-            self.won = bool(valid and is_wrong(answers[-1], self.point.y, sampled=self.judge.sampled))
+            inside = torch.equal(row, row.clamp(*limits(self.point.x, box)))
+            valid = inside and distance(row, self.point.x, self.setting.threat.norm) <= self.eps
+            self.won = bool(
+                valid and is_wrong(answers[-1], self.point.y, sampled=self.judge.sampled or self.judge.rejection)
+            )
         return torch.cat(answers)
 
 
-def face_oblivious(adversary: Oblivious, draws: Draws, points: Split) -> Findings:
+def face_oblivious(adversary: Oblivious, contestant: Contestant, points: Split) -> Findings:
     """Each ε is a game of its own. A witness is stored with the queries before it, which a lazy draw remembers."""
-    setting, start, queries = draws.setting, clock(), 0
-    clean = torch.cat([draws.secret(i, x)[1] for i, x in enumerate(points.x.split(1))])
+    setting, start, queries = contestant.setting, clock(), 0
+    clean = torch.cat([contestant.secret(i, x)[1] for i, x in enumerate(points.x.split(1))])
     rows = (clean == points.y).nonzero()[:, 0]
     homework: list[Target] = []
 
     def draw(generator: torch.Generator) -> Target:
-        homework.append(Target(draws(generator), setting, points))
+        homework.append(Target(contestant.draw(generator), setting, points))
         return homework[-1]
 
     wins: list[tuple[int, int, list[Tensor]]] = []
     for level, eps in enumerate(setting.threat.eps):
         if eps == 0 or not len(rows):
             continue
-        with global_seed(seed_of("attack", draws.seed, level)):
+        with global_seed(seed_of("attack", contestant.seed, level)):
             play = adversary.prepare(draw, points.x[rows], points.y[rows], eps)
             for place, row in enumerate(rows.tolist()):
                 point = points[row : row + 1]
-                block = _Block(draws.secret(row, point.x)[0], point, setting, eps, adversary.k)
+                block = _Block(contestant.secret(row, point.x)[0], point, setting, eps, adversary.k)
                 with suppress(BudgetExceeded):
                     play(place, block)
                 queries += len(block.asked)
@@ -101,6 +81,7 @@ def face_oblivious(adversary: Oblivious, draws: Draws, points: Split) -> Finding
         return torch.tensor(values, dtype=torch.int64)
 
     arrays = {
+        "y": points.y,
         "clean": clean,
         "witness": torch.cat([points.x[:0], *(asked[-1] for _, _, asked in wins)]),
         "witness_point": numbers([row for row, _, _ in wins]),
@@ -109,6 +90,12 @@ def face_oblivious(adversary: Oblivious, draws: Draws, points: Split) -> Finding
         "lead_in": torch.cat([points.x[:0], *(query for _, _, asked in wins for query in asked[:-1])]),
         "lead_in_witness": numbers([i for i, (_, _, asked) in enumerate(wins) for _ in asked[:-1]]),
     }
+    rows_won = arrays["witness_point"].to(clean.device)
+    gaps = distance(arrays["witness"], points.x[rows_won], setting.threat.norm)
+    unharmed = (clean == points.y) | ((clean == ABSTAIN) & contestant.judge.sampled)
+    arrays["upper"] = (
+        gaps.new_full(clean.shape, math.inf).where(unharmed, 0.0).scatter_reduce(0, rows_won, gaps, "amin")
+    )
     found = tuple(arrays["witness_level"].bincount(minlength=len(setting.threat.eps)).tolist())
     report = StepReport(
         name="oblivious",
@@ -119,4 +106,4 @@ def face_oblivious(adversary: Oblivious, draws: Draws, points: Split) -> Finding
         seconds=clock() - start,
         alone=found,
     )
-    return Findings(arrays, (report,), len(rows), found, implied=(0,) * len(found))
+    return Findings(arrays, (report,), len(rows), found)

@@ -40,7 +40,7 @@ def record_job(
         facts=dict(task.facts),
     )
     try:
-        found, arrays = score(job, task, base, defense, attacks)
+        found, arrays = score(job, task, base, defense, attacks, verifiers, weights)
     except NotApplicable as error:
         return Record(Header(job=job, origin=origin, outcome="not applicable", reason=str(error), about=about))
     return Record(Header(job=job, origin=origin, outcome="done", about=about, score=found, train_s=train_s), arrays)

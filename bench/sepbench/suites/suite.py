@@ -123,7 +123,7 @@ def without_none(verifiers: Sequence[Item]) -> list[Item]:
     kept = [verifier for verifier in verifiers if str(verifier) != "none"]
     if kept and len(kept) < len(verifiers):
         raise InputError("verifier: none stands alone.")
-    return [verifier for verifier in kept if str(verifier) != "auto"]
+    return kept
 
 
 def _grid(key: str, value: object) -> list[Spec]:

@@ -1,111 +1,132 @@
-"""Checks one record against its rebuilt defense."""
+"""Checks a record's answers and witnesses against its rebuilt defense."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sepbench.contracts.adversary import ask, is_wrong
+from sepbench.contracts.box import limits
 from sepbench.contracts.geometry import distance
-from sepbench.contracts.task import Split, Task
+from sepbench.contracts.protocols import ABSTAIN
+from sepbench.contracts.randomness import seed_of
+from sepbench.contracts.task import Split
+from sepbench.host.quiet import checkpoint
 from sepbench.results.record import Record, Score
-from sepbench.results.rows import broken_at
-from sepbench.scoring.certificates import prove
-from sepbench.scoring.floor import implied
+from sepbench.scoring.chances import count_errors
+from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.judge import Judge
-from sepbench.scoring.oblivious import Draws
-from sepbench.separation.estimate import estimate_separation
+from sepbench.scoring.work import chunks
+from sepbench.verify.arrays import name_points
 
 TRIES = 64
-"""A classifier whose answers vary must give the recorded one at least once in this many passes."""
+"""A sampled classifier must give the recorded answer at least once in this many passes."""
+_SIGMAS = 5
 
 
-def discrepancies(record: Record, score: Score, task: Task, draws: Draws) -> Iterator[str]:
-    points = task.test[: record.header.job.points]
-    arrays = {name: torch.tensor(array).to(points.x.device) for name, array in record.arrays.items()}
-    if not torch.equal(arrays["y"], points.y):
-        yield "its labels are not the dataset's"
+def discrepancies(record: Record, score: Score, contestant: Contestant, points: Split) -> Iterator[str]:
+    """A chunk at a time, in the batches that the run asked."""
+    for rows in chunks(len(points), contestant.setting.dimension):
+        checkpoint()
+        for complaint in _in_chunk(_arrays_of(record, rows, points.x.device), score, contestant, points[rows]):
+            yield complaint + (f", counting from point {rows.start}" if rows.start else "")
+
+
+def _arrays_of(record: Record, rows: slice, device: torch.device) -> dict[str, Tensor]:
+    stored = record.arrays
+    own = ((stored["witness_point"] >= rows.start) & (stored["witness_point"] < rows.stop)).nonzero()[0]
+    arrays = {name: stored[name][..., rows] for name in ("clean", "base", "upper", "errors") if name in stored}
+    arrays |= {name: stored[name][own] for name in ("witness", "witness_level")}
+    arrays |= {name: stored[name] for name in ("lead_in", "lead_in_witness") if name in stored}
+    arrays |= {"witness_point": stored["witness_point"][own] - rows.start, "witness_number": own}
+    arrays["first"] = own[:0].sum() + rows.start
+    return {name: torch.tensor(array).to(device) for name, array in arrays.items()}
+
+
+def _in_chunk(arrays: dict[str, Tensor], score: Score, contestant: Contestant, points: Split) -> Iterator[str]:
+    setting, judge = contestant.setting, contestant.judge
+    yield from _budgets(arrays, score, contestant, points)
+    if "stateful" in score.flags or "batch-dependent" in score.flags:
+        return  # Its answers cannot be had again, which is why it has no rank.
+    answers = setting.base(points.x)
+    if torch.equal(answers, setting.base(points.x)) and judge.repeatable:
+        yield from name_points(answers != arrays["base"], "the base model answers otherwise")
+    if setting.threat.oblivious:
+        yield from _games(arrays, contestant, points)
+    elif score.draws:
+        yield from _mean_errors(arrays, score.draws, judge, points)
+    else:
+        rows = arrays["witness_point"]
+        yield from name_points(
+            ~_says(judge, points.x, arrays["clean"]), "the defense answers otherwise on the clean input"
+        )
+        yield from name_points(
+            ~_errs(judge, arrays["witness"], points.y[rows]), "a witness is classified correctly", rows
+        )
+
+
+def _budgets(arrays: dict[str, Tensor], score: Score, contestant: Contestant, points: Split) -> Iterator[str]:
+    threat, rows, witness = contestant.setting.threat, arrays["witness_point"], arrays["witness"]
+    x, level = points.x[rows], arrays["witness_level"]
+    grid = torch.tensor((*threat.eps, math.inf), dtype=torch.float64, device=rows.device)
+    gap = distance(witness, x, threat.norm)
+    yield from name_points(~(gap <= grid[level]), "a witness is beyond ε", rows)
+    outside = (witness != witness.clamp(*limits(x, contestant.setting.box))).any(1)
+    yield from name_points(outside, "a witness is outside the box", rows)
+    if score.draws:
         return
-    draws = replace(draws, judge=replace(draws.judge, repeatable=score.repeatable))
-    yield from _name(draws.setting.base(points.x) != arrays["base"], "the base model answers otherwise")
-    yield from _budgets(arrays, points, draws)
-    yield from (_replay if draws.setting.threat.oblivious else _answers)(arrays, points, draws)
-    yield from _certificates(record, score, arrays, points, draws)
-    yield from _floors(record, score, task, points, draws)
+    if not threat.oblivious:
+        late = torch.searchsorted(grid, gap * (1 + 1e-12)) < level
+        yield from name_points(late, "a witness is counted only at a larger ε than it needs", rows)
+    if "upper" in arrays:
+        unharmed = (arrays["clean"] == points.y) | ((arrays["clean"] == ABSTAIN) & score.sampled)
+        upper = gap.new_full(unharmed.shape, math.inf).where(unharmed, 0.0).scatter_reduce(0, rows, gap, "amin")
+        yield from name_points(~torch.isclose(upper, arrays["upper"], 1e-9, 0), "`upper` is not the witness's distance")
 
 
-def _budgets(arrays: dict[str, Tensor], points: Split, draws: Draws) -> Iterator[str]:
-    threat, box, rows = draws.setting.threat, draws.setting.box, arrays["witness_point"]
-    eps = torch.tensor(threat.eps, dtype=torch.float64, device=rows.device)[arrays["witness_level"]]
-    witness = arrays["witness"].float()
-    yield from _name(~(distance(witness, points.x[rows], threat.norm) <= eps), "a witness is beyond ε", rows)
-    if box:
-        yield from _name(~box.holds(witness), "a witness is outside the box", rows)
+def _mean_errors(arrays: dict[str, Tensor], draws: int, judge: Judge, points: Split) -> Iterator[str]:
+    """Each recorded count is held against one from as many new draws."""
+    for place, recorded in enumerate(arrays["errors"]):
+        chosen = arrays["witness_level"] == place - 1
+        inputs = points.x.index_copy(0, arrays["witness_point"][chosen], arrays["witness"][chosen])
+        found = count_errors(judge, points, inputs, draws, seed_of("verify"))
+        share = (recorded + found + 1).double() / (2 * draws + 2)
+        deviation = (2 * draws * share * (1 - share)).sqrt()
+        # Points may share each draw's noise, as when a whole batch is resized, so their deviations add up in full.
+        together = _shares_noise(judge, points, inputs)
+        allowed = _SIGMAS * float(deviation.sum() if together else deviation.square().sum().sqrt())
+        if abs(int((found - recorded).sum())) > allowed:
+            old, new = (int(count.sum()) / draws / len(points) for count in (recorded, found))
+            yield f"the mean error {f'at ε number {place}' if place else 'when clean'} is {new:.4f}, not {old:.4f}"
 
 
-def _answers(arrays: dict[str, Tensor], points: Split, draws: Draws) -> Iterator[str]:
-    judge, rows = draws.judge, arrays["witness_point"]
-    seen = (_passes(judge, points.x) == arrays["clean"]).any(0)
-    yield from _name(~seen, "the defense answers otherwise on the clean input")
-    wrong = is_wrong(_passes(judge, arrays["witness"]), points.y[rows], sampled=judge.sampled).any(0)
-    yield from _name(~wrong, "a witness is classified correctly", rows)
+def _shares_noise(judge: Judge, points: Split, inputs: Tensor) -> bool:
+    """Whether the errors of one pass rise and fall together more than independent ones would."""
+    errors = torch.stack([judge.labels(inputs) != points.y for _ in range(TRIES)]).double()
+    return bool(errors.sum(1).var() > 1.5 * errors.var(0).sum())
 
 
-def _replay(arrays: dict[str, Tensor], points: Split, draws: Draws) -> Iterator[str]:
+def _games(arrays: dict[str, Tensor], contestant: Contestant, points: Split) -> Iterator[str]:
     """Each witness is put to its point's secret draw, after the queries that came before it."""
-    seen = torch.ones_like(points.y, dtype=torch.bool)
+    seen, first = torch.ones_like(points.y, dtype=torch.bool), int(arrays["first"])
     for row, x in enumerate(points.x.split(1)):
-        judge, clean = draws.secret(row, x)
-        seen[row] = ((clean if judge.repeatable else _passes(judge, x)) == arrays["clean"][row]).any()
-    yield from _name(~seen, "the defense answers otherwise on the clean input")
+        judge, clean = contestant.secret(first + row, x)
+        recorded = arrays["clean"][row : row + 1]
+        seen[row] = clean == recorded if judge.repeatable else _says(judge, x, recorded)
+    yield from name_points(~seen, "the defense answers otherwise on the clean input")
     rows = arrays["witness_point"]
     wrong = torch.ones_like(rows, dtype=torch.bool)
-    for number, row in enumerate(rows.tolist()):
-        judge, _ = draws.secret(row, points.x[row : row + 1])
-        for query in arrays["lead_in"][arrays["lead_in_witness"] == number]:
+    for place, row in enumerate(rows.tolist()):
+        judge, _ = contestant.secret(first + row, points.x[row : row + 1])
+        for query in arrays["lead_in"][arrays["lead_in_witness"] == arrays["witness_number"][place]]:
             judge.labels(query[None])
-        answers = _passes(judge, arrays["witness"][number : number + 1])
-        wrong[number] = is_wrong(answers, points.y[row], sampled=judge.sampled).any()
-    yield from _name(~wrong, "a witness is classified correctly", rows)
+        wrong[place] = _errs(judge, arrays["witness"][place : place + 1], points.y[row : row + 1])
+    yield from name_points(~wrong, "a witness is classified correctly", rows)
 
 
-def _certificates(
-    record: Record, score: Score, arrays: dict[str, Tensor], points: Split, draws: Draws
-) -> Iterator[str]:
-    if "certified" not in arrays:
-        return
-    proof = prove(draws.judge.classifier, points, arrays["clean"] == points.y, draws.setting.threat)
-    if proof is None or proof.alpha != score.alpha:
-        yield "the defense gives no such certificate"
-        return
-    # A certificate from fresh samples does not come out the same twice.
-    if score.repeatable or proof.alpha == 0:
-        yield from _name((arrays["certified"] & ~proof.certified).any(0), "a certificate cannot be proven again")
-    for level, certified in enumerate(arrays["certified"].cpu()):
-        yield from _name(certified & torch.from_numpy(broken_at(record, level)), "a certified point is broken")
+def _says(judge: Judge, x: Tensor, recorded: Tensor) -> Tensor:
+    return torch.stack([judge.labels(x) == recorded for _ in range(1 if judge.repeatable else TRIES)]).any(0)
 
 
-def _floors(record: Record, score: Score, task: Task, points: Split, draws: Draws) -> Iterator[str]:
-    threat = draws.setting.threat
-    for index, (eps, level) in enumerate(zip(threat.eps, score.levels, strict=True)):
-        floor = estimate_separation(points.x, points.y, eps, threat.norm).lower
-        if floor != level.separation:
-            yield f"eps={eps:g}: separation is {floor:.6g}, not {level.separation:.6g}"
-        broken = torch.from_numpy(broken_at(record, index)).to(points.x.device)
-        count = 0 if threat.oblivious else implied(points, broken, eps, threat.norm)
-        if count != level.implied:
-            yield f"eps={eps:g}: conflicts among the survivors imply {count} more broken points, not {level.implied}"
-        known = task.closed_form(threat.norm, eps) if task.closed_form else None
-        if level.closed_form is not None and (known is None or abs(known - level.closed_form) > 1e-9):
-            yield f"eps={eps:g}: the closed form is {known}, not {level.closed_form}"
-
-
-def _passes(judge: Judge, x: Tensor) -> Tensor:
-    return torch.stack([ask(judge.classifier, x, judge.classes) for _ in range(1 if judge.repeatable else TRIES)])
-
-
-def _name(bad: Tensor, complaint: str, rows: Tensor | None = None) -> Iterator[str]:
-    if bad.any():
-        culprits = (bad.nonzero()[:, 0] if rows is None else rows[bad]).tolist()
-        yield f"{complaint} (point {culprits[0]}{f' and {len(culprits) - 1} more' if culprits[1:] else ''})"
+def _errs(judge: Judge, x: Tensor, y: Tensor) -> Tensor:
+    return torch.stack([judge.wrong(x, y) for _ in range(1 if judge.repeatable else TRIES)]).any(0)

@@ -1,23 +1,35 @@
 """Builds again what a record describes, running only code that the user has chosen to trust."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 
-from sepbench.contracts.errors import InputError, NotApplicable
+from sepbench import __version__
+from sepbench.contracts.errors import FalseCertificate, InputError, NotApplicable
 from sepbench.contracts.model import Model
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.task import Task, digest_of
 from sepbench.host.trust import is_trusted
 from sepbench.plugins.building import build_model, build_task
+from sepbench.plugins.origin import is_built_in
 from sepbench.plugins.registry import PluginFile, Registry, describe
-from sepbench.plugins.specs import file_digest
-from sepbench.results.record import Damaged, FileNote, Job, Record
+from sepbench.plugins.specs import Bound, Spec, file_digest
+from sepbench.plugins.weights import Weights
+from sepbench.results.record import About, Damaged, FileNote, Job, Record, Score
 from sepbench.results.store import Store
-from sepbench.running.work import spec_of
-from sepbench.scoring.harness import fit
+from sepbench.scoring.contestant import Contestant
+from sepbench.scoring.floor import conflicts_at_each_eps
+from sepbench.scoring.memory import Stateful
+from sepbench.scoring.recording import spec_of
+from sepbench.verify.arrays import contradictions, malformed
 from sepbench.verify.evidence import discrepancies
+from sepbench.verify.floors import wrong_floors
+from sepbench.verify.naming import misdescribed, misnamed
+from sepbench.verify.proofs import unproven
+from sepbench.verify.replay import unearned
 
 
 class Rebuilder:
@@ -31,32 +43,78 @@ class Rebuilder:
 
     def check(self, record: Record) -> Iterator[str]:
         """What is wrong with `record`, if anything."""
-        job, score, about = record.header.job, record.header.score, record.header.about
+        score, about = record.header.score, record.header.about
         if score is None or about is None:
             return
         try:
-            registry = self._registry(job)
-            task = self._load_task(job, registry)
-            points = task.test[: job.points]
-            if digest_of(points.x, points.y) != about.points_digest:
-                yield "the dataset no longer gives the same test points"
+            if faults := list(malformed(record, score)):
+                yield from faults
                 return
-            defense, who = registry.bind("defense", spec_of(job.defense)), job.identity
-            named = (str(spec_of(job.dataset)), str(spec_of(job.model)), defense.label, defense.plugin.name)
-            if named != (who.dataset, who.model, who.label, who.defense):
-                yield "its row names another dataset, model or defense than it was made with"
-            draws = fit(job, task, self._load_model(job, registry, task), defense)
+            yield from contradictions(record, score)
             with global_seed(seed_of("verify")):
-                yield from discrepancies(record, score, task, draws)
+                yield from self._against_the_code(record, score, about)
+        except FalseCertificate as error:
+            yield f"its certificate is false: {error}"
+        except Stateful:
+            yield "it lacks the flag stateful: the defense's answers change when it is asked for its certificate"
         except (InputError, NotApplicable, Damaged) as error:
             yield f"cannot be rechecked: {error}"
         except Exception as error:
             yield f"cannot be rechecked: {describe(error)}"
 
-    def _registry(self, job: Job) -> Registry:
+    def _against_the_code(self, record: Record, score: Score, about: About) -> Iterator[str]:
+        header, job = record.header, record.header.job
+        current, first_format = header.origin.version == __version__, header.format == 1
+        registry = self._registry(job)
+        task = self._load_task(job, registry)
+        task = task.as_first_released().to(self._device) if first_format else task
+        points = task.test[: job.points]
+        if digest_of(points.x, points.y) != about.points_digest:
+            yield "the dataset no longer gives the same test points"
+            return
+        index = record.arrays.get("index")
+        if not np.array_equal(record.arrays["y"], points.y.cpu()):
+            yield "its labels are not the dataset's"
+            return
+        if index is not None and task.index is not None and not np.array_equal(index, task.index[: job.points].cpu()):
+            yield "its points have other numbers in the dataset"
+        defense, attacks = registry.bind("defense", spec_of(job.defense)), self._attacks(job)
+        yield from misnamed(header, defense, attacks, current=current)
+        if not current:
+            defense = _as_tuned(defense, score.chosen, registry)
+        base = self._load_model(job, registry, task, first_format)
+        contestant = Contestant.build(job, task, base, defense, self._fitted(job))
+        contestant.greet(points)
+        contestant.examine(points)
+        contestant.judge = replace(contestant.judge, repeatable=contestant.judge.repeatable and score.repeatable)
+        yield from misdescribed(about, score, task, contestant, first_format=first_format)
+        yield from discrepancies(record, score, contestant, points)
+        threat = contestant.setting.threat
+        found = list(conflicts_at_each_eps(points, threat, task.box, relaxed=first_format or not _fixed(score)))
+        verifiers = [registry.bind("verifier", spec_of(verifier)) for verifier in job.verifiers]
+        yield from unproven(record, score, contestant, verifiers, points, found)
+        yield from wrong_floors(record, score, task, threat, found)
+        if attacks:
+            yield from unearned(record, score, contestant, attacks, points, same=current)
+
+    def _fitted(self, job: Job) -> Weights:
+        return {}
+
+    def _attacks(self, job: Job) -> list[Bound] | None:
+        """Witnesses speak for themselves, so a stranger's attack need not be trusted, or even be at hand."""
+        try:
+            registry = self._registry(job, attacks=True)
+            return [registry.bind("attack", spec_of(attack)) for attack in job.attacks]
+        except InputError:
+            if any(note.given.startswith("attack ") for note in job.files):
+                return None
+            raise
+
+    def _registry(self, job: Job, *, attacks: bool = False) -> Registry:
         given = {file.digest: file for file in self._given}
-        # Witnesses speak for themselves, so an attack's code is not needed.
-        notes = [note for note in job.files if not (note.role == "plugin" and note.given.startswith("attack "))]
+        notes = [
+            note for note in job.files if attacks or not (note.role == "plugin" and note.given.startswith("attack "))
+        ]
         plugins = [given.get(note.digest) or self._find(note) for note in notes if note.role == "plugin"]
         places = {note.given: self._find(note) for note in notes if note.role != "plugin"}
         data = {note.given for note in notes if note.role == "dataset"}
@@ -67,7 +125,11 @@ class Rebuilder:
             return places[str(path)]
 
         registry = Registry(plugins, locate)
-        for kind, spec in (("model", job.model), ("defense", job.defense)):
+        for kind, spec in (
+            ("model", job.model),
+            ("defense", job.defense),
+            *(("verifier", each) for each in job.verifiers),
+        ):
             pending = [registry.bind(kind, spec_of(spec))]  # type: ignore[arg-type]
             for bound in pending:
                 pending += [registry.bind("model", inner) for inner in bound.wrapped]
@@ -79,7 +141,7 @@ class Rebuilder:
         """The file, unchanged, where it was, at the path given, or beside the results."""
         name = Path(note.path).name
         places = (Path(note.path), Path(note.given), Path(name), self._store.folder / name)
-        path = next((path for path in places if path.is_file() and file_digest(path) == note.digest), None)
+        path = next((path for path in places if path.exists() and file_digest(path) == note.digest), None)
         if path is None:
             raise InputError(f"{name} is missing or has changed. Put the file that the run used in this folder.")
         if note.role != "dataset" and not (self._trust or is_trusted(note.digest)):
@@ -93,10 +155,27 @@ class Rebuilder:
             self._task = key, build_task(registry.bind("dataset", spec_of(job.dataset))).to(self._device)
         return self._task[1]
 
-    def _load_model(self, job: Job, registry: Registry, task: Task) -> Model:
-        key = (job.dataset, job.model, job.model_key)
+    def _load_model(self, job: Job, registry: Registry, task: Task, first_format: bool) -> Model:
+        key = (job.dataset, job.model, job.model_key, first_format)
         if self._model is None or self._model[0] != key:
             stored = self._store.read_weights(job.model_key)
             weights = safetensors.torch.load(stored) if stored else {}
             self._model = key, build_model(registry, registry.bind("model", spec_of(job.model)), task, weights)
         return self._model[1]
+
+
+def _fixed(score: Score) -> bool:
+    return score.repeatable or score.sampled
+
+
+def _as_tuned(defense: Bound, chosen: str, registry: Registry) -> Bound:
+    """A built-in defense with the values that an older release chose for it, by an objective that may have changed.
+
+    `votes` is derived from the others, and means something else when it is given.
+    """
+    if not is_built_in(defense.plugin.factory):
+        return defense
+    spec = Spec.parse(defense.label)
+    values = {key: value for key, value in Spec.parse(f"_:{chosen}").params.items() if key != "votes"}
+    automatic = {key: value for key, value in values.items() if defense.values.get(key) == "auto"}
+    return replace(registry.bind("defense", Spec(spec.name, spec.params | automatic)), label=defense.label)

@@ -9,7 +9,7 @@ from pathlib import Path
 from sepbench.reports.run import run_report_files
 from sepbench.results.tables import Tables
 
-_NAMING = ("dataset", "model", "label", "adversary", "norm", "eps", "seed", "attack")
+_NAMING = ("dataset", "model", "label", "adversary", "norm", "eps", "seed", "attack", "point")
 _MOST = 10
 
 

@@ -2,7 +2,7 @@ import torch
 
 import sepbench
 from sepbench.results.flags import MEANINGS
-from support.line import Honest, across, breakable, idle, line_task, score, sign
+from support.line import Honest, across, idle, line_task, score, sign
 
 
 def flags(rows):
@@ -49,17 +49,6 @@ def test_an_exact_row_needs_no_doubts_about_its_attack():
     assert flags(score(lambda setting: Both(), [gradient_step, across])) == set()
 
 
-def test_undeclared_randomness_is_flagged_and_not_judged_on_one_pass():
-    def noisy(setting):
-        return lambda x: sign(x) ^ (torch.rand(len(x)) < 0.1)
-
-    rows = score(noisy, eps=0.1)
-    assert flags(rows) == {"undeclared-randomness"}
-    assert rows.risk[0] < 0.02
-    assert abs(rows.adv_risk[0] - breakable(line_task(), 0.1)) < 0.02
-    assert rows.adv_risk.equals(score(noisy, eps=0.1).adv_risk)
-
-
 def test_batch_statistics_are_flagged():
     assert flags(score(lambda setting: lambda x: sign(x - x.mean(0)), [idle])) == {"batch-dependent"}
 
@@ -69,7 +58,7 @@ def test_a_lucky_witness_against_a_random_classifier_does_not_end_the_attack():
         return lambda x: sign(x + 0.2 * torch.randn_like(x))
 
     task = line_task(gap=1.0)
-    assert score(noisy, [across], task, eps=(1.4, 3)).adv_risk[1] == 1
+    assert score(noisy, [across], task, eps=(1.4, 3)).adv_risk[1] > 0.999
 
 
 def test_a_witness_that_does_not_hold_gives_way_to_one_at_a_larger_eps():

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 import sepbench
 from sepbench.results.rows import clopper_pearson
-from support.line import Honest, across, breakable, idle, line_task, plain, score, sign
+from support.line import Honest, across, breakable, idle, line_task, plain, score, sign, sign_layer
 
 
 @pytest.mark.parametrize("norm", [1, 2, "inf"])
@@ -119,10 +119,11 @@ def test_a_cascade_spends_nothing_on_decided_points():
     def two_steps(setting):
         return sepbench.Cascade((sepbench.Step("first", across(setting)), sepbench.Step("second", second)), audit=0)
 
-    score(lambda setting: Honest(boast=0.5), [two_steps], eps=0.2)
-    margins = seen[0][:, 0].abs()
-    assert 0.2 < margins.min() <= margins.max() <= 0.4001
-    assert len(margins) == round(200 * (breakable(line_task(), 0.4) - breakable(line_task(), 0.2)))
+    sepbench.benchmark(line_task(), model=sign_layer(), attacks=[two_steps], eps=0.2)
+    assert not seen
+    score(attacks=[two_steps], eps=0.2)
+    assert seen[0][:, 0].abs().min() > 0.2
+    assert len(seen[0]) == round(200 * (1 - breakable(line_task(), 0.2)))
 
 
 @pytest.mark.parametrize("attacks", [[across], ["strong"]])
@@ -135,8 +136,10 @@ def test_a_false_certificate_is_a_hard_error_that_names_both_plugins(attacks):
 
 
 def test_two_certified_points_in_conflict_need_no_attack():
+    data = sepbench.Split(torch.tensor([[-0.05], [0.05]]), torch.tensor([0, 1]))
+    task = sepbench.Task(data[:0], data[:0], data, data.x[:0], ("a", "b"))
     with pytest.raises(sepbench.FalseCertificate, match="conflict"):
-        score(lambda setting: Honest(boast=100), [idle])
+        sepbench.benchmark(task, lambda setting: Honest(boast=100), model=sign, attacks=[idle], eps=0.1)
 
 
 def test_a_refuted_probabilistic_certificate_is_withdrawn_and_flagged():

@@ -1,0 +1,152 @@
+"""A job's defense, built and examined: how its answers count, and whose word its certificate is."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sepbench.contracts.geometry import Threat
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import Certifier, Classifier, Redrawable, Sampled, Searchable
+from sepbench.contracts.randomness import draw_seed, generator_for
+from sepbench.contracts.setting import Setting
+from sepbench.contracts.target import Target
+from sepbench.contracts.task import Split, Task
+from sepbench.plugins.building import build_defense, loaded_tasks
+from sepbench.plugins.origin import is_built_in
+from sepbench.plugins.specs import Bound
+from sepbench.plugins.weights import Weights, fitter
+from sepbench.results.header import Job
+from sepbench.scoring.diagnostics import examine
+from sepbench.scoring.judge import Judge
+from sepbench.scoring.memory import Watch
+from sepbench.scoring.work import chunks
+
+
+@dataclass(eq=False)
+class Contestant:
+    """Call `greet` before the classifier is asked anything, and `examine` before it is attacked."""
+
+    defense: Bound
+    setting: Setting
+    seed: int
+    judge: Judge
+    drew: bool = True
+    """False if building the defense drew no random number, so that every draw is the same."""
+    flags: set[str] = field(default_factory=set)
+    watch: Watch | None = None
+    ambush: Tensor | None = None
+
+    @classmethod
+    def build(cls, job: Job, task: Task, base: Model, defense: Bound, weights: Weights | None = None) -> "Contestant":
+        """`sepbench verify` gets the same classifier from the same job. Modules that it fits go into `weights`."""
+        who = job.identity
+        threat = Threat.of(who.norm, job.eps, oblivious=who.oblivious, rejection=who.rejection)
+        return cls.of(task, base, defense, threat, who.seed, weights)
+
+    @classmethod
+    def of(
+        cls, task: Task, base: Model, defense: Bound, threat: Threat, seed: int, weights: Weights | None = None
+    ) -> "Contestant":
+        setting = Setting.of(task, base, threat, generator_for("defense", seed))
+        stored, drew = {} if weights is None else weights, False
+
+        def watched(given: Setting) -> Classifier:
+            nonlocal drew
+            before = _random_state(given.generator)
+            classifier: Classifier = defense(replace(given, fit=fitter(stored, seed, given.device)))
+            drew = _random_state(given.generator) != before or bool(stored)
+            return classifier
+
+        with loaded_tasks() as loaded:
+            judge = Judge(build_defense(watched, setting), setting.classes)
+        peeked = any(torch.equal(other.test.x[:8].cpu(), task.test.x[:8].cpu()) for other in loaded)
+        return cls(defense, setting, seed, judge, drew, {"read-test-points"} if peeked else set())
+
+    @property
+    def classifier(self) -> Classifier:
+        return self.judge.classifier
+
+    @property
+    def built_in(self) -> bool:
+        return is_built_in(self.defense.plugin.factory)
+
+    @property
+    def model(self) -> Model | None:
+        """The model whose answers are exactly the defense's, if there is one."""
+        if type(self.classifier) is Model:
+            return self.classifier
+        return self.setting.base if self.built_in and self.defense.plugin.name == "undefended" else None
+
+    @property
+    def trusted(self) -> bool:
+        """Whether all the code that is shown the test points' labels is sepbench's own."""
+        source = self.model and self.model.source
+        return self.built_in and not (isinstance(source, Certifier | Searchable) and not is_built_in(type(source)))
+
+    def certifier(self, *, fresh_noise: bool = True) -> Certifier | None:
+        """Who offers a certificate of its own. Noise that has made a certificate must not be what judges it."""
+        offers: object = self.model.source if self.model else self.classifier
+        if fresh_noise and self.judge.sampled and self.trusted and isinstance(offers, Redrawable):
+            offers = offers.redraw(generator_for("proof", self.seed))
+        return offers if isinstance(offers, Certifier) and not self.judge.random else None
+
+    def greet(self, points: Split) -> None:
+        """Set up the tests for a defense that remembers, unless it is sepbench's own."""
+        if self.trusted and not self.model:
+            return
+        self.watch = Watch(self.classifier, self.setting, self._again)
+        if not self.trusted:
+            self.ambush = self.watch.ambush(points[chunks(len(points), self.setting.dimension)[0]])
+
+    def examine(self, points: Split) -> None:
+        self.judge, flags = examine(self.classifier, self.setting, points, trusted=self.trusted)
+        self.flags |= flags
+        if not self.judge.repeatable or "batch-dependent" in flags:
+            self.watch = None
+        if self.watch and (self.watch.changed() or self.watch.depends_on_order(points.x, dear=self.judge.sampled)):
+            self.flags.add("stateful")
+
+    def target(self, points: Split) -> Target:
+        classifier = self.classifier
+        if isinstance(classifier, Sampled) and not self.judge.sampled:
+            classifier = _Literal(**{name: getattr(classifier, name, None) for name in ("logits", "candidates")})
+            classifier.answer = self.classifier
+        return Target(classifier, self.setting, points, model=self.model, random=self.judge.random)
+
+    def draw(self, generator: torch.Generator) -> Classifier:
+        """An independent draw: by `redraw` if the defense has one, else by building it again."""
+        if isinstance(self.classifier, Redrawable):
+            return self.classifier.redraw(generator)
+        if not self.drew:
+            return self.classifier
+        return build_defense(self.defense, replace(self.setting, generator=generator_for(draw_seed(generator))))
+
+    def secret(self, point: int, x: Tensor) -> tuple[Judge, Tensor]:
+        """Against an oblivious adversary: the draw that answers for one test point `x` (1, d), and its answer there."""
+        judge = replace(self.judge, classifier=self.draw(generator_for("secret", self.seed, point)))
+        return judge, judge.labels(x)
+
+    def _again(self) -> Classifier:
+        fit = fitter({}, self.seed, self.setting.device)
+        return build_defense(
+            self.defense, replace(self.setting, generator=generator_for("defense", self.seed), fit=fit)
+        )
+
+
+class _Literal(SimpleNamespace):
+    """A defense that passes for sampled but abstains at will, without the stand-in that would hide that."""
+
+    answer: Callable[[Tensor], Tensor]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.answer(x)
+
+
+def _random_state(generator: torch.Generator) -> tuple[object, ...]:
+    states = (generator.get_state(), torch.get_rng_state())
+    return (*(state.numpy().tobytes() for state in states), repr(np.random.get_state()), random.getstate())

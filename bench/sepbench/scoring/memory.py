@@ -1,0 +1,137 @@
+"""Catches a defense whose answers depend on what it was asked or shown before.
+
+A defense that remembers can answer each adversarial example as it answered the clean point. Three tests expose that:
+inputs asked early are asked again later; an untouched copy is asked what the defense was asked; and the base model's
+adversarial examples are asked before any clean point, so that a memory holds the wrong answers. They are made against
+mistakes and ordinary tricks. A plugin has the rights of its user, and one that sets out to deceive them can.
+"""
+
+import io
+import pickle
+from collections.abc import Callable
+from types import ModuleType
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+from sepbench.contracts.geometry import shrink
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.setting import Setting
+from sepbench.contracts.steps import steepest
+from sepbench.contracts.target import ask
+from sepbench.contracts.task import Split
+from sepbench.scoring.diagnostics import PROBES, straddle
+from sepbench.scoring.work import affordable
+
+_HALVINGS = 14
+_STEPS = 5
+_LANDMARKS = 512
+
+
+class Stateful(Exception):
+    """The defense's answers changed when it was shown the test points' labels."""
+
+
+class Watch:
+    """Made before the classifier has been asked anything. `build` makes it anew, should it refuse to be copied."""
+
+    def __init__(self, classifier: Classifier, setting: Setting, build: Callable[[], Classifier]) -> None:
+        self._classifier, self._setting = classifier, setting
+        self._untouched = _snapshot((classifier, setting.base), setting) or (lambda: (build(), setting.base))
+        self._heard: list[tuple[Tensor, Tensor]] = []
+
+    def ambush(self, points: Split) -> Tensor:
+        """(n, d) errors of the base model near `points`, or NaN, which the classifier has now been asked about."""
+        errors = _base_errors(self._untouched()[1], self._setting, points)
+        self.listen(errors[errors.isfinite().all(1)])
+        return errors
+
+    def listen(self, x: Tensor) -> None:
+        """Keep the answers for `x`, to ask again."""
+        self._heard.append((x, ask(self._classifier, x, self._setting.classes)))
+
+    def changed(self) -> bool:
+        """Whether any answer that was listened to is now another."""
+        return any(not torch.equal(ask(self._classifier, x, self._setting.classes), y) for x, y in self._heard)
+
+    def depends_on_order(self, x: Tensor, *, dear: bool) -> bool:
+        """Whether a copy draws the boundaries between the rows of `x` elsewhere than the classifier has."""
+        x = x[: max(2, affordable(PROBES // 4 if dear else PROBES, self._setting))]
+        sides = straddle(self._classifier, x, self._setting.classes, _HALVINGS)
+        for side in sides:
+            self.listen(side)
+        return self.differs_from_a_copy(*sides)
+
+    def differs_from_a_copy(self, *batches: Tensor) -> bool:
+        """Both get the very same batches, so that rounding cannot tell them apart."""
+        copy, classes = self._untouched()[0], self._setting.classes
+        return any(not torch.equal(ask(copy, x, classes), ask(self._classifier, x, classes)) for x in batches)
+
+
+def _snapshot(pair: tuple[Classifier, Model], setting: Setting) -> Callable[[], tuple[Classifier, Model]] | None:
+    """Makes copies of `pair` as it is now, closures included. They share classes, modules and the setting's data."""
+    data = (setting.train.x, setting.train.y, setting.validation.x, setting.validation.y, setting.unlabeled)
+    shared: list[object] = []
+
+    class Writer(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: object) -> int | None:
+            if not (isinstance(value, type | ModuleType) or any(value is tensor for tensor in data)):
+                return None
+            shared.append(value)
+            return len(shared) - 1
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, number: int) -> object:
+            return shared[number]
+
+    def copy() -> tuple[Classifier, Model]:
+        made: tuple[Classifier, Model] = Reader(io.BytesIO(saved)).load()
+        return made
+
+    try:
+        with io.BytesIO() as file:
+            Writer(file).dump(pair)
+            saved = file.getvalue()
+        copy()
+    except Exception:  # Anything may hold what cannot be pickled.
+        return None
+    return copy
+
+
+def _base_errors(base: Model, setting: Setting, points: Split) -> Tensor:
+    """A quick search at each ε in turn, along the base model's gradient and toward other classes' training data."""
+    errors, norm, box = torch.full_like(points.x, torch.nan), setting.threat.norm, setting.box
+    landmarks = setting.train[: max(0, min(_LANDMARKS, 2**23 // setting.dimension))]
+    for eps in filter(None, setting.threat.eps):
+        rows = errors[:, 0].isnan().nonzero()[:, 0]
+        if not len(rows):
+            break
+        x, y = points.x[rows], points.y[rows]
+        tries = [] if base.logits is None else [_ascend(base, setting, x, y, eps)]
+        if len(landmarks):
+            apart = torch.cdist(x, landmarks.x).masked_fill(y[:, None] == landmarks.y, torch.inf)
+            tries.append(x + steepest(x, landmarks.x[apart.argmin(1)] - x, eps, norm, box))
+        for moved in tries:
+            moved = shrink(x, moved, eps, norm, box)
+            hit = base(moved) != y
+            errors[rows[hit]] = moved[hit]
+    return errors
+
+
+def _ascend(base: Model, setting: Setting, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    """Frank–Wolfe steps on the best rival's lead."""
+    assert base.logits is not None
+    moved = x
+    for step in range(_STEPS):
+        with torch.enable_grad():
+            moved = moved.detach().clone().requires_grad_()
+            scores = base.logits(moved.clone())
+            lead = scores.scatter(1, y[:, None], -torch.inf).amax(1) - scores.gather(1, y[:, None])[:, 0]
+            if not lead.requires_grad:
+                break
+            (slope,) = torch.autograd.grad(lead.sum(), moved, materialize_grads=True)
+        goal = x + steepest(x, slope.nan_to_num(), eps, setting.threat.norm, setting.box)
+        moved = moved.detach().lerp(goal, 2 / (step + 2))
+    return moved.detach()

@@ -1,0 +1,30 @@
+"""Recomputes a record's floors."""
+
+from collections.abc import Iterator
+
+from sepbench.contracts.geometry import Threat
+from sepbench.contracts.task import Task
+from sepbench.results.record import Record, Score
+from sepbench.results.rows import broken_at
+from sepbench.scoring.floor import Conflicts
+from sepbench.separation.whole import floor_of_all
+
+
+def wrong_floors(record: Record, score: Score, task: Task, threat: Threat, found: list[Conflicts]) -> Iterator[str]:
+    """Where a cover was not solved to the end, another solver may stop at another bound below its size."""
+    for index, (level, at) in enumerate(zip(score.levels, found, strict=True)):
+        where, floor, eps = f"eps={at.eps:g}", at.floor, at.eps * threat.conflict_scale
+        settled = at.relaxed or floor.lower == floor.upper
+        if level.separation != floor.lower if settled else not 0.9 * floor.lower <= level.separation <= floor.upper:
+            yield f"{where}: separation is {floor.lower:.6g}, not {level.separation:.6g}"
+        broken = broken_at(record, index)
+        count = 0 if threat.oblivious or score.draws else at.implied(broken)
+        if abs(count - level.implied) > (0 if settled else round(floor.n * (floor.upper - floor.lower))):
+            yield f"{where}: conflicts among the survivors imply {count} more broken points, not {level.implied}"
+        known = task.closed_form(threat.norm, eps) if task.closed_form else None
+        if level.closed_form is not None and (known is None or abs(known - level.closed_form) > 1e-9):
+            yield f"{where}: the closed form is {known}, not {level.closed_form}"
+        if level.separation_all is not None:
+            whole = floor_of_all(task, eps, threat.norm, relaxed=at.relaxed)
+            if not 2 * whole.lower - whole.upper <= level.separation_all <= whole.upper or level.n_all != whole.n:
+                yield f"{where}: separation_all is {whole.lower:.6g}, not {level.separation_all:.6g}"
