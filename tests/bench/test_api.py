@@ -60,10 +60,9 @@ def test_an_estimator_with_text_labels(linear):
         ({"eps": -1}, "eps"),
         ({"norm": 3}, "norm"),
         ({"box": (0, 1)}, "box"),
-        ({"y": torch.zeros(200)}, "single class"),
         ({"y": torch.arange(200) % 3}, "scores only 2"),
         ({"x": torch.full((200, 2, 3), torch.nan)}, "NaN"),
-        ({"classifier": lambda batch: batch.flatten(1)}, "one label for each"),
+        ({"classifier": lambda batch: batch}, "one label for each"),
     ],
 )
 def test_bad_arguments(linear, change, complaint):

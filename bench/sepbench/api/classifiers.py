@@ -1,63 +1,157 @@
-"""Scores a finished classifier on arrays."""
+"""Scores a finished classifier on arrays or a table."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from sepbench.adapters.given import adapt
+from sepbench.adapters.classes import as_names, is_integer
+from sepbench.adapters.models import has_protocols
 from sepbench.api.defenses import Factory, benchmark
-from sepbench.contracts.geometry import Box, Rejection
-from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.box import Box
+from sepbench.contracts.division import MAX_CLASSES, number_labels
+from sepbench.contracts.errors import InputError
+from sepbench.contracts.geometry import Rejection
+from sepbench.contracts.model import Model
+from sepbench.contracts.protocols import Classifier, Differentiable
+from sepbench.contracts.schema import Schema
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Split, Task, checked_arrays
+from sepbench.plugins.models import adapted_model, warn
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
+End = float | ArrayLike | Tensor
 
+
+@torch.inference_mode(False)
 def evaluate(
     classifier: Any,
-    x: ArrayLike | Tensor,
+    x: "ArrayLike | Tensor | DataFrame",
     y: ArrayLike | Tensor,
     *,
     eps: float | str | Sequence[float | str],
     norm: float | str = 2,
-    box: tuple[float, float] | None = None,
+    box: Box | tuple[End, End] | Mapping[Hashable, tuple[float, float]] | None = None,
     attacks: str | Sequence[str | Factory] = ("strong",),
     seed: int = 0,
     device: str = "cpu",
     verifiers: str | Sequence[str | Factory] = ("auto",),
     rejection: Rejection = "error",
+    fixed: Sequence[Hashable] = (),
+    classes: Sequence[object] = (),
 ) -> "DataFrame":
     """Score a finished classifier on all of `x` (n, ...) and `y` (n,), with a row for each ε.
 
-    `classifier` is one of:
-    - a `torch.nn.Module` from inputs shaped like `x` to scores, whose column i stands for label i. It is copied.
-    - an estimator with `predict`, which is given flat NumPy arrays.
-    - a function from a float32 tensor shaped like `x` to labels like those of `y`.
-    - an object with any of sepbench's optional protocols, which is given flat tensors and integer labels.
+    Args:
+        classifier: a torch module, which is copied; an estimator; a function; the path of a saved model; a spec, as
+            `--model` takes; or an object with sepbench's optional protocols, which is given flat tensors.
+        x: an array, a tensor, or a DataFrame, whose columns are matched to an estimator's by name.
+        box: the valid inputs: (low, high), each a number or shaped like one input; a `Box`; or, for a DataFrame,
+            a range for each of some columns.
+        fixed: the columns, or the places among an array's flat features, that no attack may move. A DataFrame's
+            categories and missing cells are fixed anyway.
+        classes: the labels that the model's classes stand for, in its own order, if it does not say so itself.
     """
-    inputs, labels = checked_arrays(x, y)
-    source, names, codes = adapt(classifier, inputs, labels, device)
-    data = Split(torch.from_numpy(inputs.reshape(len(inputs), -1).copy()).float(), torch.from_numpy(codes))
-    task = Task(data, data, data, data.x, names, box and Box(*box), inputs.shape[1:])
-    defense: str | Factory = "undefended" if isinstance(source, nn.Module) else _as_given(source)
+    task = _task(x, y, box, [fixed] if isinstance(fixed, str) else fixed).to(device)
+    model = classifier
+    defense: str | Factory = "undefended"
+    if isinstance(classifier, str):
+        if classes:
+            raise InputError("classes: with a spec, give them in the spec, as in net.onnx:classes=cat+dog.")
+    elif isinstance(classifier, Model) or (has_protocols(classifier) and not isinstance(classifier, nn.Module)):
+        task, defense = _renumbered(task, _classes_of(classifier, task)), _as_given(classifier)
+    else:
+        task, model = _adapted(classifier, task, classes)
     return benchmark(
         task,
         defense,
         eps=eps,
-        model=source,
+        model=model,
         attacks=attacks,
         norm=norm,
-        points=len(data),
+        points=len(task.test),
         seed=seed,
         device=device,
         verifiers=verifiers,
         rejection=rejection,
     )
+
+
+def _task(x: Any, y: Any, box: Any, fixed: Sequence[Hashable]) -> Task:
+    """Every point is a test point. Attacks may also start from the others, as they would from training points."""
+    ranges = box if isinstance(box, Mapping) else None
+    if not (box is None or ranges is not None or isinstance(box, Box)):
+        if len(box) != 2:
+            raise InputError("box: give (low, high), a sepbench.Box, or a range for each of some columns.")
+        box = Box(*box)
+    schema, within = Schema(), box if isinstance(box, Box) else None
+    if hasattr(x, "iloc") and x.ndim == 2:
+        schema = Schema.of(x, fixed)
+        x = schema.encode(x)
+    elif ranges is not None:
+        raise InputError("box: ranges by column need x to be a DataFrame.")
+    inputs, labels = checked_arrays(x, y)
+    dimension = inputs[0].size
+    if within is not None and isinstance(within.low, Tensor):
+        within = _for_each_feature(within, inputs.shape[1:])
+    if schema.columns:
+        within = schema.box(ranges, within)
+    elif len(fixed):
+        if not all(isinstance(place, int | np.integer) and 0 <= place < dimension for place in fixed):
+            raise InputError(f"fixed: for an array, give places from 0 to {dimension - 1}, got {list(fixed)}.")
+        free = within or Box(np.full(dimension, -np.inf), np.inf)
+        within = Box(free.low, free.high, (*free.fixed, *fixed), free.missing)  # type: ignore[arg-type]
+    names, codes = number_labels(labels, least=1)
+    data = Split(torch.from_numpy(inputs.reshape(len(inputs), -1).astype(np.float32)), torch.from_numpy(codes))
+    rest = data if len(names) > 1 else data[:0]
+    return Task(rest, rest, data, rest.x, names, within, inputs.shape[1:], schema=schema)
+
+
+def _for_each_feature(box: Box, shape: tuple[int, ...]) -> Box:
+    """Bounds for each channel of an image, as after a normalisation, stand for all its pixels."""
+    low, high = box.ends(torch.zeros(()))
+    dimension = int(np.prod(shape))
+    if len(low) == dimension:
+        return box
+    if len(shape) > 1 and len(low) in (1, shape[0], shape[-1]):
+        view = (-1, *[1] * (len(shape) - 1)) if len(low) == shape[0] else (-1,)
+        return Box(low.view(view).expand(shape), high.view(view).expand(shape), box.fixed, box.missing)
+    raise InputError(f"box: has bounds for {len(low)} features, and an input has {dimension}.")
+
+
+def _adapted(classifier: Any, task: Task, classes: Sequence[object]) -> tuple[Task, Model]:
+    """Where label i is the model's column i, the results keep those numbers, even if `y` lacks some of them."""
+    options = {"flat": False, "numbered": False, "classes": list(classes)}
+    model = adapted_model(classifier, task, **options)
+    names, numbers = model.adapted.class_names, tuple(as_names(range(model.classes)))
+    if names != numbers and set(names) == set(numbers):
+        task = _renumbered(task, model.classes)
+        model = adapted_model(classifier, task, **options)
+    return task, warn(model)
+
+
+def _renumbered(task: Task, classes: int) -> Task:
+    if not all(is_integer(name) and int(name) >= 0 for name in task.class_names):
+        raise InputError(f"y: labels must be class numbers, 0, 1, 2..., got {task.class_names[0]}.")
+    numbers = torch.tensor([int(name) for name in task.class_names], device=task.test.y.device)
+    data = Split(task.test.x, numbers[task.test.y])
+    rest = data[:0] if task.test_only else data
+    names = tuple(as_names(range(max(classes, int(numbers.max()) + 1))))
+    return replace(task, train=rest, validation=rest, test=data, class_names=names)
+
+
+def _classes_of(classifier: object, task: Task) -> int:
+    if isinstance(classifier, Model):
+        return classifier.classes
+    if isinstance(classifier, Differentiable):
+        return classifier.logits(task.test.x[:2].clone()).shape[1]
+    return MAX_CLASSES
 
 
 def _as_given(classifier: Classifier) -> Factory:

@@ -13,7 +13,7 @@ from sepbench.contracts.randomness import global_seed
 _LEFT_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "matmul": 0, "linear": 0, "addmm": 1, "addmv": 1, "baddbmm": 1}
 """For each matrix product, the argument whose last axis is summed over."""
 UNSEEN = 1000
-"""Operations supposed for each feature, where a model's work is not done by torch: about a forest's or a small net's."""
+"""Operations supposed for each feature, where the work is not done by torch: about a small network's."""
 
 
 @dataclass(frozen=True)

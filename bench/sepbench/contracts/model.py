@@ -1,6 +1,7 @@
 """The base model f, as defenses and attacks see it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -42,19 +43,20 @@ def checked_labels(answer: object, x: Tensor, classes: int, who: str) -> Tensor:
     return labels
 
 
+@dataclass(frozen=True)
 class Adapted:
-    """A source that sepbench has fitted around someone's model, and what it learnt in doing so."""
+    """What sepbench learnt in fitting someone's model to the data. A source keeps it as its attribute `adapted`."""
 
     class_names: tuple[str, ...] = ()
     """The data's classes, then any others that the model can answer with."""
     flags: tuple[str, ...] = ()
-    """For each row that scores the model."""
     warnings: tuple[str, ...] = ()
-    """For whoever started the run."""
-    cost: float | None = None
-    """Operations for one input, where torch cannot count them."""
+    cost: Cost | None = None
+    """Of a black box."""
     scores: Callable[[Tensor], Tensor] | None = None
     """(n, classes) scores without a gradient, if a black box has them."""
+    decisive: bool = False
+    """Whether the black box answers with the highest of its `scores`."""
 
 
 class Model:
@@ -67,23 +69,25 @@ class Model:
         scores: scores without a gradient, such as a forest's votes. None if the source gives only labels.
         flags: what a row that scores this model should say about it.
         warnings: what its user should be told.
+        adapted: the rest of what is known about a model that sepbench did not train.
     """
 
     def __init__(self, source: nn.Module | Classifier, classes: int) -> None:
-        known = source if isinstance(source, Adapted) else Adapted()
+        known = getattr(source, "adapted", None)
+        known = known if isinstance(known, Adapted) else Adapted()
         self.source = source
         self.classes = max(classes, len(known.class_names))
         self.evaluations = 0
         self.flags, self.warnings = known.flags, known.warnings
-        self._known = known
-        self._cost: Cost | None = None
+        self.adapted = known
+        self._cost = known.cost
         self._scores: Logits | None = None
         if isinstance(source, nn.Module):
             self._scores = source
         elif isinstance(source, Differentiable):
             self._scores = source.logits
         self.logits: Logits | None = None if self._scores is None else self._logits
-        self._scores = self._scores or known.scores
+        self._scores = known.scores if self._scores is None else self._scores
         self.scores: Callable[[Tensor], Tensor] | None = None if self._scores is None else self._plain_scores
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -109,7 +113,7 @@ class Model:
     def measure(self, x: Tensor) -> Cost:
         """Find, once, the cost of inputs like the rows of `x`."""
         if self._cost is None:
-            self._cost = Cost.guessed(x.shape[1:].numel(), self._known.cost)
+            self._cost = Cost.guessed(x.shape[1:].numel())
             if self.logits is not None and self._scores is not None:
                 with torch.no_grad():
                     self._cost = Cost.counted(self._scores, x.detach()[[0, -1]].float())
@@ -125,7 +129,7 @@ class Model:
 
     def _labels(self, x: Tensor) -> Tensor:
         """The source gets a copy, because a model that scales its input in place would spoil the data."""
-        if not isinstance(self.source, nn.Module):
+        if not (isinstance(self.source, nn.Module) or self.adapted.decisive):
             self.count(len(x))
             return checked_labels(self.source(x.clone()), x, self.classes, "the base model")
         top, labels = self._checked(x.clone()).max(1)

@@ -27,6 +27,10 @@ def _fit_unstored(module: nn.Module, train: Callable[[torch.Generator], object])
     train(torch.default_generator)
 
 
+def _adapt_nothing(model: nn.Module | Classifier, **_: object) -> nn.Module | Classifier:
+    return model
+
+
 @dataclass(frozen=True)
 class Setting:
     """The first argument of a defense, attack or verifier. Tensors are on `device`; `generator` is on the CPU."""
@@ -87,6 +91,11 @@ class Training:
     """
     model: Callable[[str], Model]
     """Builds another model from its spec, for a plugin that wraps one. See `ModelSpec`."""
+    adapt: Callable[..., nn.Module | Classifier] = _adapt_nothing
+    """`adapt(model, who=, weights=, classes=, scaled=)` fits a model that was trained elsewhere to this data.
+
+    `model` is a module, an estimator, a function, or the `Path` of a saved one. docs/your-model.md has the rules.
+    """
 
     @property
     def classes(self) -> int:

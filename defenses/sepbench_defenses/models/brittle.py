@@ -1,12 +1,13 @@
 """An accurate model with no robustness at all: the case that smoothing is meant for. This project's own."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 import sepbench
+from sepbench_defenses.models.training import needs_training_data
 
 SHARE = 0.02
 """Of each period, and so of any smooth distribution's mass."""
@@ -23,6 +24,11 @@ class Brittle:
     phase: float
     box: sepbench.Box | None
 
+    @property
+    def adapted(self) -> object:
+        """The wrapped model's classes, flags and cost are this one's too. Its scores no longer decide."""
+        return replace(self.base.adapted, decisive=False)
+
     def __call__(self, x: Tensor) -> Tensor:
         labels = self.base(x)
         flipped = (self._offset(x).abs() < SHARE / 2) & (labels != sepbench.ABSTAIN)
@@ -35,7 +41,7 @@ class Brittle:
         for sign in (1, -1):
             slope = (sign * self.normal).expand_as(x)
             if self.box is not None:
-                room = torch.where(slope > 0, self.box.high - x, x - self.box.low)
+                room = sepbench.room(x, slope, self.box)
                 slope = slope * (room * self.normal.abs().max() >= 1)
             if threat.norm == math.inf:
                 way = slope.sign()
@@ -62,7 +68,7 @@ class BrittleWithLogits(Brittle):
         return self.base.logits(x)
 
 
-@sepbench.model("brittle")
+@sepbench.model("brittle", check=needs_training_data)
 def brittle(training: sepbench.Training, *, base: sepbench.ModelSpec = "mlp") -> sepbench.Classifier:
     """Another model, with its label changed on thin, closely spaced slabs that hold 2% of the mass."""
     wrapped = training.model(base)

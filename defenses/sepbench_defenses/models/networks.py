@@ -10,14 +10,14 @@ from torch import nn
 import sepbench
 from sepbench import Auto, Count, NonNegative
 from sepbench_defenses.models.layers import Standardise
-from sepbench_defenses.models.training import BATCH, Recipe, train
+from sepbench_defenses.models.training import BATCH, Recipe, needs_training_data, train
 
 Norm: TypeAlias = Literal[1, 2, "inf"]
 MIN_STEPS = 800
 MIN_SIDE = 8
 
 
-@sepbench.model("linear")
+@sepbench.model("linear", check=needs_training_data)
 def linear(
     training: sepbench.Training,
     *,
@@ -34,7 +34,7 @@ def linear(
     return _fitted([layer], training, recipe)
 
 
-@sepbench.model("mlp")
+@sepbench.model("mlp", check=needs_training_data)
 def mlp(
     training: sepbench.Training,
     *,
@@ -54,6 +54,7 @@ def mlp(
 
 
 def _needs_images(task: sepbench.Task, **_: object) -> None:
+    needs_training_data(task)
     _image_shape(task.shape or (task.dimension,))
 
 
@@ -109,7 +110,9 @@ def _fitted(layers: list[nn.Module], training: sepbench.Training, recipe: Recipe
     network = nn.Sequential(standardise, *layers)
 
     def fit(generator: torch.Generator) -> None:
-        standardise.measure(training.train.x, noise=recipe.noise, shared=training.box is not None)
+        standardise.measure(
+            training.train.x, noise=recipe.noise, shared=training.box is not None and training.box.uniform
+        )
         train(network, training, recipe, generator)
 
     training.fit(network, fit)

@@ -26,13 +26,20 @@ class Recipe:
     norm: float = 2.0
 
 
+def needs_training_data(task: sepbench.Task, **_: object) -> None:
+    """The check of a model that sepbench trains."""
+    if task.test_only:
+        raise sepbench.InputError(
+            "there is no training data. Name a trained model with --model, or hold out a share with DATASET:test=0.3."
+        )
+
+
 def train(module: nn.Module, training: sepbench.Training, recipe: Recipe, generator: torch.Generator) -> None:
     """Fit `module` to the training split, in place."""
     optimiser = torch.optim.AdamW(module.parameters(), weight_decay=0.01, fused=True)
     batches = _batches(training.train, generator)
     module.train()
     for step in range(recipe.steps):
-        sepbench.checkpoint()
         progress = (step + 0.5) / recipe.steps
         rise = min(1.0, progress / WARM_UP)
         optimiser.param_groups[0]["lr"] = recipe.rate * min(rise, (1 - progress) / (1 - WARM_UP))
@@ -60,18 +67,14 @@ def _batches(data: sepbench.Split, generator: torch.Generator) -> Iterator[sepbe
 
 def _pgd(module: nn.Module, x: Tensor, y: Tensor, eps: float, norm: float, box: sepbench.Box | None) -> Tensor:
     """Inputs within `eps` of `x` with a high loss."""
-    moved = x
+    moved, (low, high) = x, sepbench.limits(x, box)
     for _ in range(PGD_STEPS):
         moved = moved.detach().requires_grad_()
         (gradient,) = torch.autograd.grad(nn.functional.cross_entropy(module(moved), y, reduction="sum"), moved)
         moved = moved.detach()
-        if box is not None:
-            blocked = torch.where(gradient > 0, moved >= box.high, moved <= box.low)
-            gradient = gradient.masked_fill(blocked, 0)
+        gradient = gradient.masked_fill(torch.where(gradient > 0, moved >= high, moved <= low), 0)
         delta = moved - x + 2 * eps / PGD_STEPS * _ascent(gradient, norm)
-        moved = x + _project(delta, eps, norm)
-        if box is not None:
-            moved = moved.clamp(box.low, box.high)
+        moved = (x + _project(delta, eps, norm)).clamp(low, high)
     return moved
 
 

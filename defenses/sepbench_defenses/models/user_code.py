@@ -1,27 +1,54 @@
-"""Runs a user's Python file. Only the file named in the spec is hashed into keys and sent to workers."""
+"""Finds the model in a user's Python file."""
 
 import hashlib
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+from torch import nn
 
 import sepbench
 
 
-def function_in(path: Path, name: str) -> Callable[..., Any]:
-    """Execute the file at `path` as a fresh module, and return its callable `name`."""
+def callable_in(path: Path, name: str | None) -> tuple[str, Any]:
+    """What the file calls `name`. With no name: `build`, or else the only class of torch module that it defines."""
+    with failing(f"{path.name} failed to load."):
+        module = _run(path)
+    usable = {key: value for key, value in vars(module).items() if callable(value) or hasattr(value, "predict")}
+    own = [key for key, value in usable.items() if getattr(value, "__module__", None) == module.__name__]
+    networks = [key for key in own if isinstance(usable[key], type) and issubclass(usable[key], nn.Module)]
+    if name is None and "build" not in usable:
+        if len(networks) != 1:
+            choices = f" It has {', '.join(own[:8])}." if own else ""
+            raise sepbench.InputError(f"{path.name} has no function 'build'. Name another with factory=.{choices}")
+        name = networks[0]
+    name = name or "build"
+    if name not in usable:
+        raise sepbench.InputError(f"{path.name} has no function {name!r}. {sepbench.suggest(name, own)}")
+    return name, usable[name]
+
+
+@contextmanager
+def failing(complaint: str) -> Iterator[None]:
+    """Whatever the user's code raises is a fault of the request."""
+    try:
+        yield
+    except (sepbench.InputError, sepbench.NotApplicable):
+        raise
+    except (Exception, SystemExit) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise sepbench.InputError(f"{complaint} {type(error).__name__}: {reason}") from error
+
+
+def _run(path: Path) -> types.ModuleType:
     source = path.read_bytes()
     module = types.ModuleType(f"sepbench_model_{hashlib.sha256(source).hexdigest()[:16]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     cloudpickle.register_pickle_by_value(module)  # No worker could import it by its name.
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    functions: dict[str, Callable[..., Any]] = {key: value for key, value in vars(module).items() if callable(value)}
-    if name not in functions:
-        own = [key for key, value in functions.items() if getattr(value, "__module__", None) == module.__name__]
-        raise sepbench.InputError(f"{path.name} has no function {name!r}. {sepbench.suggest(name, own)}")
-    return functions[name]
+    return module

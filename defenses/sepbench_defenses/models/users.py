@@ -1,28 +1,26 @@
-"""Models from users' files. Each of these can run code from its file."""
+"""Models that users trained themselves. `training.adapt` reads each, and fits it to the data."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
-import torch
-from torch import Tensor, nn
+from pydantic import AfterValidator
+from torch import nn
 
 import sepbench
-from sepbench_defenses.models import adapters
-from sepbench_defenses.models.user_code import function_in
+from sepbench import Later
+from sepbench_defenses.models.user_code import callable_in, failing
 
-PROBED = 256
-"""Training rows on which a module's answers are looked at."""
+Source: TypeAlias = nn.Module | sepbench.Classifier
+Classes: TypeAlias = Later[tuple[str, ...] | None]
+"""The model's classes in its own order, as the data names them."""
+Scaled: TypeAlias = Later[bool]
+"""Whether it was fitted on values scaled as `--scale` scales them."""
 
 
 def _check_python(task: sepbench.Task, *, path: Path, factory: str | None, function: str | None, **more: Any) -> None:
     if function is not None and (factory is not None or more["weights"] is not None):
         raise sepbench.InputError(f"{path.name}: function= stands alone, without factory= or weights=.")
-    try:
-        function_in(path, function or factory or "build")
-    except sepbench.InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise sepbench.InputError(f"{path.name} failed to load. {adapters.summary(error)}") from error
+    callable_in(path, function or factory)
 
 
 @sepbench.model("python", suffixes=(".py",), check=_check_python)
@@ -33,91 +31,63 @@ def python(
     factory: str | None = None,
     weights: Path | None = None,
     function: str | None = None,
-) -> nn.Module | sepbench.Classifier:
-    """Your Python file: a factory for a torch module or a scikit-learn estimator, or a function from batch to labels.
+    classes: Classes = None,
+    scaled: Scaled = False,
+) -> Source:
+    """Your Python file: a factory for a torch module or an estimator, or a function from a batch to labels or scores.
 
-    `factory` (by default `build`) is called without arguments. `weights` is a safetensors file for its module.
+    `factory` is called without arguments. `weights` is a checkpoint for its module, from torch.save or safetensors.
     """
-    if function is not None:
-        return adapters.Function(function_in(path, function), training.shape)
-    name = factory or "build"
-    made, who = function_in(path, name)(), f"{name}() in {path.name}"
-    if isinstance(made, nn.Module):
-        if weights is not None:
-            adapters.load_weights(made, weights)
-        return _adapted(made, training, who)
-    if weights is not None:
-        raise sepbench.InputError(f"weights= needs a torch module, but {who} returned {type(made).__name__}.")
-    if hasattr(made, "predict"):
-        return adapters.adapt_estimator(made, training, who)
-    if not callable(made):
-        raise sepbench.InputError(f"{who} returned {type(made).__name__}, not a module, an estimator or a function.")
-    return adapters.Function(made, training.shape)
+    name, model = callable_in(path, function or factory)
+    who = f"{name} in {path.name}"
+    if function is None and (
+        isinstance(model, type) or not (isinstance(model, nn.Module) or hasattr(model, "predict"))
+    ):
+        who = f"{name}() in {path.name}"
+        with failing(f"{who} failed."):
+            model = model()
+    return training.adapt(model, who=who, weights=weights, classes=classes or (), scaled=scaled)
 
 
-@sepbench.model("torch-export", suffixes=(".pt2",))
-def torch_export(training: sepbench.Training, *, path: Path) -> nn.Module:
-    """Your network, as saved by torch.export.save."""
-    from torch.export.passes import move_to_device_pass
+def _file_plugin(name: str, description: str, *suffixes: str) -> None:
+    def plugin(training: sepbench.Training, *, path: Path, classes: Classes = None, scaled: Scaled = False) -> Source:
+        return training.adapt(path, who=path.name, classes=classes or (), scaled=scaled)
 
-    try:
-        program = move_to_device_pass(torch.export.load(path), training.device)
-    except Exception as error:
-        raise sepbench.InputError(f"{path.name} is not a torch.export file. {adapters.summary(error)}") from error
-    return _adapted(Exported(program, path.name), training, path.name)
+    plugin.__doc__ = description
+    sepbench.model(name, suffixes=suffixes)(plugin)
 
 
-@sepbench.model("scikit-learn", suffixes=(".joblib",))
-def scikit_learn(training: sepbench.Training, *, path: Path) -> sepbench.Classifier:
-    """Your scikit-learn classifier, as saved by joblib.dump."""
-    import joblib  # type: ignore[import-untyped,unused-ignore]
-
-    try:
-        estimator = joblib.load(path)
-    except Exception as error:
-        raise sepbench.InputError(f"{path.name} cannot be read by joblib. {adapters.summary(error)}") from error
-    return adapters.adapt_estimator(estimator, training, path.name)
+_file_plugin("onnx", "Your network or converted estimator, as an ONNX file.", ".onnx")
+_file_plugin("torchscript", "Your network, as saved by torch.jit.save.", ".pt", ".pth", ".ts", ".jit", ".torchscript")
+_file_plugin("torch-export", "Your network, as saved by torch.export.save.", ".pt2")
+_file_plugin("scikit-learn", "Your classifier or pipeline, as saved by joblib or pickle.", ".joblib", ".pkl", ".pickle")
+_file_plugin("xgboost", "Your XGBoost classifier, as saved by save_model.", ".json", ".ubj")
+_file_plugin("lightgbm", "Your LightGBM classifier, as saved by save_model.", ".txt")
 
 
-def _adapted(module: nn.Module, training: sepbench.Training, who: str) -> nn.Module:
-    network = adapters.adapt_module(module, training.train.x[[0, 1, 0]], training.shape, training.classes, who)
-    adapters.require_logit(network, training.train.x[:PROBED], who)
-    return network
+def _folder_or_name(name: str) -> str | Path:
+    """As a `Path`, a folder is hashed into the records' keys and sent to workers."""
+    return Path(name) if Path(name).expanduser().is_dir() else name
 
 
-class Exported(nn.Module):
-    """An exported program on batches of any size, whatever sizes it was exported for."""
-
-    def __init__(self, program: torch.export.ExportedProgram, who: str) -> None:
-        super().__init__()
-        names = program.graph_signature.user_inputs
-        inputs = [node.meta["val"] for node in program.graph.nodes if node.name in names]
-        if len(inputs) != 1 or not isinstance(inputs[0], Tensor):
-            raise sepbench.InputError(f"{who} must take one tensor, a batch of inputs.")
-        if any(_is_training(node) for node in program.graph.nodes):
-            raise sepbench.InputError(f"{who} was exported in training mode. Call .eval() before exporting.")
-        self.program = program.module()
-        size: Any = inputs[0].shape[0]
-        if isinstance(size, int):
-            self.least = self.most = size
-        else:
-            allowed = program.range_constraints[size.node.expr]
-            self.least, self.most = int(allowed.lower), int(min(allowed.upper, 2**20))
-
-    def train(self, mode: bool = True) -> "Exported":
-        """The mode was fixed on export, and the program refuses to be told."""
-        return self
-
-    def forward(self, x: Tensor) -> Tensor:
-        scores = []
-        for part in x.split(self.most):
-            filler = part[:1].expand(max(0, self.least - len(part)), *part.shape[1:])
-            scores.append(self.program(torch.cat([part, filler]))[: len(part)])
-        return torch.cat(scores)
+def _check_huggingface(task: sepbench.Task, *, name: str | Path | None, path: Path | None, **_: Any) -> None:
+    if (name is None) == (path is None):
+        raise sepbench.InputError("give one name or folder, as in huggingface:name=microsoft/resnet-50.")
+    if len(task.shape or ()) not in (2, 3):
+        raise sepbench.InputError(f"it classifies images, and an input here is a row of {task.dimension} features.")
 
 
-def _is_training(node: torch.fx.Node) -> bool:
-    """Whether the node is a dropout or a batch norm in training mode, whose answers depend on chance or the batch."""
-    arguments = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else []
-    values = zip(arguments, node.args, strict=False)
-    return any(argument.name in ("train", "training") and value is True for argument, value in values)
+@sepbench.model("huggingface", suffixes=("/",), check=_check_huggingface)
+def huggingface(
+    training: sepbench.Training,
+    *,
+    name: Annotated[str, AfterValidator(_folder_or_name)] | None = None,
+    path: Path | None = None,
+    classes: Classes = None,
+) -> Source:
+    """An image classifier from Hugging Face's hub or a folder, with its resizing and normalisation inside.
+
+    `name` may end in @REVISION.
+    """
+    place = path or name
+    return training.adapt(place, who=place.name if isinstance(place, Path) else place, classes=classes or ())
