@@ -36,6 +36,7 @@ def load(tmp_path):
         ({"height": HEIGHT, "kind": Y}, "kind", False),
         ({"Target": Y, "height": HEIGHT, "rooms": ROOMS}, "Target", False),
         ({"target": HEIGHT, "kind": Y}, "kind", False),
+        ({"target": CREDIT.age, "height": HEIGHT, "kind": Y}, "kind", True),
         ({"class": Y, "height": HEIGHT}, "class", False),
         ({"y": Y, "height": HEIGHT, "rooms": ROOMS}, "y", True),
         ({"class": ROOMS, "height": HEIGHT, "survived": Y}, "survived", True),
@@ -87,6 +88,11 @@ def test_identifiers_draw_a_warning(load, name, values, kept):
 
 def test_ordinary_columns_draw_none(load):
     assert load(CREDIT.assign(price=RNG.integers(10**6, size=40), valid=ROOMS, grid=np.sort(HEIGHT))).warnings == ()
+
+
+def test_a_copy_of_the_label_draws_one(load):
+    (warning,) = load({"height": HEIGHT, "target": Y, "target_name": WORDS}).warnings
+    assert "'target_name' repeats the label" in warning
 
 
 def test_slips_draw_one(load):

@@ -1,4 +1,4 @@
-"""Spots what is read correctly and would still mislead: identifiers, stray classes and slips of the pen.
+"""Spots what is read correctly and would still mislead: identifiers, copies of the label, stray classes and slips.
 
 As a feature, an identifier holds all rows apart, and so makes any data look separable.
 """
@@ -29,8 +29,12 @@ def reason_to_omit(cells: Cells) -> str | None:
     return None
 
 
-def about_features(features: pd.DataFrame) -> Iterator[str]:
+def about_features(features: pd.DataFrame, labels: Cells) -> Iterator[str]:
+    codes, classes = pd.factorize(labels)
     for name, cells in features.items():
+        # Values are numbered as they first appear, so a copy of the labels under other names gets the same numbers.
+        if len(cells) >= ENOUGH * len(classes) > ENOUGH and np.array_equal(pd.factorize(cells)[0], codes):
+            yield f"Column {name!r} repeats the label under other names. Leave it out with ignore={name}."
         if _looks_like_an_identifier(cells):
             yield (
                 f"Column {name!r} looks like an identifier. As a feature it holds rows apart, and makes the data look "

@@ -36,12 +36,10 @@ def label_column(table: pd.DataFrame, label: str | None) -> tuple[str, tuple[str
 def _guess(table: pd.DataFrame) -> tuple[str, tuple[str, ...]]:
     """A column with a label's name, unless the last one is likelier; the last; or the only column of words."""
     last, advice = table.columns[-1], "If that is wrong, name the column with --label."
-    sure, likely = (
-        [name for name in table.columns[::-1] if name.casefold() in known and _classes(table[name])]
-        for known in (SURE, LIKELY)
-    )
-    if sure or last in likely:
-        return (*sure, last)[0], ()
+    named = [name for name in table.columns if name.casefold() in SURE + LIKELY and _classes(table[name])]
+    likely = sorted(named, key=lambda name: (name.casefold() not in SURE, name != last))
+    if likely and (likely[0] == last or (likely[0].casefold() in SURE and len(_classes(table[likely[0]])) <= MANY)):
+        return likely[0], ()
     rivals = _classes(table[last])
     if likely and not rivals:
         return likely[0], ()
@@ -70,6 +68,11 @@ def _are_words(texts: list[str]) -> bool:
     return bool(texts) and not any(NUMERAL.fullmatch(text) or text.casefold() in FLAGS for text in texts)
 
 
+def _is_count(text: str) -> bool:
+    """Whether it is a number, and no code such as 01."""
+    return bool(NUMERAL.fullmatch(text)) and not re.match(r"0\d", text)
+
+
 def _is_fraction(text: str) -> bool:
     return bool(NUMERAL.fullmatch(text)) and not _value(text).is_integer()
 
@@ -82,7 +85,7 @@ def class_names(labels: Cells, least: int) -> tuple[str, ...]:
     """The labels as written, in order: by value if all are numbers. There must be `least` classes."""
     names = list(labels.unique())
     known = [name for name in names if name.casefold() not in NO_NUMBER]
-    counted = len(known) > 1 and (all(map(NUMERAL.fullmatch, known)) or FLAGS.keys() >= set(map(str.casefold, known)))
+    counted = len(known) > 1 and (all(map(_is_count, known)) or FLAGS.keys() >= set(map(str.casefold, known)))
     seen: dict[str, str] = {}
     for name in names:
         quoted = repr(name[:40])

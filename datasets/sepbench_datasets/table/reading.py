@@ -68,7 +68,7 @@ def read_task(request: Request) -> Task:
         class_names=classes,
         shape=(len(schema.feature_names),),
         notes=(*cells.notes, *_notes(schema, classes, ignored)),
-        warnings=(*warnings, *omitted, *doubts.about_features(features), *doubts.about_labels(labels)),
+        warnings=(*warnings, *omitted, *doubts.about_features(features, labels), *doubts.about_labels(labels)),
         former=partial(_as_first_released, replace(request, label=request.label or first_label), label),
     )
 
