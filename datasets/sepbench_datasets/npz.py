@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 import sepbench
 from sepbench import Box, Column, Division, InputError, Natural, Schema, Split, Task
-from sepbench.host.mapped import blocks, mapped_zeros
 from sepbench_datasets.npz_file import Array, arrays_in
 from sepbench_datasets.preparing import (
     MAX_PIXELS,
@@ -29,7 +28,7 @@ from sepbench_datasets.preparing import (
 )
 
 MAX_VALUES = 100_000_000
-STREAMED = 2**24
+STREAMED = 2**22
 """Images with more values than this are never all in memory, unless a statistic of theirs is needed."""
 CHANNELS = (1, 3, 4)
 
@@ -85,10 +84,10 @@ def _streamed(
     box: tuple[float, float] | None,
     details: dict[str, Any],
 ) -> Task:
-    x = mapped_zeros((len(division.labels), math.prod(details["shape"])))
+    x = sepbench.mapped_zeros((len(division.labels), math.prod(details["shape"])))
     places = torch.from_numpy(division.order.argsort()).split([array.shape[0] for array in inputs])
     for array, own in zip(inputs, places, strict=True):
-        for rows, block in array.stream(blocks(x[: len(own)])):
+        for rows, block in array.stream(sepbench.blocks(x[: len(own)])):
             flat = _flat(block, last)
             x[own[rows]] = torch.tensor(pixels(flat) if scale == "pixels" else flat, dtype=torch.float32)
     box = box or ((0, 1) if scale == "pixels" else None)

@@ -11,7 +11,6 @@ from pydantic import Field
 
 import sepbench
 from sepbench import Auto, Box, Division, InputError, Natural, Task
-from sepbench.host.mapped import blocks, mapped_zeros
 from sepbench_datasets.folder.framing import Frame
 from sepbench_datasets.folder.listing import Listing
 from sepbench_datasets.preparing import MAX_PIXELS, UNITS, Share, listed, share_of, split_note
@@ -46,8 +45,8 @@ def folder(
     frame = Frame.fitting(files, *(None if each == "auto" else each for each in (size, resize, channels)))
     if (values := len(files) * math.prod(frame.shape)) > MAX_PIXELS:
         raise InputError(f"{values:,} values, and the limit is {MAX_PIXELS:,}. Take fewer images, or a smaller size=.")
-    x, order = mapped_zeros((len(files), math.prod(frame.shape))), division.order
-    for rows in blocks(x):
+    x, order = sepbench.mapped_zeros((len(files), math.prod(frame.shape))), division.order
+    for rows in sepbench.blocks(x):
         x[rows] = torch.from_numpy(np.stack([frame.read(files[row]) for row in order[rows]])).flatten(1) / 255
     return Task.divided(
         x,

@@ -3,10 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from sepbench import InputError
 from sepbench_datasets.table import Decimal
@@ -68,10 +70,11 @@ def _decimal_mark(table: pd.DataFrame) -> Decimal:
 def _column(cells: Cells, decimal: Decimal, told: bool, categorical: bool) -> Cells:
     """`told` says that the user named the decimal mark, so that the other one can only part thousands."""
     codes, texts = pd.factorize(cells.to_numpy())
-    absent = np.array([text.casefold() in NO_NUMBER for text in texts])
+    numbers = _numbers(texts, decimal)
+    absent = np.isnan(numbers)
+    absent[absent] = [text.casefold() in NO_NUMBER for text in texts[absent]]
     if not absent.all() and all(text.casefold() in FLAGS for text in texts[~absent]):
         return cells.map({text: FLAGS.get(text.casefold(), np.nan) for text in texts})
-    numbers = np.array([_number(text, decimal) for text in texts])
     grouped = [place for place in np.flatnonzero(np.isnan(numbers)) if _GROUPED[decimal].fullmatch(texts[place])]
     if told or not all(map(_AMBIGUOUS.fullmatch, texts[grouped])):
         numbers[grouped] = [_number(re.sub(rf"[^-−\d{_MARKS[decimal]}]", "", text), decimal) for text in texts[grouped]]
@@ -83,6 +86,15 @@ def _column(cells: Cells, decimal: Decimal, told: bool, categorical: bool) -> Ce
     if not categorical and 2 * numeric[codes].sum() >= (~absent[codes]).sum():
         raise fault(cells, text := texts[unread.argmax()], _complaint(text, decimal, str(cells.name)))
     return composed(cells).mask(cells.isin(MISSING))
+
+
+def _numbers(texts: NDArray[Any], decimal: Decimal) -> NDArray[np.float64]:
+    """`_number` of each text. NumPy does the same for a column of plain numbers, much faster."""
+    if decimal == "point" and "_" not in "".join(texts):
+        with suppress(ValueError):
+            numbers = texts.astype(np.float64)
+            return np.where(np.abs(numbers) <= _LARGEST, numbers, np.nan)
+    return np.array([_number(text, decimal) for text in texts])
 
 
 def _number(text: str, decimal: Decimal) -> float:

@@ -61,7 +61,7 @@ def _delimited(path: Path) -> list[Row]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     rows: list[Row] = []
     try:
-        rows.extend((reader.line_num, list(map(str.strip, row))) for row in reader)
+        rows.extend((reader.line_num, tuple(map(str.strip, row))) for row in reader)
     except csv.Error as error:
         raise InputError(f"line {rows[-1][0] + 1 if rows else 1}: {error}. Check its quotation marks.") from None
     return [row for row in rows if any(row[1])]
@@ -86,7 +86,7 @@ def _sheet(path: Path, sheet: str | None) -> tuple[list[Row], tuple[str, ...]]:
             raise InputError(f"sheet: there is no sheet {sheet!r}. {suggest(sheet, names)}")
         grids = pd.read_excel(book, [sheet] if sheet else None, header=None, dtype=object, na_filter=False)
     chosen = max(grids, key=lambda name: grids[name].size)
-    rows = [(line, [str(cell).strip() for cell in row]) for line, row in enumerate(grids[chosen].to_numpy(), 1)]
+    rows = [(line, tuple(str(cell).strip() for cell in row)) for line, row in enumerate(grids[chosen].to_numpy(), 1)]
     notes = (f"Read the sheet {chosen!r}, the largest of {listed(names)}; sheet= names another.",)
     return [row for row in rows if any(row[1])], notes if len(grids) > 1 else ()
 

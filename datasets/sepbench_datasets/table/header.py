@@ -14,7 +14,7 @@ SAMPLED = 100
 """The rows from which a file's layout is told."""
 _TOTALS = ("total", "totals", "grand total", "sum")
 
-Row: TypeAlias = tuple[int, list[str]]
+Row: TypeAlias = tuple[int, tuple[str, ...]]
 """The line on which a row ends, counted from 1, and its cells."""
 
 
@@ -32,7 +32,7 @@ def below_header(rows: list[Row], label: str | None) -> tuple[pd.DataFrame, tupl
     if not body:
         raise InputError(f"there are no rows below the header on line {line}.")
     if _has_row_names(names, body):
-        names = ["", *names]
+        names = ("", *names)
     for place, cells in body:
         if any(cells[len(names) :]) or any(names[len(cells) :]):
             raise InputError(
@@ -70,13 +70,13 @@ def _header_place(rows: list[Row]) -> int:
     return first
 
 
-def _numbers_columns(names: list[str]) -> bool:
+def _numbers_columns(names: tuple[str, ...]) -> bool:
     """Whether the names count 0, 1, 2, …, as pandas writes for an array."""
     numbers = [name for name in names if NUMERAL.fullmatch(name)]
     return len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
 
 
-def _has_row_names(names: list[str], body: list[Row]) -> bool:
+def _has_row_names(names: tuple[str, ...], body: list[Row]) -> bool:
     """R's `write.table` starts each row with its name, and gives that column no cell in the header."""
     first = [cells[0] for _, cells in body]
     longer = all(len(cells) == len(names) + 1 for _, cells in body) and any(cells[-1] for _, cells in body)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from sepbench import InputError, suggest
 from sepbench_datasets.table.columns import FLAGS, NO_NUMBER, Cells, fault, spelling
-from sepbench_datasets.table.header import NUMERAL
+from sepbench_datasets.table.header import NUMERAL, SAMPLED
 
 SURE = ("target", "labels")
 """Names that only a column of labels has, after `label` itself."""
@@ -60,6 +60,8 @@ def _guess(table: pd.DataFrame) -> tuple[str, tuple[str, ...]]:
 
 def _classes(cells: Cells) -> list[str]:
     """The distinct values, if they could be classes: there are several, some repeat, and none is a fraction."""
+    if any(map(_is_fraction, as_text(cells.head(SAMPLED)))):
+        return []
     texts = [text for text in as_text(cells.drop_duplicates()) if text.casefold() not in _NEVER_A_CLASS]
     return texts if 1 < len(texts) < max(len(cells), 10) and not any(map(_is_fraction, texts)) else []
 
