@@ -1,6 +1,5 @@
 """Scores one defense as `sepbench run` would."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,17 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from numpy.typing import NDArray
-from torch import nn
 
 from sepbench.contracts.errors import FalseCertificate, InputError, NotApplicable
 from sepbench.contracts.geometry import Rejection, Threat
 from sepbench.contracts.model import Model
-from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.task import Task
 from sepbench.host import progress
 from sepbench.plugins import declaring
-from sepbench.plugins.building import build_model, load_task
+from sepbench.plugins.building import load_task
 from sepbench.plugins.declaring import Kind, Plugin
+from sepbench.plugins.models import build_model, given_model, warn
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Bound, bind
 
@@ -50,7 +48,7 @@ def benchmark(
     defense: str | Factory = "undefended",
     *,
     eps: float | str | Sequence[float | str],
-    model: str | Model | nn.Module | Classifier | None = None,
+    model: Any = None,
     attacks: str | Sequence[str | Factory] = ("strong",),
     norm: float | str = 2,
     points: int = 500,
@@ -62,8 +60,8 @@ def benchmark(
 ) -> "DataFrame":
     """Score one defense as `sepbench run` would, without workers or a results folder.
 
-    `defense` and each attack are specs or plugin factories. `model` is a spec, a module from flat inputs to
-    scores, or a classifier. The result's `attrs["details"]` is a `Details`.
+    `defense`, each attack and each verifier are specs or plugin factories. `model` is a spec, or anything that
+    `evaluate` takes. The result's `attrs["details"]` is a `Details`.
     Raises `NotApplicable` if no row applies, and `FalseCertificate`, which holds the rows, if a certificate is false.
     """
     from sepbench.results.record import Job, StoredSpec
@@ -138,13 +136,11 @@ def _bound(registry: Registry, kind: Kind, given: str | Factory) -> Bound:
     return bind(plugin, {}, plugin.name, Path.expanduser)
 
 
-def _base(registry: Registry, model: str | Model | nn.Module | Classifier, task: Task) -> Model:
+def _base(registry: Registry, model: Any, task: Task) -> Model:
     from sepbench.running.plan import run_check
 
-    if isinstance(model, str):
-        bound = registry.bind("model", model)
-        run_check(bound, task)
-        return build_model(registry, bound, task)
-    if isinstance(model, nn.Module):
-        model = copy.deepcopy(model).to(task.test.x.device).eval().requires_grad_(False)
-    return model if isinstance(model, Model) else Model(model, task.classes)
+    if not isinstance(model, str):
+        return given_model(model, task)
+    bound = registry.bind("model", model)
+    run_check(bound, task)
+    return warn(build_model(registry, bound, task))

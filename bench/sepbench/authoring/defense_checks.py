@@ -46,29 +46,32 @@ def certificate(trial: Trial) -> None:
 
 
 def attack_certificate(trial: Trial, ground: Ground, norm: float, defense: Bound, verifier: Bound) -> None:
-    """Score `defense` as a run would, but with every point audited."""
+    """Prove what can be proved, then attack every point as if nothing had been."""
     contestant, points, where = _examined(ground, norm, defense), ground.points, f"in ℓ{norm_name(norm)}"
     if contestant.flags:
         raise NotApplicable(f"its answers are not fixed: {', '.join(sorted(contestant.flags))}")
+    ledger = Ledger(contestant.judge, points, contestant.setting.threat, contestant.setting.box)
+    provers, target = Provers.of(contestant, [verifier], 0, counts=False), contestant.target(points)
     try:
-        found = face(contestant, [trial.registry.bind("attack", f"strong:audit={POINTS}")], [verifier], points)
+        provers.cheap(contestant, ledger, target)
+        provers.dear(contestant, ledger, target)
+        claimed = ledger.proofs.lower > 0
+        if not claimed.any():
+            raise NotApplicable("it certifies no point here")
+        found = face(contestant, [trial.registry.bind("attack", "strong:audit=0")], (), points)
     except FalseCertificate as error:
         raise AssertionError(f"{where}, {error}.") from None
     except Stateful:
         raise AssertionError(f"{where}, asking for a certificate changed its answers.") from None
-    if found.alpha is None or not (found.arrays["radius"].any() or "certificate-broken" in found.flags):
-        raise NotApplicable("it certifies no point here")
-    if "certificate-broken" in found.flags:
-        again = _examined(ground, norm, defense)
-        ledger = Ledger(again.judge, points, again.setting.threat, again.setting.box)
-        provers, target = Provers.of(again, [verifier], 0, counts=False), again.target(points)
-        provers.cheap(again, ledger, target)
-        provers.dear(again, ledger, target)
-        claimed = ledger.proofs.lower > 0
-        broken = int((claimed & (found.arrays["upper"] <= ledger.proofs.lower)).sum())
+    lower, upper, alpha = ledger.proofs.lower, found.arrays["upper"], ledger.proofs.alpha
+    if broken := (claimed & (upper <= lower)).nonzero()[:, 0].tolist():
+        row = broken[0]
         require(
-            not broken or bdtrc(broken - 1, int(claimed.sum()), found.alpha) > _BAD_LUCK,
-            f"{where}, {broken} certificates were broken: too many for alpha={found.alpha:g}.",
+            alpha, f"{where}, it certified point {row} to {lower[row]:.6g}, but there is an error at {upper[row]:.6g}."
+        )
+        require(
+            bdtrc(len(broken) - 1, int(claimed.sum()), alpha) > _BAD_LUCK,
+            f"{where}, {len(broken)} certificates were broken: too many for alpha={alpha:g}.",
         )
 
 

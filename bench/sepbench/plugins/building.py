@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
+from sepbench.adapters.defenses import adapt_defense
 from sepbench.contracts.errors import InputError, NotApplicable, PluginError
 from sepbench.contracts.geometry import Rejection, Threat
-from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.randomness import generator_for, global_seed, seed_of
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Task
 from sepbench.plugins.models import build_model as build_model
+from sepbench.plugins.models import given_model
 from sepbench.plugins.registry import Registry, describe
 from sepbench.plugins.specs import Bound
 from sepbench.plugins.weights import Weights as Weights
@@ -49,7 +51,7 @@ def build_defense(defense: Callable[[Setting], Classifier], setting: Setting) ->
     """The defended classifier. The global generators follow `setting.generator`'s seed meanwhile."""
     with global_seed(setting.generator.initial_seed()):
         try:
-            classifier = defense(setting)
+            classifier: Classifier = adapt_defense(defense(setting), setting)
         except Exception as error:
             if len(setting.train) or isinstance(error, NotApplicable):
                 raise
@@ -72,7 +74,7 @@ def build(
     dataset: str | Task,
     defense: str = "undefended",
     *,
-    model: str | Model | None = None,
+    model: Any = None,
     eps: float | str | Sequence[float | str] = 0.0,
     norm: float | str = 2.0,
     oblivious: bool = False,
@@ -84,9 +86,11 @@ def build(
     threat = Threat.of(norm, eps, oblivious=oblivious, rejection=rejection)
     registry = registry or Registry()
     task = dataset if isinstance(dataset, Task) else load_task(dataset, registry)
-    if not isinstance(model, Model):
-        model = build_model(registry, registry.bind("model", model or task.model), task)
-    setting = Setting.of(task, model, threat, generator_for("defense", seed))
+    named = model is None or isinstance(model, str)
+    base = (
+        build_model(registry, registry.bind("model", model or task.model), task) if named else given_model(model, task)
+    )
+    setting = Setting.of(task, base, threat, generator_for("defense", seed))
     return Built(task, setting, build_defense(registry.bind("defense", defense), setting))
 
 

@@ -1,15 +1,19 @@
 """What a record's header says: the job, where it ran, and what the harness found besides the per-point arrays."""
 
 import hashlib
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from sepbench.results.archive import FORMAT
 
+_LONGEST = 2000
+Brief = Annotated[str, AfterValidator(lambda text: text if len(text) <= _LONGEST else f"{text[: _LONGEST - 1]}…")]
+"""Text that a plugin writes, cut to a length that a table can hold."""
+
 
 class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants")
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants", protected_namespaces=())
 
 
 class Identity(Frozen):
@@ -60,6 +64,8 @@ class Job(Frozen):
     versions: dict[str, str] = {}
     """Digests of what a user may edit between runs: the data, and plugins from files."""
     model_key: str = ""
+    defense_key: str = ""
+    """Names the weights that the defense fitted, if it fitted any."""
     key: str = ""
     """Covers the parameters, the seed, the data and the source of the code that does the work."""
 
@@ -92,9 +98,9 @@ class Origin(Frozen):
 class About(Frozen):
     """What the leaderboard says about the task and the defense."""
 
-    description: str
-    dataset_description: str
-    units: str
+    description: Brief
+    dataset_description: Brief
+    units: Brief
     dimension: int
     classes: int
     points_digest: str
@@ -118,7 +124,7 @@ class StepReport(Frozen):
 
     name: str
     access: str
-    reason: str
+    reason: Brief
     tried: int
     queries: int
     seconds: float
@@ -147,8 +153,8 @@ class Score(Frozen):
     together: tuple[int, ...]
     flags: tuple[str, ...]
     repeatable: bool
-    chosen: str
-    statistics: str
+    chosen: Brief
+    statistics: Brief
     timing: Timing
     fit_s: float
     provers: tuple[StepReport, ...] = ()
@@ -159,7 +165,7 @@ class Score(Frozen):
     """Whether an abstention may be chance, and so is no witness."""
     draws: int = 0
     """For a random defense: how many fresh answers are behind each mean error."""
-    false_certificate: str = ""
+    false_certificate: Brief = ""
     """The evidence, if an error was found inside a deterministic certificate."""
 
 
@@ -170,7 +176,7 @@ class Header(Frozen):
     job: Job
     origin: Origin
     outcome: Literal["done", "not applicable", "failed"]
-    reason: str = ""
+    reason: Brief = ""
     trace: str = ""
     about: About | None = None
     score: Score | None = None

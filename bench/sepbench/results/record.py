@@ -1,6 +1,7 @@
 """One job's record: its header and its per-point arrays."""
 
 from dataclasses import dataclass, field
+from mmap import mmap
 
 from sepbench.results.archive import FORMAT, Arrays, Damaged, NewerFormat, pack, unpack
 from sepbench.results.header import (
@@ -50,7 +51,7 @@ class Record:
         return pack(self.header.model_dump_json().encode(), self.arrays)
 
     @classmethod
-    def decode(cls, data: bytes, name: str) -> "Record":
+    def decode(cls, data: bytes | mmap, name: str) -> "Record":
         """Raises `Damaged` or `NewerFormat`, with `name` in the message."""
         try:
             fields, arrays = unpack(data, name)

@@ -90,7 +90,9 @@ class Contestant:
 
     def certifier(self, *, fresh_noise: bool = True) -> Certifier | None:
         """Who offers a certificate of its own. Noise that has made a certificate must not be what judges it."""
-        offers: object = self.model.source if self.model else self.classifier
+        offers: object = self.classifier
+        if self.model and not isinstance(self.model, Certifier):
+            offers = self.model.source
         if fresh_noise and self.judge.sampled and self.trusted and isinstance(offers, Redrawable):
             offers = offers.redraw(generator_for("proof", self.seed))
         return offers if isinstance(offers, Certifier) and not self.judge.random else None

@@ -104,7 +104,12 @@ def _score(
                 n_all=whole.n,
             )
         )
-    flags = {*contestant.flags, *findings.flags, *base.flags, *(() if undisturbed else ("timing-contended",))}
+    flags = {
+        *contestant.flags,
+        *findings.flags,
+        *(contestant.model or base).flags,
+        *(() if undisturbed else ("timing-contended",)),
+    }
     return Score(
         levels=tuple(levels),
         alpha=findings.alpha,

@@ -14,6 +14,7 @@ from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.task import Task, digest_of
 from sepbench.host.trust import is_trusted
 from sepbench.plugins.building import build_model, build_task
+from sepbench.plugins.digests import bytes_digest
 from sepbench.plugins.origin import is_built_in
 from sepbench.plugins.registry import PluginFile, Registry, describe
 from sepbench.plugins.specs import Bound, Spec, file_digest
@@ -98,7 +99,8 @@ class Rebuilder:
             yield from unearned(record, score, contestant, attacks, points, same=current)
 
     def _fitted(self, job: Job) -> Weights:
-        return {}
+        stored = self._store.read_weights(job.defense_key) if job.defense_key else None
+        return safetensors.torch.load(stored) if stored else {}
 
     def _attacks(self, job: Job) -> list[Bound] | None:
         """Witnesses speak for themselves, so a stranger's attack need not be trusted, or even be at hand."""
@@ -111,7 +113,7 @@ class Rebuilder:
             raise
 
     def _registry(self, job: Job, *, attacks: bool = False) -> Registry:
-        given = {file.digest: file for file in self._given}
+        given = {digest: file for file in self._given for digest in _digests(file.path)}
         notes = [
             note for note in job.files if attacks or not (note.role == "plugin" and note.given.startswith("attack "))
         ]
@@ -129,6 +131,7 @@ class Rebuilder:
             ("model", job.model),
             ("defense", job.defense),
             *(("verifier", each) for each in job.verifiers),
+            *(("attack", each) for each in job.attacks if attacks),
         ):
             pending = [registry.bind(kind, spec_of(spec))]  # type: ignore[arg-type]
             for bound in pending:
@@ -141,10 +144,12 @@ class Rebuilder:
         """The file, unchanged, where it was, at the path given, or beside the results."""
         name = Path(note.path).name
         places = (Path(note.path), Path(note.given), Path(name), self._store.folder / name)
-        path = next((path for path in places if path.exists() and file_digest(path) == note.digest), None)
+        path = next((path for path in places if path.exists() and note.digest in _digests(path)), None)
         if path is None:
-            raise InputError(f"{name} is missing or has changed. Put the file that the run used in this folder.")
-        if note.role != "dataset" and not (self._trust or is_trusted(note.digest)):
+            raise InputError(
+                f"{name} is missing or has changed, or a module that it imports has. Put the run's files in this folder."
+            )
+        if note.role != "dataset" and not (self._trust or is_trusted(file_digest(path))):
             hint = f"--plugin {name}" if note.role == "plugin" else "--trust"
             raise InputError(f"{path} can run code, and you have not run it before. Read it, then pass {hint}.")
         return path
@@ -162,6 +167,11 @@ class Rebuilder:
             weights = safetensors.torch.load(stored) if stored else {}
             self._model = key, build_model(registry, registry.bind("model", spec_of(job.model)), task, weights)
         return self._model[1]
+
+
+def _digests(path: Path) -> set[str]:
+    """A file's digest with the modules that it imports and, as 0.1.0 took it, without them."""
+    return {file_digest(path), *([bytes_digest(path)] if path.suffix == ".py" and path.is_file() else [])}
 
 
 def _fixed(score: Score) -> bool:

@@ -149,3 +149,17 @@ def faulty_model(training, *, fault="none"):
 
     training.fit(module, train)
     return (lambda x: module(x).argmax(1) + 1) if fault == "label-range" else module
+
+
+@sepbench.verifier("faulty-verifier")
+def faulty_verifier(setting, *, fault="none"):
+    def prove(target, query):
+        if not isinstance(target.model.source, torch.nn.Linear) or query.norm != 2:
+            raise sepbench.NotApplicable("only for linear models in ℓ2")
+        weight, scores = target.model.source.weight, target.model.source(query.x)
+        gaps = (scores.gather(1, query.y[:, None]) - scores) / torch.cdist(weight, weight)[query.y]
+        radius = gaps.scatter(1, query.y[:, None], torch.inf).amin(1).double()
+        factor = {"certificate": 1.5, "proves-something": 0, "seeding": 1 / (2 + next(TURNS))}.get(fault, 0.99)
+        return sepbench.Evidence(factor * (radius[:, None] if fault == "shapes" else radius))
+
+    return 7 if fault == "builds" else prove

@@ -28,7 +28,9 @@ def faults(kind, names):
         *faults("defense", "certificate certificate/norm certificate/alpha cells cells/padding"),
         *faults("attack", "builds shapes within-eps within-box query-budget inputs-unchanged seeding finds-errors"),
         *faults("dataset", "builds shapes seeding every-class shuffled held-out closed-form"),
-        *faults("model", "shapes label-range seeding learns gradients stored-weights"),
+        *faults("model", "label-range seeding learns gradients stored-weights"),
+        ("faulty-model:fault=shapes", "builds"),
+        *faults("verifier", "builds shapes seeding proves-something certificate"),
     ],
 )
 def test_only_the_right_check_fails(spec, check):
@@ -39,7 +41,7 @@ def test_undeclared_randomness_is_named_first():
     assert having("failed", "faulty-defense:fault=repeatable")[0] == "repeatable"
 
 
-@pytest.mark.parametrize("kind", ["defense", "attack", "dataset", "model"])
+@pytest.mark.parametrize("kind", ["defense", "attack", "dataset", "model", "verifier"])
 def test_without_its_fault_the_plugin_passes_every_check(kind):
     assert {result.outcome for result in run_checks(f"faulty-{kind}", [FAULTY])} == {"passed"}
 

@@ -29,7 +29,7 @@ def test_a_new_plugin_passes_its_checks_and_gets_a_row(tmp_path, kind):
     advice = shlex.split(re.search("sepbench run .*", path.read_text()).group())
     assert advice[advice.index(f"--{kind}") + 1] == "My-idea"
     specs = {"dataset": "iris", "defense": "undefended", "model": "linear", "attack": "pgd"} | {kind: "My-idea"}
-    specs["attacks"] = [specs.pop("attack")]
+    specs |= {"attacks": [specs.pop("attack")], "verifiers": [specs.pop("verifier", "auto")]}
     row = sepbench.benchmark(**specs, eps=0.3, points=40, registry=sepbench.Registry([path])).iloc[0]
     assert row.risk < row.adv_risk
 
