@@ -34,14 +34,18 @@ class Options:
     fallback: bool
 
 
-def assemble(
-    setting: sepbench.Setting,
-    options: Options,
-    family_for: Callable[[float, Floats], Family],
-    p: float,
-    chosen: Mapping[str, float | int | str],
-) -> PartitionSmoothing:
-    """A cold classifier. `family_for(diameter, unlabeled points)` is the random partition, with cells in ℓp."""
+@dataclass(frozen=True)
+class Electorate:
+    """What a scheme needs before there is a partition, with the `seed` of the defense's own draw."""
+
+    frame: Frame
+    voters: Voters
+    seed: int
+    chosen: Mapping[str, float | int | str]
+
+
+def gather(setting: sepbench.Setting, options: Options) -> Electorate:
+    """Draw the unlabeled sample, and for Scheme A have the base model label it."""
     require_data(len(setting.unlabeled), "unlabeled")
     shuffle, seed = (sepbench.draw_seed(setting.generator) for _ in range(2))
     rows = np.random.default_rng(shuffle).permutation(len(setting.unlabeled))[: options.unlabeled]
@@ -63,6 +67,20 @@ def assemble(
         if options.votes == "auto"
         else Ballot(options.votes, options.votes, setting.classes),
     )
+    return Electorate(frame, voters, seed, {"votes": voters.ballot.votes} if options.votes == "auto" else {})
+
+
+def assemble(
+    setting: sepbench.Setting,
+    options: Options,
+    family_for: Callable[[float, Floats], Family],
+    p: float,
+    chosen: Mapping[str, float | int | str],
+    electorate: Electorate | None = None,
+) -> PartitionSmoothing:
+    """A cold classifier. `family_for(diameter, unlabeled points)` is the random partition, with cells in ℓp."""
+    electorate = electorate or gather(setting, options)
+    frame, voters, seed = electorate.frame, electorate.voters, electorate.seed
 
     @lru_cache(maxsize=8)
     def recipe(diameter: float, size: int) -> Recipe:
@@ -71,12 +89,12 @@ def assemble(
         )
         return Recipe(frame, family_for(diameter, fewer.points), fewer, setting.box)
 
-    chosen = dict(chosen) | ({"votes": voters.ballot.votes} if options.votes == "auto" else {})
+    chosen = {**chosen, **electorate.chosen}
     diameter = options.diameter
     if diameter == "auto":
-        size = min(len(rows), isqrt(_TUNING_WORK // frame.dimension))
+        size = min(len(voters.points), isqrt(_TUNING_WORK // frame.dimension))
         objective = Objective.of(setting, "diameter")
         laps = (oblivious_risk if setting.threat.oblivious else certified_risk)(setting, objective, seed)
         diameter = choose_diameter(lambda trial: laps(recipe(trial, size)), voters.points, p, objective)
         chosen["diameter"] = diameter
-    return PartitionSmoothing(replace(recipe(diameter, len(rows)), chosen=chosen), seed)
+    return PartitionSmoothing(replace(recipe(diameter, len(voters.points)), chosen=chosen), seed)

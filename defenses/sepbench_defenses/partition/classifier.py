@@ -37,6 +37,14 @@ class Voters:
     ask: Callable[[Floats], Ints] | None
     ballot: Ballot
 
+    def labelling(self, partition: Partition, seed: int) -> CellLabels:
+        """The labels that these voters give to the cells of `partition`."""
+        return CellLabels(
+            partition,
+            None if self.labels is None else SchemeA(partition, self.points, self.labels, self.ballot),
+            None if self.ask is None else SchemeB(partition, self.ask, self.ballot, seed),
+        )
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -55,12 +63,7 @@ class PartitionSmoothing:
     def __init__(self, recipe: Recipe, seed: int) -> None:
         self.recipe = recipe
         self.partition = recipe.family(np.random.default_rng(seed))
-        voters = recipe.voters
-        self._labels = CellLabels(
-            self.partition,
-            None if voters.labels is None else SchemeA(self.partition, voters.points, voters.labels, voters.ballot),
-            None if voters.ask is None else SchemeB(self.partition, voters.ask, voters.ballot, seed),
-        )
+        self._labels = recipe.voters.labelling(self.partition, seed)
         self._searched = Searched(self.search)
 
     def __call__(self, x: Tensor) -> Tensor:

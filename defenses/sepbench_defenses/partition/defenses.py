@@ -1,4 +1,4 @@
-"""The three partition defenses, each with Scheme A or B. docs/partition-smoothing.md describes every parameter."""
+"""The partition defenses, each with Scheme A or B. docs/partition-smoothing.md describes every parameter."""
 
 import math
 from dataclasses import replace
@@ -11,14 +11,15 @@ import sepbench
 from sepbench import Auto, Count, Positive
 from sepbench_defenses.objective import require_data
 from sepbench_defenses.partition.arrays import Floats
-from sepbench_defenses.partition.assembly import Options, assemble
+from sepbench_defenses.partition.assembly import Options, assemble, gather
 from sepbench_defenses.partition.carving import BallCarving
 from sepbench_defenses.partition.classifier import Family
 from sepbench_defenses.partition.cube import Cubes
 from sepbench_defenses.partition.lattice import MAX_LATTICES, Lattices, lattices_needed
 from sepbench_defenses.partition.lazy import LazyBalls
+from sepbench_defenses.partition.learned import CELLS, EPOCHS, VoronoiSmoothing, learn_cells
 from sepbench_defenses.partition.lookup import Indexer, Lookup
-from sepbench_defenses.partition.net import greedy_net, patience_for
+from sepbench_defenses.partition.net import Net, greedy_net, patience_for
 from sepbench_defenses.partition.sampling import Sampler
 
 Order: TypeAlias = Annotated[float, Field(ge=1)] | Literal["inf", "auto"]
@@ -35,6 +36,8 @@ def _check(threat: sepbench.Threat, dimension: int, **params: Any) -> None:
         raise sepbench.InputError("fallback: only Scheme A has empty cells to fall back from. Use scheme=A.")
     if params.get("patience", "auto") != "auto" and params["net"] != "online":
         raise sepbench.InputError("patience: only the online net stops early. Use net=online.")
+    if params.get("net") == "learned" and params["project"]:
+        raise sepbench.InputError("project: a net is learned in the input's own coordinates. Use net=greedy.")
 
 
 @sepbench.defense("cube", check=_check)
@@ -69,7 +72,7 @@ def ball_carving(
     unlabeled: Count | None = None,
     fallback: bool = False,
     sampler: Sampler = "rejection",
-    net: Literal["greedy", "online"] = "greedy",
+    net: Literal["greedy", "online", "learned"] = "greedy",
     patience: Count | Auto = "auto",
     lookup: Lookup = "auto",
 ) -> sepbench.Classifier:
@@ -79,15 +82,19 @@ def ball_carving(
         require_data(len(setting.validation), "validation")
         errors = int((setting.base(setting.validation.x) != setting.validation.y).sum())
         chosen["patience"] = patience = patience_for(max(1, errors) / len(setting.validation))
-    limit = math.inf if net == "greedy" else float(patience)
+    limit = float(patience) if net == "online" else math.inf
+    options = Options(scheme, diameter, project, votes, unlabeled, fallback)
+    electorate = gather(setting, options)
+    means = learn_cells(setting, electorate, CELLS, EPOCHS).means if net == "learned" else None
 
     def family_for(size: float, points: Floats) -> Family:
-        centres = greedy_net(points, size / 4, Indexer.suited_to(points, size / 4, "auto"), limit)
+        indexer = Indexer.suited_to(points, size / 4, "auto")
+        centres = greedy_net(points, size / 4, indexer, limit) if means is None else Net(means, indexer(means), 0)
         if lookup != "auto":  # The net is the same however it is built, so only queries pay for the choice.
             centres = replace(centres, index=Indexer.suited_to(points, size / 4, lookup)(centres.centres))
         return partial(BallCarving.draw, centres, size, sampler)
 
-    return assemble(setting, Options(scheme, diameter, project, votes, unlabeled, fallback), family_for, 2, chosen)
+    return assemble(setting, options, family_for, 2, chosen, electorate)
 
 
 @sepbench.defense("lipschitz", check=_check)
@@ -126,6 +133,21 @@ def lipschitz(
         return partial(Lattices.draw, dimension, size, order, float(spacing), sampler)
 
     return assemble(setting, Options(scheme, diameter, project, votes, unlabeled, fallback), family_for, order, chosen)
+
+
+@sepbench.defense("voronoi")
+def voronoi(
+    setting: sepbench.Setting,
+    *,
+    scheme: Literal["A", "B"] = "A",
+    cells: Annotated[int, Field(ge=2, le=4096)] = CELLS,
+    epochs: Count = EPOCHS,
+    votes: Votes = "auto",
+    unlabeled: Count | None = None,
+) -> sepbench.Classifier:
+    """Partition smoothing: the base model's plurality over the Voronoi cells of sites learned from its answers."""
+    electorate = gather(setting, Options(scheme, "auto", None, votes, unlabeled, fallback=False))
+    return VoronoiSmoothing.voted(learn_cells(setting, electorate, cells, epochs), electorate, setting)
 
 
 def _order(p: Order, setting: sepbench.Setting, project: int | None) -> tuple[float, dict[str, float | int | str]]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.baselines.nearest.sites import Sites
 from sepbench_defenses.bracket import Bracket, room_around
+from sepbench_defenses.neighbours.sites import Sites
 
 RIVALS = 3
 DEFENDERS = 8

@@ -10,10 +10,10 @@ from torch import Tensor
 import sepbench
 from sepbench import Auto, Count, NonNegative
 from sepbench_defenses.baselines.nearest.approach import approach
-from sepbench_defenses.baselines.nearest.sites import Sites
-from sepbench_defenses.baselines.nearest.voronoi import Voronoi
 from sepbench_defenses.baselines.splitting import MAX_DIMENSION, by_radius, split_and_bound
 from sepbench_defenses.bracket import Bracket, Searched
+from sepbench_defenses.neighbours.euclidean import Voronoi
+from sepbench_defenses.neighbours.sites import Sites
 from sepbench_defenses.objective import Objective, require_data, subsample
 
 AUTO_POINTS = 4000

@@ -13,18 +13,15 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.baselines.nearest.sites import TREE_DIMENSION, Sites
 from sepbench_defenses.bracket import Bracket, room_around
+from sepbench_defenses.neighbours.polyhedron import PATIENCE, Array, Region
+from sepbench_defenses.neighbours.sites import TREE_DIMENSION, Sites
 
-Array = NDArray[np.float64]
-MAX_SOLVES = 400
+MAX_SOLVES = 800
 """For one point. The least lower bound at that moment is still a certificate."""
-PATIENCE = 25
-FACES_ADDED = 8
 
 
 @dataclass(frozen=True)
@@ -102,14 +99,14 @@ def _nearest_error(
     """A lower bound on the distance to an error, and the step to the nearest error found."""
     near = np.flatnonzero(bounds <= grid[-1])
     queue = sorted(zip(bounds[near].tolist(), near.tolist(), strict=True))
-    regions: dict[int, _Region] = {}
+    regions: dict[int, Region] = {}
     best, upper = None, math.inf
     for solves in range(1, MAX_SOLVES + 1):
         if not queue or queue[0][0] > grid[-1]:
             return math.inf, None
         bound, rival = queue[0]
         if rival not in regions:
-            regions[rival] = _Region(sites[rival] - point, own, sizes, low, high)
+            regions[rival] = Region(sites[rival] - point, own, sizes, low, high)
         region, hair = regions[rival], 2.0**-22 * float(np.linalg.norm(np.abs(point) + bound))
         if not region.tighten():
             return bound, region.inside(hair)
@@ -119,65 +116,9 @@ def _nearest_error(
                 if not region.tighten():
                     break
             step = region.inside(hair)
-            if (size := float(np.linalg.norm(step))) < upper:
+            if step is not None and (size := float(np.linalg.norm(step))) < upper:
                 best, upper = step, size
             if not any(0.999 * bound <= eps <= 1.001 * upper for eps in grid):
                 return bound, best
         heapq.heapreplace(queue, (max(bound, region.bound), rival))
     return queue[0][0], best
-
-
-class _Region:
-    """The steps that bring a point nearer to `rival` than to all of `own`, known by a growing set of faces.
-
-    `step` is the shortest that satisfies those faces, and `bound` a proven lower bound on its length.
-    """
-
-    def __init__(self, rival: Array, own: Array, sizes: Array, low: Array, high: Array) -> None:
-        self.rival, self.own, self.low, self.high = rival, own, low, high
-        self.gaps = (rival @ rival - sizes) / 2
-        self.normals, self.levels = np.empty((0, len(rival))), np.empty(0)
-        self.step, self.bound = np.zeros(len(rival)), 0.0
-        self.scale = float(np.linalg.norm(rival)) or 1.0
-
-    def tighten(self) -> bool:
-        """Add faces that `step` violates and solve again. False if there are none, or the solver fails."""
-        from scipy.optimize import nnls
-
-        missing = self._missing(self.step)
-        worst = np.argsort(-missing)[:FACES_ADDED]
-        worst = worst[missing[worst] > 1e-10 * self.scale**2]
-        clipped = self.step.clip(self.low, self.high)
-        walls = np.flatnonzero(np.abs(clipped - self.step) > 1e-10 * self.scale)
-        if not len(worst) and not len(walls):
-            return False
-        faces = self.rival - self.own[worst]
-        lengths = np.linalg.norm(faces, axis=1)
-        inward = np.zeros((len(walls), len(self.step)))
-        inward[np.arange(len(walls)), walls] = np.sign(clipped - self.step)[walls]
-        self.normals = np.concatenate([self.normals, faces / lengths[:, None], inward])
-        self.levels = np.concatenate([self.levels, self.gaps[worst] / lengths, inward @ clipped])
-
-        # Least-distance programming through non-negative least squares (Lawson and Hanson 1974, chapter 23).
-        target = np.append(np.zeros(len(self.step)), 1.0)
-        try:
-            weights = nnls(np.vstack([self.normals.T, self.levels / self.scale]), target)[0]
-        except RuntimeError:
-            return False
-        # Any non-negative mixture of the faces is a half-space that holds the region, so the solver is not trusted.
-        normal, level = weights @ self.normals, float(weights @ self.levels)
-        size = float(np.linalg.norm(normal)) + 1e-12 * float(weights.sum()) + 1e-300
-        self.bound, self.step = level / size, normal * (level / size / size)
-        return True
-
-    def inside(self, hair: float) -> Array:
-        """`step`, moved toward the rival until it is `hair` inside each face, so that it survives rounding."""
-        lengths = np.linalg.norm(self.rival - self.own, axis=1)
-        short, depth = self._missing(self.step) + hair * lengths, lengths**2 / 2
-        share = float((short.clip(min=0) / (short.clip(min=0) + (depth - hair * lengths).clip(min=1e-300))).max())
-        return (self.step + share * (self.rival - self.step)).clip(self.low, self.high)
-
-    def _missing(self, step: Array) -> Array:
-        """By how much `step` fails each bisector."""
-        missing: Array = self.gaps - self.rival @ step + self.own @ step
-        return missing

@@ -1,0 +1,90 @@
+"""Partition smoothing over learned cells. They are few, so all vote at once, and what is left is a nearest-site rule."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import sepbench
+from sepbench_defenses.bracket import Bracket, Searched
+from sepbench_defenses.neighbours.euclidean import Voronoi
+from sepbench_defenses.neighbours.other_norms import Bisectors
+from sepbench_defenses.neighbours.sites import Sites
+from sepbench_defenses.partition.assembly import Electorate
+from sepbench_defenses.partition.classifier import as_array
+from sepbench_defenses.partition.frame import Frame
+from sepbench_defenses.partition.prototypes import learn_sites, seed_sites
+from sepbench_defenses.partition.voronoi import VoronoiCells
+
+CELLS, EPOCHS = 400, 15
+
+
+def learn_cells(setting: sepbench.Setting, electorate: Electorate, cells: int, epochs: int) -> VoronoiCells:
+    """Cells learned from the unlabeled sample as the base model labels it.
+
+    The sites are kept with the results, since training rounds differently on another machine.
+    """
+    points, labels = electorate.voters.points, electorate.voters.labels
+    x = torch.from_numpy(points).to(setting.device)
+    data = sepbench.Split(x, setting.base(x) if labels is None else torch.from_numpy(labels).to(setting.device))
+    generator = sepbench.generator_for("sites", electorate.seed)
+    start = seed_sites(data, cells, generator)
+    holder = nn.ParameterDict({"sites": nn.Parameter(start.x.clone(), requires_grad=False)})
+
+    def train(_: torch.Generator) -> None:
+        holder["sites"].copy_(learn_sites(start, data, setting.threat, setting.box, epochs, generator))
+
+    setting.fit(holder, train)
+    return VoronoiCells.around(holder["sites"].cpu().numpy(), points)
+
+
+@dataclass(frozen=True)
+class VoronoiSmoothing:
+    """`sites` are those of `partition`, each with the label that its cell voted for."""
+
+    partition: VoronoiCells
+    sites: Sites
+    box: sepbench.Box | None
+    tuned: Mapping[str, float | int | str]
+
+    @classmethod
+    def voted(cls, partition: VoronoiCells, electorate: Electorate, setting: sepbench.Setting) -> "VoronoiSmoothing":
+        labels = electorate.voters.labelling(partition, electorate.seed)(np.arange(len(partition.means))[:, None])
+        sites = Sites(partition.sites.x.to(setting.device), torch.from_numpy(labels).to(setting.device), 2.0)
+        return cls(partition, sites, setting.box, electorate.chosen)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        cells = self.cells(x)
+        return self.sites.y[cells].where(cells >= 0, sepbench.ABSTAIN)
+
+    def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
+        """The distance to the nearest error in ℓ2, and a lower bound on it in ℓ1 and ℓ∞."""
+        return self._searched.certify(x, y, threat)
+
+    def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
+        return self._searched.candidates(x, y, threat)
+
+    def cells(self, x: Tensor) -> Tensor:
+        """An input that holds a NaN or an infinity is in no cell."""
+        finite = x.isfinite().all(1)
+        return self.sites.nearest(x.detach().where(finite[:, None], 0)).where(finite, -1)
+
+    def padding(self, x: Tensor, norm: float) -> Tensor:
+        return torch.from_numpy(self.partition.padding(as_array(x), Frame(x.shape[1]), norm)).to(x.device)
+
+    def chosen(self) -> Mapping[str, float | int | str]:
+        return self.tuned
+
+    def statistics(self, x: Tensor) -> Mapping[str, float]:
+        return {"cells": len(self.sites.y)}
+
+    @cached_property
+    def _searched(self) -> Searched:
+        return Searched(self._search)
+
+    def _search(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
+        method = Voronoi(self.sites, self.box) if threat.norm == 2 else Bisectors(self.sites, self.box, threat.norm)
+        return method.search(x, y, threat)

@@ -1,0 +1,80 @@
+"""Learns the sites of a Voronoi partition, so that points lie far from the cells of other labels.
+
+The margin is that of nearest-prototype classifiers (Voráček and Hein 2022): a point's least distance to the bisector
+between its nearest site of its own label and a site of another. Here it also counts the room that the box leaves.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+import sepbench
+
+BATCH = 256
+RIVALS = 3
+LEAST_STEPS = 300
+POINTS_PER_SITE = 10
+RATE = 0.05
+"""Adam's peak rate, in units of a feature's typical spread."""
+SOFTNESS = 0.25
+"""The width of the loss's step from certified to not, in units of the largest ε."""
+_REFRESH = 100
+
+
+def seed_sites(data: sepbench.Split, count: int, generator: torch.Generator) -> sepbench.Split:
+    """About `count` sites, equally many for each label that has points enough, midway from a point to its label's mean."""
+    labels, rows, means = data.y.unique(), [], []
+    for label in labels:
+        own = (data.y == label).nonzero()[:, 0]
+        size = max(1, min(count // len(labels), len(own) // POINTS_PER_SITE))
+        rows.append(own[torch.randperm(len(own), generator=generator)[:size].to(own.device)])
+        means.append(data.x[own].mean(0).expand(size, -1))
+    chosen = data[torch.cat(rows)]
+    return sepbench.Split((chosen.x + torch.cat(means)) / 2, chosen.y)
+
+
+def learn_sites(
+    sites: sepbench.Split,
+    data: sepbench.Split,
+    threat: sepbench.Threat,
+    box: sepbench.Box | None,
+    epochs: int,
+    generator: torch.Generator,
+) -> Tensor:
+    """(m, d) sites that raise a smoothed share of `data` with a margin above ε, averaged over the threat's ε."""
+    centre, spread = data.x.mean(0), float(data.x[:4096].var(0, correction=0).mean().sqrt()) or 1.0
+    d, dual = len(centre), sepbench.dual_norm(threat.norm)
+    # An ε of 0 gives no scale, and one far beyond the data no gradient.
+    radii = centre.new_tensor([eps / spread for eps in threat.eps]).clamp(max=2 * d ** (1 / threat.norm))
+    reach = max(float(radii.max()), 0.05 * d ** (1 / threat.norm - 0.5))
+    usual_step = spread * reach / d ** (1 / threat.norm)
+    moving = ((sites.x - centre) / spread).requires_grad_()
+    optimiser = torch.optim.Adam([moving], fused=True)
+    steps = max(LEAST_STEPS, epochs * len(data) // BATCH) if len(sites.y.unique()) > 1 else 0
+    for step in range(steps):
+        progress = (step + 0.5) / steps
+        optimiser.param_groups[0]["lr"] = RATE * min(20 * progress, 1 - progress)
+        batch = data[torch.randint(len(data), (BATCH,), generator=generator).to(centre.device)]
+        x = (batch.x - centre) / spread
+        with torch.no_grad():
+            if step % _REFRESH == 0:
+                apart = torch.cdist(moving, moving, p=dual).clamp(min=1e-6)
+            scores = torch.addmm(moving.square().sum(1) / 2, x, moving.T, alpha=-1)
+            own = sites.y == batch.y[:, None]
+            least, nearest = scores.where(own, math.inf).min(1, keepdim=True)
+            margins = ((scores - least) / apart[nearest[:, 0]]).masked_fill_(own, math.inf)
+            first, rivals = margins.topk(min(RIVALS, len(sites)), largest=False)
+        with torch.enable_grad():
+            normals = moving.index_select(0, rivals.flatten()).view(*rivals.shape, d) - (
+                near := moving.index_select(0, nearest[:, 0])[:, None]
+            )
+            gaps = (normals * (near - x[:, None] + normals / 2)).sum(2)
+            if box is not None:
+                normals = normals * (sepbench.room(batch.x[:, None], normals.detach(), box) / usual_step).clamp(max=1)
+            margins = (gaps / (sepbench.length(normals, dual) + 1e-3)).masked_fill(first.isinf(), math.inf)
+            margin = -SOFTNESS * reach / 2 * (-2 * margins / (SOFTNESS * reach)).logsumexp(1, keepdim=True)
+            optimiser.zero_grad()
+            ((radii - margin) / (SOFTNESS * reach)).sigmoid().mean().backward()
+        optimiser.step()
+    return moving.detach() * spread + centre
