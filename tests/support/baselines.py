@@ -30,7 +30,7 @@ def nearest_errors(classifier, points, reach, norm, box, steps):
     grid = grid[sepbench.length(grid, norm) <= reach]
     nearest = []
     for x, y in zip(points.x, points.y, strict=True):
-        moved = x + grid if box is None else (x + grid).clamp(box.low, box.high)
+        moved = x + grid if box is None else (x + grid).clamp(*sepbench.limits(x, box))
         nearest.append(sepbench.distance(moved, x, norm).where(classifier(moved) != y, math.inf).min())
     return torch.stack(nearest), 2 * reach / (steps - 1) * d ** (1 / norm)
 
@@ -41,7 +41,7 @@ def witness_distances(built, points):
     nearest = torch.full((len(points),), math.inf, dtype=torch.float64)
     for found in built.classifier.candidates(points.x, points.y, threat).reshape(-1, *points.x.shape):
         found = found.where(found.isfinite(), points.x)
-        valid = (built.classifier(found) != points.y) & (box is None or box.holds(found))
+        valid = (built.classifier(found) != points.y) & (found == found.clamp(*sepbench.limits(points.x, box))).all(1)
         nearest = nearest.minimum(sepbench.distance(found, points.x, threat.norm).where(valid, math.inf))
     return nearest
 

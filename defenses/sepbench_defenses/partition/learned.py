@@ -1,4 +1,4 @@
-"""Partition smoothing over learned cells. They are few, so all vote at once, and what is left is a nearest-site rule."""
+"""Partition smoothing over learned cells. They are few, so all vote at once, which leaves a nearest-site rule."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from sepbench_defenses.partition.frame import Frame
 from sepbench_defenses.partition.prototypes import learn_sites, seed_sites
 from sepbench_defenses.partition.voronoi import VoronoiCells
 
-CELLS, EPOCHS = 400, 15
+CELLS, EPOCHS = 1000, 15
 
 
 def learn_cells(setting: sepbench.Setting, electorate: Electorate, cells: int, epochs: int) -> VoronoiCells:

@@ -15,15 +15,15 @@ BATCH = 256
 RIVALS = 3
 LEAST_STEPS = 300
 POINTS_PER_SITE = 10
-RATE = 0.05
+RATE = 0.03
 """Adam's peak rate, in units of a feature's typical spread."""
-SOFTNESS = 0.25
+SOFTNESS = 0.2
 """The width of the loss's step from certified to not, in units of the largest ε."""
 _REFRESH = 100
 
 
 def seed_sites(data: sepbench.Split, count: int, generator: torch.Generator) -> sepbench.Split:
-    """About `count` sites, equally many for each label that has points enough, midway from a point to its label's mean."""
+    """Up to `count` sites, shared equally among the labels. Each lies midway from a point to its label's mean."""
     labels, rows, means = data.y.unique(), [], []
     for label in labels:
         own = (data.y == label).nonzero()[:, 0]
@@ -66,9 +66,8 @@ def learn_sites(
             margins = ((scores - least) / apart[nearest[:, 0]]).masked_fill_(own, math.inf)
             first, rivals = margins.topk(min(RIVALS, len(sites)), largest=False)
         with torch.enable_grad():
-            normals = moving.index_select(0, rivals.flatten()).view(*rivals.shape, d) - (
-                near := moving.index_select(0, nearest[:, 0])[:, None]
-            )
+            near = moving.index_select(0, nearest[:, 0])[:, None]
+            normals = moving.index_select(0, rivals.flatten()).view(*rivals.shape, d) - near
             gaps = (normals * (near - x[:, None] + normals / 2)).sum(2)
             if box is not None:
                 normals = normals * (sepbench.room(batch.x[:, None], normals.detach(), box) / usual_step).clamp(max=1)

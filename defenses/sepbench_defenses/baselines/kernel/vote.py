@@ -1,21 +1,16 @@
-"""Smoothing weighted by the data, which Appendix A of the paper defeats.
+"""The weighted vote, and a plain bound on its radius.
 
 g(x) = argmax_c Σ exp(−‖x − z‖²/σ) over the unlabeled z with f(z) = c.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Auto, Count, Positive
-from sepbench_defenses.baselines.splitting import MAX_DIMENSION, by_radius, split_and_bound
-from sepbench_defenses.bracket import Bracket
-from sepbench_defenses.objective import POINTS, Objective, require_data, subsample
 
 BLOCK = 2**18
 """Weights held at once."""
@@ -35,7 +30,6 @@ class Kernel:
     box: sepbench.Box | None
     sigma: float
     temperature: float = 1.0
-    tuned: Mapping[str, float] = field(default_factory=dict)
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
@@ -43,7 +37,7 @@ class Kernel:
         centred = x.double() - self.origin
         weights = self._weights(centred.float())
         (first, second), labels = weights.topk(2).values.log().T, weights.argmax(1)
-        close = ~(first - second > 2 * self._rounding(centred, torch.float32))
+        close = ~(first - second > 2 * self.rounding(centred, torch.float32))
         if close.any():
             labels[close] = self._weights(centred[close]).argmax(1)
         return labels
@@ -52,61 +46,65 @@ class Kernel:
         """The logarithms of the classes' weights, divided by a constant so that their softmax does not saturate."""
         parts = []
         for part in (x.double() - self.origin).float().split(self._rows_at_once):
-            by_class = self._exponents(part).split(self._counts, 1)
+            by_class = self.exponents(part).split(self._counts, 1)
             parts.append(torch.stack([_log_sum(exponents) for exponents in by_class], 1) / self.temperature)
         scores = torch.cat(parts)
         unvoted = scores.detach().amin(1, keepdim=True).expand(-1, self.classes) - 100
         return unvoted.index_copy(1, self.labels.unique_consecutive(), scores)
 
-    def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
-        found = replace(Bracket.empty(x), radius=self.radius(x, y, threat.norm).clamp(max=threat.reach))
-        if x.shape[1] <= MAX_DIMENSION:
-            found = split_and_bound(by_radius(self.radius), self, x, y, threat, self.box, found)
-        return sepbench.Certificate(found.radius)
-
-    def chosen(self) -> Mapping[str, float]:
-        return self.tuned
-
     def radius(self, x: Tensor, y: Tensor, norm: float) -> Tensor:
-        """A sound radius (n,), this project's own.
+        """(n,) the least of `radii`."""
+        return self.radii(x, y, norm).amin(1)
+
+    def radii(self, x: Tensor, y: Tensor, norm: float) -> Tensor:
+        """(n, classes with votes): how far each class is sure to lose to y. This bound is this project's own.
 
         A step δ multiplies the weight w of a site z by exp(2δ·z/σ), up to a common factor. By Jensen's inequality the
         weight W of class y grows by at least exp(2δ·μ/σ), where μ is its weighted mean. So y wins while
         Σ w·exp(2‖δ‖p‖z − μ‖q/σ) < W over the sites of each other class.
         """
-        radius = torch.zeros_like(y, dtype=torch.float64)
-        for label, own in self._spans.items():
-            others = self.labels != label
-            for rows in (y == label).nonzero()[:, 0].split(self._rows_at_once):
+        radii = self.sites.new_zeros(len(y), len(self.spans))
+        for label, own in self.spans.items():
+            for rows in filter(len, (y == label).nonzero()[:, 0].split(self._rows_at_once)):
                 centred = x[rows].double() - self.origin
-                exponents = self._exponents(centred)
+                exponents = self.exponents(centred)
                 mean = exponents[:, own].softmax(1) @ self.sites[own]
-                weight = exponents[:, own].logsumexp(1) - 4 * self._rounding(centred, torch.float64)
-                apart = torch.cdist(mean, self.sites[others], p=sepbench.dual_norm(norm))
-                # The matrix product behind ℓ2 distances is good to about √(rounding) of the sites' size.
-                growth = 2 * (apart + 1e-6 * self._size) / self.sigma
-                counts = [span.stop - span.start for other, span in self._spans.items() if other != label]
-                shares = (exponents[:, others] - weight[:, None]).split(counts, 1) if counts else ()
-                roots = [_last_safe(*pair) for pair in zip(shares, growth.split(counts, 1), strict=False)]
-                radius[rows] = torch.stack([torch.full_like(weight, math.inf), *roots]).amin(0)
-        return radius
+                weight = exponents[:, own].logsumexp(1) - 4 * self.rounding(centred, torch.float64)
+                roots = [
+                    torch.full_like(weight, math.inf)
+                    if other == label
+                    else _last_safe(
+                        exponents[:, span] - weight[:, None], 2 * self.apart(mean, self.sites[span], norm) / self.sigma
+                    )
+                    for other, span in self.spans.items()
+                ]
+                radii[rows] = torch.stack(roots, 1)
+        return radii
+
+    def apart(self, means: Tensor, sites: Tensor, norm: float) -> Tensor:
+        """(n, m) upper bounds on δ·(site − mean) for a step of length 1, which leaves fixed features alone."""
+        if self.box is not None and self.box.fixed:
+            fixed = torch.tensor(self.box.fixed, device=sites.device)
+            means, sites = means.index_fill(1, fixed, 0), sites.index_fill(1, fixed, 0)
+        # The matrix product behind ℓ2 distances is good to about √(rounding) of the sites' size.
+        return torch.cdist(means, sites, p=sepbench.dual_norm(norm)) + 1e-6 * self._size
 
     def _weights(self, centred: Tensor) -> Tensor:
         """(n, classes) weights in units of the heaviest site's, in the precision of `centred`."""
         weights = centred.new_zeros(len(centred), self.classes)
         for part, out in zip(centred.split(self._rows_at_once), weights.split(self._rows_at_once), strict=True):
-            exponents = self._exponents(part)
+            exponents = self.exponents(part)
             terms = exponents.sub_(exponents.amax(1, keepdim=True)).clamp_(min=FLOOR).exp_()
-            for label, span in self._spans.items():
+            for label, span in self.spans.items():
                 out[:, label] = terms[:, span].sum(1)
         return weights
 
-    def _exponents(self, centred: Tensor) -> Tensor:
+    def exponents(self, centred: Tensor) -> Tensor:
         """(n, m): (‖x‖² − ‖x − z‖²)/σ."""
         offset, matrix = self._affine[centred.dtype]
         return torch.addmm(offset, centred, matrix)
 
-    def _rounding(self, centred: Tensor, dtype: torch.dtype) -> Tensor:
+    def rounding(self, centred: Tensor, dtype: torch.dtype) -> Tensor:
         """(n,): a bound on the error of a log weight computed in `dtype`."""
         exponent = (2 * sepbench.length(centred, 2) + self._size) * self._size / self.sigma
         return torch.finfo(dtype).eps * ((centred.shape[1] + 8) * exponent + len(self.sites))
@@ -122,14 +120,14 @@ class Kernel:
 
     @property
     def _counts(self) -> list[int]:
-        return [span.stop - span.start for span in self._spans.values()]
+        return [span.stop - span.start for span in self.spans.values()]
 
     @cached_property
     def _size(self) -> float:
         return float(sepbench.length(self.sites, 2).max())
 
     @cached_property
-    def _spans(self) -> dict[int, slice]:
+    def spans(self) -> dict[int, slice]:
         labels, counts = self.labels.unique_consecutive(return_counts=True)
         ends = zip(labels.tolist(), counts.tolist(), counts.cumsum(0).tolist(), strict=True)
         return {label: slice(end - count, end) for label, count, end in ends}
@@ -155,38 +153,3 @@ def _last_safe(share: Tensor, growth: Tensor) -> Tensor:
         root = (root - total.log() * total / (terms * growth).sum(1)).clamp(min=0)
     excess = _log_sum(torch.addcmul(share, root[:, None], growth)).clamp(min=0)
     return torch.where(at_zero < 0, root * at_zero / (at_zero - excess), 0.0).nan_to_num(posinf=0.0)
-
-
-@sepbench.defense("kernel")
-def kernel(setting: sepbench.Setting, *, sigma: Positive | Auto = "auto", points: Count = 4000) -> sepbench.Classifier:
-    """The base model's vote over unlabeled data, weighted by exp(−distance²/σ).
-
-    At most `points` unlabeled points vote.
-    """
-    require_data(len(setting.unlabeled), "unlabeled")
-    sites = setting.unlabeled[subsample(setting.unlabeled, points)]
-    labels, order = setting.base(sites).sort(stable=True)
-    voting = labels != sepbench.ABSTAIN
-    if not voting.any():
-        raise sepbench.NotApplicable("the base model abstains on all unlabeled points. Use a model that answers.")
-    exact = sites[order[voting]].double()
-    origin = exact.mean(0)
-    smoothed = Kernel(origin, exact - origin, labels[voting], setting.classes, setting.box, 1.0)
-    if sigma == "auto":
-        smoothed = _tuned(smoothed, Objective.of(setting, "sigma"), setting.threat.norm)
-    else:
-        smoothed = replace(smoothed, sigma=sigma)
-    first, second = smoothed.logits(sites[:POINTS]).topk(2).values.T
-    return replace(smoothed, temperature=max(1.0, float((first - second).median()) / 4))
-
-
-def _tuned(smoothed: Kernel, objective: Objective, norm: float) -> Kernel:
-    """The best σ among the data's total variance and its divisions by powers of 4. Ties go to the smoother."""
-    variance = float(smoothed.sites.square().sum(1).mean()) or 1.0
-    sigmas = [float(f"{variance / 4**k:.3g}") for k in range(7)]
-
-    def score(trial: Kernel) -> float:
-        x, y = objective.points.x, objective.points.y
-        return objective(trial(x) == y, trial.radius(x, y, norm))
-
-    return min((replace(smoothed, sigma=sigma, tuned={"sigma": sigma}) for sigma in sigmas), key=score)

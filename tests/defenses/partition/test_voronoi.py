@@ -1,0 +1,131 @@
+"""Partition smoothing over learned cells."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import Bounds, LinearConstraint, linprog, minimize
+
+import sepbench
+from sepbench.plugins.weights import fitter
+from sepbench_defenses.partition import prototypes
+from support.baselines import NORMS, blobs, correct_points, nearest_errors, share_undecided, witness_distances
+from support.partitions import REGISTRY, defend, uniform, wavy
+
+GRID = (0.03, 0.1, 0.2)
+
+
+@pytest.fixture(autouse=True)
+def brief_training(monkeypatch):
+    monkeypatch.setattr(prototypes, "LEAST_STEPS", 20)
+
+
+def nearest_mean(task):
+    means = torch.stack([task.train.x[task.train.y == c].mean(0) for c in range(task.classes)])
+    return sepbench.Model(lambda x: torch.cdist(x, means).argmin(1), task.classes)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("scheme", "box"), [("A", True), ("B", False)])
+def test_the_bracket_agrees_with_brute_force(scheme, box, norm):
+    task = blobs(2, box=box)
+    built = sepbench.build(task, f"voronoi:scheme={scheme}", model=nearest_mean(task), eps=GRID, norm=norm)
+    g, points, threat = built.classifier, correct_points(built, 40), built.setting.threat
+    truth, _ = nearest_errors(g, points, GRID[-1], norm, task.box, 41)
+    radius = g.certify(points.x, points.y, threat).radius
+    assert 0 < truth.isfinite().sum() < len(points)
+    assert (radius <= truth).all()
+    assert (g.padding(points.x, norm) <= truth).all()
+    assert share_undecided(radius, witness_distances(built, points), threat) <= (0 if norm == 2 else 0.05)
+
+
+def distance_by_scipy(sites, x, label, norm):
+    """The least of one quadratic or linear program for each rival site, inside the unit box."""
+    z, d, best = sites.x.numpy() - x, len(x), math.inf
+    own = z[sites.y == label]
+    for rival in z[sites.y != label]:
+        normals, levels = rival - own, (rival @ rival - (own**2).sum(1)) / 2
+        if norm == 2:
+            faces = LinearConstraint(normals, levels)
+            found = minimize(
+                lambda v: (v @ v, 2 * v),
+                np.zeros(d),
+                jac=True,
+                constraints=faces,
+                bounds=Bounds(-x, 1 - x),
+                method="SLSQP",
+                tol=1e-12,
+            )
+            best = min(best, math.sqrt(found.fun) if found.success else math.inf)
+        else:
+            sizes = np.eye(d) if norm == 1 else np.ones((d, 1))
+            k = sizes.shape[1]
+            rows = np.block([[-normals, np.zeros((len(own), k))], [np.eye(d), -sizes], [-np.eye(d), -sizes]])
+            bounds = [*zip(-x, 1 - x, strict=True), *[(0, None)] * k]
+            found = linprog(np.r_[np.zeros(d), np.ones(k)], rows, np.r_[-levels, np.zeros(2 * d)], bounds=bounds)
+            best = min(best, found.fun if found.success else math.inf)
+    return best
+
+
+@pytest.mark.parametrize(("norm", "reach"), [(2, 2), (1, 3), (math.inf, 0.4)])
+def test_radii_agree_with_scipy_where_many_features_lie_on_the_walls(norm, reach):
+    x = (uniform(300, 16) * 3 - 1).clamp(0, 1)
+    grid = tuple(reach * k / 8 for k in range(1, 9))
+    g, setting = defend("voronoi:cells=12", x, eps=grid, norm=norm, box=sepbench.Box(0, 1))
+    x, y = x[:6], g(x[:6])
+    truth = np.array([distance_by_scipy(g.sites, *pair, norm) for pair in zip(x.double().numpy(), y, strict=True)])
+    radius = g.certify(x, y, setting.threat).radius.numpy()
+    assert (radius <= truth + 1e-7).all()
+    assert (radius >= np.minimum(truth, reach) - (1e-5 if norm == 2 else 1.05 * grid[0])).all()
+
+
+def test_learning_widens_the_margins_of_a_brittle_model(monkeypatch):
+    task, shares = sepbench.load_task("digits"), []
+    base = sepbench.build(task, model="linear:epochs=30").setting.base
+    for rate in (0.0, prototypes.RATE):
+        monkeypatch.setattr(prototypes, "RATE", rate)
+        built = sepbench.build(task, "voronoi", model=base, eps=0.6)
+        points = correct_points(built, 300)
+        shares.append(
+            (built.classifier.certify(points.x, points.y, built.setting.threat).radius >= 0.6).double().mean()
+        )
+    assert shares[1] > shares[0] + 0.1
+
+
+def test_it_reads_no_label_and_its_sites_are_stored(monkeypatch):
+    x = uniform(200, 3)
+    g, setting = defend("voronoi", x, eps=0.05)
+    none, stored, built = setting.train[:0], {}, []
+    for _ in range(2):
+        blind = replace(setting, train=none, validation=none, fit=fitter(stored, 0, x.device))
+        built.append(REGISTRY.bind("defense", "voronoi")(replace(blind, generator=torch.Generator().manual_seed(0))))
+        monkeypatch.setattr("sepbench_defenses.partition.learned.learn_sites", None)
+    assert all(torch.equal(each.sites.x, g.sites.x) for each in built)
+
+
+def test_each_cell_has_the_plurality_of_its_points():
+    x = uniform(400, 2)
+    g, _ = defend("voronoi:votes=400,cells=9", x, eps=0.2)
+    cells = g.cells(x)
+    for cell in cells.unique():
+        assert (g(x[cells == cell]) == wavy(x[cells == cell]).bincount().argmax()).all()
+
+
+@pytest.mark.parametrize("base", [lambda z: (z[:, 0] > 0.5).long() - 1, lambda z: (z[:, 0] > 9).long()])
+@pytest.mark.parametrize("spec", ["voronoi", "voronoi:scheme=B"])
+def test_few_rows_one_answer_and_abstentions_are_enough(spec, base):
+    x = torch.tensor([[0.0], [0.1], [0.1], [0.9], [1.0]])
+    g, setting = defend(spec, x, base, eps=(0.0, 0.01), classes=2)
+    assert torch.equal(g(x), base(x))
+    assert (g.certify(x[3:], base(x[3:]), setting.threat).radius == 0.01).all()
+    assert g(torch.tensor([[math.nan], [math.inf]])).tolist() == [sepbench.ABSTAIN] * 2
+    assert g(x[:0]).shape == g.padding(x[:0], 2).shape == (0,)
+
+
+def test_ball_carving_can_take_its_centres_from_learned_cells():
+    x = uniform(400, 2)
+    g, _ = defend("ball-carving:net=learned,diameter=0.5", x, eps=0.02)
+    assert g.statistics(x)["cells"] <= len(x) / prototypes.POINTS_PER_SITE
+    assert (g(x) == wavy(x)).double().mean() > 0.7
