@@ -13,7 +13,7 @@ from support.partitions import SIX
 GRID = (0.04, 0.1, 0.2)
 FIXED = range(2, 9)
 BOX = sepbench.Box([0, -math.inf, *[0] * 7], [math.inf, *[1] * 8], fixed=FIXED, missing=[(1, 8)])
-EXACT = ["cube:diameter=2", "ball-carving:diameter=2.5", "ball-carving:scheme=B,diameter=2.5,votes=5"]
+EXACT = ["cube:diameter=0.6,p=inf", "ball-carving:diameter=2.5", "ball-carving:scheme=B,diameter=2.5,votes=5"]
 SOUND = ["ball-carving:diameter=1,project=2", "kernel:sigma=0.1", "pruned-nn:eps=0.03", "voronoi:cells=15"]
 
 

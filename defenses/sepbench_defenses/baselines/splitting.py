@@ -78,7 +78,7 @@ def split_and_bound(
 ) -> Findings:
     """Extend `known` from each ε of the threat to the next, until a witness is found or the boxes run out."""
     radius, candidate = known.radius.clone(), known.candidate.clone()
-    limit = MAX_BOXES if x.shape[1] <= MAX_DIMENSION else 1
+    limit = MAX_BOXES if x.shape[1] - len(box.fixed if box else ()) <= MAX_DIMENSION else 1
     failed = torch.zeros_like(y, dtype=torch.bool)
     for eps in filter(None, threat.eps):
         failed |= sepbench.distance(x, candidate, threat.norm) <= eps

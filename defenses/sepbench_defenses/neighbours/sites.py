@@ -44,13 +44,24 @@ class Sites:
         return (self._order(x) + (x - self._centre).square().sum(1, keepdim=True)).clamp_(min=0).sqrt_()
 
     def radius(self, x: Tensor, y: Tensor, norm: float) -> Tensor:
-        """(n,): half of what the nearest site of another class is farther than the nearest of class `y`."""
+        """(n,): (d_other − d_own)/2, from the distances to the nearest site of another class and of class `y`."""
         own = torch.full_like(y, math.inf, dtype=torch.float64)
         other = own.clone()
         for label, sites in self._classes.items():
             nearest = sepbench.distance(x, sites.x[sites.nearest(x)], norm)
             own, other = nearest.where(y == label, own), nearest.minimum(other).where(y != label, other)
         return ((other - own) / 2 - self.tolerance(x, own)).clamp(min=0)
+
+    def holds(self, low: Tensor, high: Tensor, y: Tensor) -> Tensor:
+        """(n,): whether one site of class `y` is nearer to all of a box than any other class's is to any of it."""
+        safe = torch.zeros_like(y, dtype=torch.bool)
+        for rows in torch.arange(len(y), device=y.device).split(max(1, BLOCK // self.x.numel())):
+            middle, half = (low[rows] + high[rows]) / 2, (high[rows] - low[rows])[:, None] / 2
+            apart, own = (self.x - middle[:, None]).abs(), self.y == y[rows, None]
+            farthest = sepbench.length(apart + half, self.norm).where(own, math.inf).amin(1)
+            nearest = sepbench.length((apart - half).clamp(min=0), self.norm).where(~own, math.inf).amin(1)
+            safe[rows] = farthest + 1e-12 * (farthest + sepbench.length(middle, self.norm)) < nearest
+        return safe
 
     def tolerance(self, x: Tensor, within: Tensor | float) -> Tensor:
         """(n,): more than float64 loses in distances of about `within` from `x`. In ℓ2 that is half of the digits."""

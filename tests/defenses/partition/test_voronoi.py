@@ -81,17 +81,16 @@ def test_radii_agree_with_scipy_where_many_features_lie_on_the_walls(norm, reach
     assert (radius >= np.minimum(truth, reach) - (1e-5 if norm == 2 else 1.05 * grid[0])).all()
 
 
-def test_learning_widens_the_margins_of_a_brittle_model(monkeypatch):
-    task, shares = sepbench.load_task("digits"), []
-    base = sepbench.build(task, model="linear:epochs=30").setting.base
+def test_learning_widens_the_margins(monkeypatch):
+    x, shares = uniform(600, 6), []
+    monkeypatch.setattr(prototypes, "LEAST_STEPS", 100)
     for rate in (0.0, prototypes.RATE):
         monkeypatch.setattr(prototypes, "RATE", rate)
-        built = sepbench.build(task, "voronoi", model=base, eps=0.6)
-        points = correct_points(built, 300)
-        shares.append(
-            (built.classifier.certify(points.x, points.y, built.setting.threat).radius >= 0.6).double().mean()
-        )
-    assert shares[1] > shares[0] + 0.1
+        g, setting = defend("voronoi:cells=10", x[:400], lambda z: (z[:, 0] > 0.5).long(), eps=0.1, classes=2)
+        radius = g.certify(x[400:], (x[400:, 0] > 0.5).long(), setting.threat).radius
+        shares.append(float((radius >= 0.1).double().mean()))
+    best = float(((x[400:, 0] - 0.5).abs() >= 0.1).double().mean())
+    assert shares[0] + 0.05 < shares[1] == pytest.approx(best, abs=0.05)
 
 
 def test_it_reads_no_label_and_its_sites_are_stored(monkeypatch):

@@ -77,6 +77,6 @@ def _tuned(smoothed: Kernel, objective: Objective, norm: float) -> Kernel:
 
 def _search(vote: Kernel, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
     found = tilt(vote, x, y, threat)
-    if x.shape[1] > MAX_DIMENSION:
+    if x.shape[1] - len(vote.box.fixed if vote.box else ()) > MAX_DIMENSION:
         return found
     return split_and_bound(by_radius(vote.radius), vote, x, y, threat, vote.box, found)

@@ -28,10 +28,11 @@ def approach(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threa
                 open_ = found.candidate[rows, 0].isnan() & (radius <= eps)
                 points, point_rows = x[rows[open_]], rows[open_]
                 to_rival, to_own = sites.x[rival[open_]] - points, sites.x[defenders[open_]] - points[:, None]
+                low, high = room_around(points.double(), math.inf, box)
                 if sites.norm == 1:
-                    steps = _l1_steps(to_rival, to_own, eps)
+                    steps = _l1_steps(to_rival.clamp(low, high), to_own, eps)
                 else:
-                    steps = _linf_steps(to_rival, to_own, eps, *room_around(points.double(), eps, box))
+                    steps = _linf_steps(to_rival, to_own, low.clamp(min=-eps), high.clamp(max=eps))
                 for step in steps:
                     left = found.candidate[point_rows, 0].isnan()
                     tried = sepbench.shrink(points[left], (points + step)[left], eps, sites.norm, box)
@@ -53,9 +54,9 @@ def _l1_steps(rival: Tensor, own: Tensor, eps: float) -> list[Tensor]:
     return steps
 
 
-def _linf_steps(rival: Tensor, own: Tensor, eps: float, low: Tensor, high: Tensor) -> list[Tensor]:
-    """Come as near to the `rival` as ε allows. Most features are then free, and each can escape one of `own`."""
-    left = (rival.abs().amax(1, keepdim=True) - eps).clamp(min=0)
+def _linf_steps(rival: Tensor, own: Tensor, low: Tensor, high: Tensor) -> list[Tensor]:
+    """Come as near to the `rival` as allowed. Most features are then free, and each can escape one of `own`."""
+    left = (rival - rival.clamp(low, high)).abs().amax(1, keepdim=True)
     low, high = (rival - left).clamp(low, high), (rival + left).clamp(low, high)
     step = plain = rival.clamp(low, high)
     free = torch.ones_like(rival, dtype=torch.bool)

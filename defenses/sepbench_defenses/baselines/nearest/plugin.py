@@ -10,7 +10,7 @@ from torch import Tensor
 import sepbench
 from sepbench import Auto, Count, NonNegative
 from sepbench_defenses.baselines.nearest.approach import approach
-from sepbench_defenses.baselines.splitting import MAX_DIMENSION, by_radius, split_and_bound
+from sepbench_defenses.baselines.splitting import MAX_DIMENSION, Regions, by_radius, split_and_bound
 from sepbench_defenses.bracket import Bracket, Searched
 from sepbench_defenses.neighbours.euclidean import Voronoi
 from sepbench_defenses.neighbours.sites import Sites
@@ -104,6 +104,15 @@ def _tune(prune: Callable[[float], tuple[Sites, int]], setting: sepbench.Setting
 
 def _bracket(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
     found = approach(sites, box, x, y, threat)
-    if x.shape[1] > MAX_DIMENSION:
+    fixed = len(box.fixed) if box else 0
+    if x.shape[1] - fixed > MAX_DIMENSION:
         return found
-    return split_and_bound(by_radius(sites.radius), sites, x, y, threat, box, found)
+
+    def bound(regions: Regions) -> tuple[Tensor, Tensor]:
+        safe, middle = by_radius(sites.radius)(regions)
+        if fixed:  # The triangle inequality cannot see that a step leaves most of each distance as it is.
+            left = regions[~safe]
+            safe[~safe] = sites.holds(left.x + left.low, left.x + left.high, left.y)
+        return safe, middle
+
+    return split_and_bound(bound, sites, x, y, threat, box, found)
