@@ -7,60 +7,21 @@ import sys
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from sepbench.cli.display import Display
 from sepbench.cli.request import Request, checked_device
 from sepbench.contracts.errors import InputError
 from sepbench.host import provenance, trust
+from sepbench.plugins.loading import PluginFile
 from sepbench.reports.terminal import print_table
-from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.results.tables import COLUMNS
 from sepbench.running.plan import Plan
+from sepbench.running.pools import local_server
 from sepbench.running.publish import publish
-from sepbench.running.runner import Resources, Runner
+from sepbench.running.runner import Resources, Runner, refuse_fatal
 
 _MOST_PROCESSES = 8
-
-
-class Display:
-    """Shows a run's progress on standard error: bars on a terminal, a line a job in a log."""
-
-    def __init__(self) -> None:
-        self.console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
-        self.progress = Progress(
-            *columns, TimeElapsedColumn(), console=self.console, transient=True, disable=not self.console.is_terminal
-        )
-        self._models = self.progress.add_task("models")
-        self._jobs = self.progress.add_task("jobs")
-        self.failed = 0
-
-    def planned(self, models: int, jobs: int, cached: int) -> None:
-        self.console.print(f"{jobs} jobs to run, {cached} already done.")
-        self.progress.update(self._models, total=models)
-        self.progress.update(self._jobs, total=jobs)
-
-    def trained(self, title: str) -> None:
-        self.progress.advance(self._models)
-        self._log(f"model ready: {title}")
-
-    def finished(self, record: Record) -> None:
-        header = record.header
-        self.progress.advance(self._jobs)
-        if header.outcome == "done":
-            jobs = self.progress.tasks[self._jobs]
-            self._log(f"[{jobs.completed}/{jobs.total}] {header.job.title}")
-        else:
-            self.failed += header.outcome == "failed"
-            self.console.print(f"{header.outcome}: {header.job.title}: {header.reason}")
-
-    def warn(self, message: str) -> None:
-        self.console.print(f"warning: {message}", style="yellow")
-
-    def _log(self, line: str) -> None:
-        if self.progress.disable:
-            self.console.print(line)
 
 
 def run_command(
@@ -74,11 +35,20 @@ def run_command(
     if taken and not any((out / name).exists() for name in (".lock", "records", "failures")):
         raise InputError(f"--out {out} has a {taken[0]} that a run would replace. Choose another folder.")
     display, store = Display(), Store(out)
+    if scheduler is None:
+        local_server.start()  # Its imports run while the suite is planned.
+    time_limit_s = min(time_limit_s, 1e6)
+    refuse_fatal(map(PluginFile.read, request.plugins), time_limit_s)
     suite, registry = request.resolve(display.warn)
     plan = Plan(registry, checked_device(device, here=scheduler is None))
     plan.add_suite(suite)
+    for label, task in plan.tasks.items():
+        for note in task.notes:
+            display.note(f"{label}: {note}")
+    for caution in plan.cautions:
+        display.warn(caution)
     trust.remember({note.digest for job in plan.jobs.values() for note in job.files if note.role != "dataset"})
-    resources = Resources(processes or min(provenance.cores(), _MOST_PROCESSES), scheduler, min(time_limit_s, 1e6))
+    resources = Resources(processes or min(provenance.cores(), _MOST_PROCESSES), scheduler, time_limit_s)
     runner = Runner(plan, store, shlex.join(["sepbench", *sys.argv[1:]]), display, resources)
     # A cluster's or a container's way to say Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

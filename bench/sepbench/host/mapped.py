@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 LARGE = 2**23
 """Bytes. A smaller array is not worth a file, and a block of rows is about this size."""
-_LEAST_PAUSE_S = 0.02
-_PAUSE_PER_COST = 100
+_LEAST_PAUSE_S = 0.01
+_PAUSE_PER_COST = 20
 
 
 class Mapping(mmap.mmap):
@@ -36,6 +36,12 @@ class Mapping(mmap.mmap):
 
     def array(self) -> NDArray[np.uint8]:
         return np.frombuffer(self, np.uint8)
+
+    def seekable(self) -> bool:
+        return True
+
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.address < len(self)
 
     def release(self) -> None:
         # Without madvise, the system takes the pages back when it needs them.
@@ -74,10 +80,14 @@ def mapped_zeros(shape: Sequence[int], dtype: "torch.dtype | None" = None) -> "t
 def blocks(rows: "torch.Tensor | NDArray[Any]") -> Iterator[slice]:
     """Slices that cover the first axis of `rows`, a few megabytes each. Mapped pages are released after each."""
     step = max(1, LARGE * len(rows) // max(1, rows.nbytes))
+    address = rows.ctypes.data if isinstance(rows, np.ndarray) else rows.data_ptr()
     for start in range(0, len(rows), step):
         yield slice(start, min(start + step, len(rows)))
         if step < len(rows):
-            release()
+            for mapping in list(_live):
+                if not mapping.private or mapping.holds(address):
+                    mapping.release()
+            release_when_due()
 
 
 def release() -> None:
@@ -104,17 +114,21 @@ def scratch_file(size: int = 0) -> IO[bytes]:
     return file
 
 
-def map_file(file: IO[bytes], *, private: bool) -> Mapping:
-    """Map `file`, which is not empty. A mapping that is not private keeps it, to be passed to other processes."""
+def map_file(file: IO[bytes], *, private: bool, stays: bool = False) -> Mapping:
+    """Map `file`, which is not empty. One that `stays` is never released.
+
+    A mapping that is not private keeps its file, to be passed to other processes.
+    """
     mapping = Mapping(file.fileno(), 0, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
     mapping.address, mapping.private, mapping.file = mapping.array().ctypes.data, private, None if private else file
-    _live.add(mapping)
+    if not stays:
+        _live.add(mapping)
     return mapping
 
 
 def locate(address: int) -> tuple[IO[bytes], int] | None:
     """The scratch file that holds what is at `address` in memory, and the offset in it."""
     for mapping in list(_live):
-        if mapping.file is not None and 0 <= address - mapping.address < len(mapping):
+        if mapping.file is not None and mapping.holds(address):
             return mapping.file, address - mapping.address
     return None

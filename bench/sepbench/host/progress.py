@@ -22,9 +22,12 @@ class Status:
     total: int
     seconds: float
 
+    @property
+    def place(self) -> str:
+        return f"{self.stage} {self.done:,}/{self.total:,}" if self.total else self.stage
+
     def __str__(self) -> str:
-        counted = f"{self.stage} {self.done:,}/{self.total:,}" if self.total else self.stage
-        return f"{counted}, {self.seconds:.0f} s"
+        return f"{self.place}, {self.seconds:.0f} s"
 
 
 @dataclass

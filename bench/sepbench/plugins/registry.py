@@ -1,11 +1,7 @@
 """Finds plugins, in the `sepbench` entry-point group and in files, and looks them up by name."""
 
-import hashlib
-import sys
 import traceback
-import types
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -13,26 +9,9 @@ from pathlib import Path
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.plugins import declaring
 from sepbench.plugins.declaring import Kind, Plugin
+from sepbench.plugins.digests import code_digest, modules_away_from, modules_behind
+from sepbench.plugins.loading import PluginFile as PluginFile
 from sepbench.plugins.specs import FOLDERS, Bound, Spec, bind, parameters
-
-
-@dataclass(frozen=True)
-class PluginFile:
-    """A plugin file's contents, so that workers and keys see the code that was checked."""
-
-    path: Path
-    source: bytes
-
-    @classmethod
-    def read(cls, path: Path | str) -> "PluginFile":
-        try:
-            return cls(Path(path).absolute(), Path(path).read_bytes())
-        except OSError as error:
-            raise InputError(f"plugin {str(path)!r}: {error.strerror}.") from None
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(self.source).hexdigest()
 
 
 class Registry:
@@ -69,6 +48,9 @@ class Registry:
     def file_of(self, plugin: Plugin) -> PluginFile | None:
         """The file that declared `plugin`; None for an installed one."""
         return self._files.get(plugin)
+
+    def is_built_in(self, plugin: Plugin) -> bool:
+        return plugin not in self._files and _package(plugin) in built_in_packages()
 
     def origin(self, plugin: Plugin) -> str:
         file = self.file_of(plugin)
@@ -111,9 +93,11 @@ class Registry:
         return bind(plugin, path | spec.params, str(spec), self._locate)
 
     def source_digest(self, plugin: Plugin) -> str:
-        """A hash of the code behind `plugin`: its file, or its whole top-level package."""
+        """A hash of the code behind `plugin`: its module or file, and the local modules that this imports."""
         file = self.file_of(plugin)
-        return file.digest if file else package_digest(_package(plugin))
+        if file:
+            return file.digest + code_digest(modules_away_from(file))
+        return code_digest(module for name in _homes(plugin) for module in modules_behind(name))
 
 
 def describe(error: BaseException) -> str:
@@ -128,15 +112,18 @@ def describe(error: BaseException) -> str:
 
 
 @cache
-def package_digest(package: str, skip: tuple[str, ...] = ()) -> str:
-    """A hash of an imported package's Python files, leaving out the top-level entries in `skip`."""
-    module = sys.modules[package]
-    folders = [Path(folder) for folder in getattr(module, "__path__", ())]
-    paths = [p for f in folders for p in sorted(f.rglob("*.py")) if p.relative_to(f).parts[0] not in skip]
-    digest = hashlib.sha256()
-    for path in paths or [Path(str(module.__file__))]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+def built_in_packages() -> set[str]:
+    own = (entry for entry in entry_points(group="sepbench") if entry.dist and entry.dist.name == "sepbench")
+    return {entry.module.partition(".")[0] for entry in own}
+
+
+def _homes(plugin: Plugin) -> set[str]:
+    """The modules that define the factory, its wrappers and its check."""
+    functions = [plugin.factory, plugin.check]
+    for function in functions:
+        functions += [function.__wrapped__] if hasattr(function, "__wrapped__") else []
+    scopes = [getattr(function, "__globals__", {}).get("__name__") for function in functions]
+    return {name for name in (plugin.factory.__module__, *scopes) if name and name.partition(".")[0] != "sepbench"}
 
 
 def _package(plugin: Plugin) -> str:
@@ -162,11 +149,8 @@ def _installed() -> tuple[tuple[Plugin, ...], dict[str, str]]:
 
 @cache
 def _execute(file: PluginFile) -> tuple[Plugin, ...]:
-    module = types.ModuleType(f"sepbench_plugin_{file.digest[:16]}")
-    module.__file__ = str(file.path)
-    sys.modules[module.__name__] = module
     before = len(declaring.declared)
-    exec(compile(file.source, file.path, "exec", dont_inherit=True), module.__dict__)
+    module = file.run(f"sepbench_plugin_{file.digest[:16]}")
     found = tuple(plugin for plugin in declaring.declared[before:] if plugin.factory.__module__ == module.__name__)
     for plugin in found:
         parameters(plugin)

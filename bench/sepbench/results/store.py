@@ -1,4 +1,4 @@
-"""A run's folder: a record for each job, and the weights of its base models.
+"""A run's folder: a record for each job, and the weights of its base models and defenses.
 
 Files are written atomically and there is no index, so any number of runs may share a folder.
 """
@@ -9,12 +9,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
 from sepbench.contracts.errors import InputError
-from sepbench.host.files import PARTIAL, write_atomic
+from sepbench.host import mapped
+from sepbench.host.files import PARTIAL, replacing, write_atomic
+from sepbench.results import archive
 from sepbench.results.record import Damaged, Job, Record
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _ABANDONED_AFTER_S = 3600
 
@@ -39,7 +45,7 @@ class Store:
         records, damaged = [], []
         for path in sorted([*self.folder.glob("records/*.npz"), *self.folder.glob("failures/*.npz")]):
             try:
-                records.append(Record.decode(path.read_bytes(), str(path)))
+                records.append(Record.decode(_contents(path), str(path)))
             except Damaged as error:
                 damaged.append(str(error))
             except FileNotFoundError:
@@ -56,13 +62,21 @@ class Store:
         """Store `record` as the latest word on its job."""
         header = record.header.model_copy(update={"stamp": time.time()})
         record, failed = Record(header, record.arrays), header.outcome == "failed"
-        write_atomic(self.path_of(header.job, failed=failed), record.encode())
+        with replacing(self.path_of(header.job, failed=failed)) as file:
+            archive.write(file, header.model_dump_json().encode(), record.arrays)
         if not failed:
             self.path_of(header.job, failed=True).unlink(missing_ok=True)
         return record
 
+    def load_weights(self, key: str) -> "dict[str, Tensor]":
+        """The tensors under a job's `model_key` or `defense_key`; there may be none. Raises `Damaged`."""
+        import safetensors.torch
+
+        stored = self.read_weights(key)
+        return safetensors.torch.load(stored) if stored else {}
+
     def read_weights(self, key: str) -> bytes | None:
-        """A model's safetensors file, or None. Its name ends in its checksum. Raises `Damaged`."""
+        """A safetensors file, or None. Its name ends in its checksum. Raises `Damaged`."""
         for path in sorted(self.folder.glob(f"models/{key}-*.safetensors")):
             data = path.read_bytes()
             if path != self._weights_path(key, data):
@@ -91,6 +105,11 @@ class Store:
                 except FileNotFoundError:
                     continue  # Another run has just finished writing it.
             yield
+
+
+def _contents(path: Path) -> bytes | mapped.Mapping:
+    with path.open("rb") as file:
+        return mapped.map_file(file, private=True) if path.stat().st_size >= mapped.LARGE else file.read()
 
 
 def current(records: Sequence[Record]) -> list[Record]:

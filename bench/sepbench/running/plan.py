@@ -1,28 +1,27 @@
 """Expands a suite into jobs. Everything that can be refused is refused here, before any training."""
 
-import hashlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from sepbench import __version__
 from sepbench.contracts.errors import InputError, NotApplicable
 from sepbench.contracts.geometry import Threat
 from sepbench.contracts.task import Task
+from sepbench.host.mapped import blocks
 from sepbench.plugins.building import build_task
-from sepbench.plugins.registry import Registry, describe, package_digest
-from sepbench.plugins.specs import Bound, Spec, file_digest
+from sepbench.plugins.declaring import Plugin
+from sepbench.plugins.registry import Registry, describe
+from sepbench.plugins.specs import FOLDERS, Bound, Spec, parameters
 from sepbench.results.record import FileNote, Job, StoredSpec
+from sepbench.running.keys import Keys
 from sepbench.scoring.identity import adversaries as adversaries
 from sepbench.scoring.identity import identify as identify
 from sepbench.scoring.identity import version_of
 from sepbench.separation.graph import refuse_if_dense
 from sepbench.suites.suite import MAX_JOBS, Experiment, Suite
-
-NOT_IN_KEYS = ("authoring", "claims", "cli", "reports", "speed", "verify")
-"""The parts of the core that cannot change a record."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,12 @@ class BaseModel:
     spec: Spec
     wraps: tuple[str, ...]
     files: tuple[FileNote, ...]
+    plugins: tuple[Plugin, ...]
+    versions: dict[str, str]
+
+    @property
+    def title(self) -> str:
+        return f"{self.dataset} / {self.spec}"
 
 
 @dataclass
@@ -42,10 +47,18 @@ class Plan:
     device: str = "cpu"
     tasks: dict[str, Task] = field(default_factory=dict)
     """By the dataset's label."""
+    datasets: dict[str, tuple[Spec, Bound]] = field(default_factory=dict)
     models: dict[str, BaseModel] = field(default_factory=dict)
     jobs: dict[str, Job] = field(default_factory=dict)
     """By slot."""
-    _notes: dict[tuple[str, str], FileNote] = field(default_factory=dict)
+    plugins: dict[str, tuple[Plugin, ...]] = field(default_factory=dict)
+    """By slot: those that the job's worker calls."""
+    cautions: dict[str, None] = field(default_factory=dict)
+    """What the user should know about the data, each once."""
+
+    def __post_init__(self) -> None:
+        self.keys = Keys(self.registry, self.device)
+        self._checked: set[tuple[object, ...]] = set()
 
     def add_suite(self, suite: Suite) -> None:
         sizes = [
@@ -67,30 +80,34 @@ class Plan:
                 for spec in specs:
                     self.registry.bind(kind, spec)  # type: ignore[arg-type]
         for experiment in suite.experiments:
-            for dataset in experiment.datasets:
-                self._add(experiment, dataset)
+            for dataset, model in itertools.product(experiment.datasets, experiment.models or [None]):
+                self._add(experiment, self._as_paired(dataset, model), model)
 
-    def _add(self, experiment: Experiment, spec: Spec) -> None:
+    def _add(self, experiment: Experiment, spec: Spec, model_spec: Spec | None) -> None:
         dataset = self.registry.bind("dataset", spec)
         if dataset.label not in self.tasks:
             self.tasks[dataset.label] = build_task(dataset)
+            self.datasets[dataset.label] = spec, dataset
         task = self.tasks[dataset.label]
         threats = [Threat(norm, experiment.eps, rejection=experiment.rejection) for norm in experiment.norms]
-        try:
-            check_task(task, threats, experiment.points)
-        except InputError as error:
-            raise InputError(f"dataset {dataset.label}: {error}") from None
-        models = [self._add_model(dataset, model) for model in experiment.models or [Spec.parse(task.model)]]
+        if (asked := (dataset.label, experiment.points, *threats)) not in self._checked:
+            try:
+                check_task(task, threats, experiment.points)
+            except InputError as error:
+                raise InputError(f"dataset {dataset.label}: {error}") from None
+            self._checked.add(asked)
+            self.cautions |= dict.fromkeys(f"{dataset.label}: {text}" for text in task.cautions(experiment.points))
+        model = self._add_model(dataset, model_spec or Spec.parse(task.model))
         lineups = list(adversaries([self.registry.bind("attack", attack) for attack in experiment.attacks]))
         verifiers = [self.registry.bind("verifier", verifier) for verifier in experiment.verifiers]
-        for model, threat, defense_spec in itertools.product(models, threats, experiment.defenses):
+        for threat, defense_spec in itertools.product(threats, experiment.defenses):
             defense = self.registry.bind("defense", defense_spec)
             run_check(defense, threat, task.dimension)
             for attacks, seed in itertools.product(lineups, range(experiment.seeds)):
                 used = [dataset, defense, *attacks, *verifiers]
-                files = {*model.files, *(note for bound in used for note in self._files(bound))}
-                edited = {f"data {dataset.label}": task.digest}
-                edited |= {f"{note.role} {note.given}": note.digest for note in files}
+                files = {*model.files, *(note for bound in used for note in self.keys.notes(bound))}
+                edited = {f"data {dataset.label}": task.digest} | model.versions
+                edited |= {name: digest for bound in used for name, digest in self.keys.versions(bound).items()}
                 job = Job(
                     identity=identify(
                         dataset.label, str(model.spec), defense, attacks, threat.norm, seed, verifiers, threat.rejection
@@ -108,41 +125,36 @@ class Plan:
                     versions=dict(sorted(edited.items())),
                     model_key=model.key,
                 )
-                key = _hash(job.slot, model.key, *map(self._fingerprint, used))
-                self.jobs[job.slot] = job.model_copy(update={"key": key})
+                keys = {"key": self.keys.job(job, used), "defense_key": self.keys.defense(job, defense)}
+                self.jobs[job.slot] = job.model_copy(update=keys)
+                self.plugins[job.slot] = (*model.plugins, *(bound.plugin for bound in used[1:]))
+
+    def _as_paired(self, dataset: Spec, model: Spec | None) -> Spec:
+        """A model that was trained elsewhere is scored on all of a folder, unless the spec says otherwise."""
+        plugin = self.registry.find("dataset", dataset.name)
+        holds_out = plugin.suffixes == (FOLDERS,) and "test" in parameters(plugin) and "test" not in dataset.params
+        if holds_out and model and self.registry.find("model", model.name).suffixes:
+            return Spec(dataset.name, dataset.params | {"test": "all"})
+        return dataset
 
     def _add_model(self, dataset: Bound, spec: Spec) -> BaseModel:
         task, model = self.tasks[dataset.label], self.registry.bind("model", spec)
         run_check(model, task)
         inner = [self._add_model(dataset, Spec.parse(wrapped)) for wrapped in model.wrapped]
         wraps = tuple(key for each in inner for key in (each.key, *each.wraps))
-        core = (__version__, package_digest("sepbench", NOT_IN_KEYS), torch.__version__, self.device.partition(":")[0])
-        key = _hash(core, task.digest, self._fingerprint(dataset), self._fingerprint(model), wraps)
-        files = (*self._files(model), *(note for each in inner for note in each.files))
-        self.models[key] = BaseModel(key, dataset.label, spec, wraps, files)
+        key = self.keys.model(task, dataset, model, wraps)
+        files = (*self.keys.notes(model), *(note for each in inner for note in each.files))
+        plugins = (model.plugin, *(plugin for each in inner for plugin in each.plugins))
+        versions = self.keys.versions(model) | {k: v for each in inner for k, v in each.versions.items()}
+        self.models[key] = BaseModel(key, dataset.label, spec, wraps, files, plugins, versions)
         return self.models[key]
-
-    def _fingerprint(self, bound: Bound) -> tuple[str, ...]:
-        files = (note.digest for note in self._files(bound))
-        return (bound.plugin.name, bound.params, self.registry.source_digest(bound.plugin), *files)
-
-    def _files(self, bound: Bound) -> Iterator[FileNote]:
-        if file := self.registry.file_of(bound.plugin):
-            name = f"{bound.plugin.kind} {bound.plugin.name}"
-            yield FileNote(role="plugin", given=name, path=str(file.path), digest=file.digest)
-        for given, path in bound.files.values():
-            role = "dataset" if bound.plugin.kind == "dataset" else "parameter"
-            if (role, given) not in self._notes:
-                note = {"role": role, "given": given, "path": str(path), "digest": file_digest(path)}
-                self._notes[role, given] = FileNote.model_validate(note)
-            yield self._notes[role, given]
 
 
 def check_task(task: Task, threats: Sequence[Threat], points: int) -> None:
     """Refuse data that cannot be scored at these ε."""
     task.require_splits()
     test = task.test[:points]
-    largest, feature = test.x.abs().amax(0).max(0)
+    largest, feature = functools.reduce(torch.maximum, (test.x[rows].abs().amax(0) for rows in blocks(test.x))).max(0)
     for threat in threats:
         for eps in threat.eps:
             if 0 < eps < 4 * torch.finfo(torch.float32).eps * largest:
@@ -150,7 +162,7 @@ def check_task(task: Task, threats: Sequence[Threat], points: int) -> None:
                     f"eps={eps:g} is lost in float32 rounding, because feature {int(feature)} reaches "
                     f"{float(largest):g}. Centre or scale the data (tables take --scale), or use a larger ε."
                 )
-        refuse_if_dense(test.x, test.y, threat.reach * threat.conflict_scale, threat.norm)
+        refuse_if_dense(test.x, test.y, threat.reach * threat.conflict_scale, threat.norm, box=task.box)
 
 
 def run_check(bound: Bound, *context: object) -> None:
@@ -167,7 +179,3 @@ def run_check(bound: Bound, *context: object) -> None:
 
 def _stored(spec: Spec) -> StoredSpec:
     return StoredSpec(name=spec.name, params=spec.params)
-
-
-def _hash(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]

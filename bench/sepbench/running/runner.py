@@ -1,30 +1,35 @@
 """Carries out a plan: skips the jobs that have a record, trains each model once, and stores results as they come."""
 
-import hashlib
+import copy
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, Protocol
 
-import cloudpickle
-
 from sepbench.contracts.errors import InputError
-from sepbench.plugins.registry import describe, package_digest
+from sepbench.host.progress import Status
+from sepbench.host.text import brief
+from sepbench.plugins.declaring import Plugin
+from sepbench.plugins.loading import PluginFile
 from sepbench.results.record import Damaged, FileNote, Header, Job, Record
 from sepbench.results.store import Store
-from sepbench.running.plan import NOT_IN_KEYS, BaseModel, Plan
-from sepbench.running.pools import DaskPool, LocalPool, Pool
+from sepbench.running import shipping
+from sepbench.running.cluster import DaskPool
+from sepbench.running.keys import SCORING, core_digest
+from sepbench.running.parcels import Parcel
+from sepbench.running.plan import BaseModel, Plan
+from sepbench.running.pools import LocalPool, Pool
 from sepbench.running.sandbox import Failure
-from sepbench.running.work import Evaluate, Train, Trained, lock_folder, origin_of
+from sepbench.running.work import Data, Evaluate, Load, Order, Scored, Train, Trained, lock_folder, origin_of
 
 
 class Observer(Protocol):
     def planned(self, models: int, jobs: int, cached: int) -> None: ...
-    def trained(self, title: str) -> None: ...
-    def finished(self, record: Record) -> None: ...
+    def working(self, title: str, status: Status) -> None: ...
+    def trained(self, title: str, failure: str) -> None: ...
+    def finished(self, record: Record, *, cached: bool = False) -> None: ...
     def warn(self, message: str) -> None: ...
 
 
@@ -35,21 +40,32 @@ class Resources:
     time_limit_s: float
 
 
+def refuse_fatal(files: Iterable[PluginFile], limit_s: float) -> None:
+    """Load each plugin file in a worker first, since one that crashes or hangs would take the command with it."""
+    files = list(files)
+    with closing(LocalPool(1, limit_s)) as pool:
+        for number, answer in pool.perform([Load((file,), set()) for file in files], {}, lambda *_: None):
+            if isinstance(answer, Failure) and not answer.refused:
+                raise InputError(f"plugin {files[number].path.name} cannot be loaded: {answer.reason}.")
+
+
 class Runner:
     def __init__(self, plan: Plan, store: Store, command: str, observer: Observer, resources: Resources) -> None:
         self.resources = resources
         self.plan, self.store, self.command, self.observer = plan, store, command, observer
         self._run = secrets.token_hex(8)
-        self._parcels: dict[str, bytes] = {}
-        self._tasks: dict[str, str] = {}
+        self._parcels: dict[str, Parcel] = {}
+        self._data: dict[str, Data] = {}
         self._models: dict[str, tuple[str, str | None] | Failure] = {}
-        """By key: the parcels of a model's weights and of its pickle, or why there are none."""
+        """By key: the parcels of a model's weights and of its source, or why there are none."""
+        self._tried: set[str] = set()
+        """The keys of the defenses that have had a job in this run."""
 
     def run(self) -> None:
         contents = self.store.read()
         for message in contents.damaged:
             self.observer.warn(f"{message}. It is ignored, and recomputed if this run asks for it.")
-        have = {record.header.job.key for record in contents.records if record.header.outcome != "failed"}
+        have = {record.header.job.key: record for record in contents.records if record.header.outcome != "failed"}
         # In this order, a worker's next job most often needs the parcels that it already holds.
         jobs = sorted(
             (job for job in self.plan.jobs.values() if job.key not in have),
@@ -57,6 +73,10 @@ class Runner:
         )
         keys = {key for job in jobs for key in (job.model_key, *self.plan.models[job.model_key].wraps)}
         self.observer.planned(len(keys), len(jobs), len(self.plan.jobs) - len(jobs))
+        for job in self.plan.jobs.values():
+            if job.key in have:
+                self.observer.finished(have[job.key], cached=True)
+        del contents, have
         if not jobs:
             return
         limit, address = self.resources.time_limit_s, self.resources.scheduler
@@ -66,8 +86,10 @@ class Runner:
                 models = [model for key, model in self.plan.models.items() if key in keys]
                 for depth in sorted({len(model.wraps) for model in models}):
                     self._train([model for model in models if len(model.wraps) == depth], pool)
-                for record in self._evaluate(jobs, pool):
-                    self.observer.finished(self.store.write(record))
+                while jobs:
+                    now, jobs = self._not_fitting_twice(jobs)
+                    for record in self._evaluate(now, pool):
+                        self.observer.finished(self.store.write(record))
         finally:
             shutil.rmtree(lock_folder(self._run), ignore_errors=True)
 
@@ -77,44 +99,63 @@ class Runner:
             inner = [self._models[key] for key in model.wraps]
             if failure := next((each for each in inner if isinstance(each, Failure)), None):
                 self._models[model.key] = failure
-                self.observer.trained(str(model.spec))
+                self.observer.trained(model.title, failure.reason)
                 continue
             weights = [each[0] for each in inner if not isinstance(each, Failure)]
-            try:
-                if stored := self.store.read_weights(model.key):
-                    weights.append(self._parcel(stored))
-            except Damaged as error:
-                self.observer.warn(f"{error}. The model is trained again.")
-            orders.append(Train(**self._order(model, model.files), weights=tuple(weights)))
+            weights += filter(None, [self._stored_weights(model.key, "The model is trained again.")])
+            orders.append(Train(**self._order(model, model.files, model.plugins), weights=tuple(weights)))
             queued.append(model)
-        for number, answer in pool.perform(orders, self._parcels):
+        for number, answer in self._perform(pool, orders, [model.title for model in queued]):
             model = queued[number]
             if isinstance(answer, Trained):
                 self.store.write_weights(model.key, answer.weights)
-                pickled = self._parcel(answer.pickled) if answer.pickled else None
-                self._models[model.key] = (self._parcel(answer.weights), pickled)
-            else:
-                assert isinstance(answer, Failure)
-                self._models[model.key] = Failure(
-                    f"model {model.spec}: {answer.reason}", answer.applicable, answer.trace
-                )
-            self.observer.trained(f"{model.dataset} / {model.spec}")
+                source = self._keep(answer.source) if answer.source else None
+                self._models[model.key] = (self._keep(Parcel.of(answer.weights)), source)
+                self.observer.trained(model.title, "")
+                for warning in answer.warnings:
+                    self.observer.warn(f"model {model.spec}: {warning}")
+                continue
+            assert isinstance(answer, Failure)
+            self._models[model.key] = replace(answer, reason=f"model {model.spec}: {answer.reason}")
+            if answer.refused:
+                raise InputError(f"model {model.spec}: {answer.reason}")
+            self.observer.trained(model.title, answer.reason)
+
+    def _not_fitting_twice(self, jobs: list[Job]) -> tuple[list[Job], list[Job]]:
+        """The jobs to run now, and those that wait for the weights that one of the first may fit."""
+        now, later = list[Job](), list[Job]()
+        first: dict[str, Job] = {}
+        for job in jobs:
+            waits = job.defense_key not in self._tried and first.setdefault(job.defense_key, job) is not job
+            (later if waits else now).append(job)
+        self._tried |= first.keys()
+        return now, later
 
     def _evaluate(self, jobs: list[Job], pool: Pool) -> Iterator[Record]:
-        orders = []
+        orders, fitted = [], dict[str, str | None]()
         for job in jobs:
             trained = self._models[job.model_key]
             if isinstance(trained, Failure):
                 yield self._without_result(job, trained)
+                continue
+            if job.defense_key not in fitted:
+                fitted[job.defense_key] = self._stored_weights(job.defense_key, "The defense is fitted again.")
+            shared = self._order(self.plan.models[job.model_key], job.files, self.plan.plugins[job.slot])
+            own = {"job": job, "command": self.command, "source": trained[1], "fitted": fitted[job.defense_key]}
+            orders.append(Evaluate(**shared, **own, weights=trained[:1]))  # type: ignore[arg-type]
+        for number, answer in self._perform(pool, orders, [order.job.title for order in orders]):
+            job = orders[number].job
+            if isinstance(answer, Scored):
+                if answer.weights:
+                    self.store.write_weights(job.defense_key, answer.weights)
+                header = answer.record.header
+                yield replace(answer.record, header=header.model_copy(update={"reason": brief(header.reason)}))
             else:
-                shared = self._order(self.plan.models[job.model_key], job.files)
-                shared["description"] = self.plan.registry.find("dataset", job.dataset.name).description
-                orders.append(
-                    Evaluate(**shared, weights=trained[:1], job=job, command=self.command, pickled=trained[1])
-                )
-        for number, answer in pool.perform(orders, self._parcels):
-            assert isinstance(answer, Record | Failure)
-            yield answer if isinstance(answer, Record) else self._without_result(orders[number].job, answer)
+                assert isinstance(answer, Failure)
+                yield self._without_result(job, answer)
+
+    def _perform(self, pool: Pool, orders: Sequence[Order], titles: list[str]) -> Iterator[tuple[int, object]]:
+        return pool.perform(orders, self._parcels, lambda number, status: self.observer.working(titles[number], status))
 
     def _without_result(self, job: Job, failure: Failure) -> Record:
         header = Header(
@@ -126,31 +167,49 @@ class Runner:
         )
         return Record(header)
 
-    def _order(self, model: BaseModel, notes: tuple[FileNote, ...]) -> dict[str, Any]:
+    def _order(self, model: BaseModel, notes: tuple[FileNote, ...], plugins: Iterable[Plugin]) -> dict[str, Any]:
         """The fields that both kinds of order have."""
-        if model.dataset not in self._tasks:
-            try:
-                task = replace(self.plan.tasks[model.dataset], rows=None)
-                self._tasks[model.dataset] = self._parcel(cloudpickle.dumps(task))
-            except Exception as error:
-                raise InputError(f"dataset {model.dataset} cannot be sent to a worker: {describe(error)}") from None
+        elsewhere = self.resources.scheduler is not None
         files = tuple(note for note in notes if note.role == "parameter")
         for note in files:
-            if Path(note.path).is_dir():
-                self._parcels[note.digest] = b""
-            elif note.digest not in self._parcels and self._parcel(Path(note.path).read_bytes()) != note.digest:
-                raise InputError(f"{note.given} changed during the run. Repeat the command.")
+            if note.digest not in self._parcels:
+                self._parcels[note.digest] = shipping.packed(note, elsewhere=elsewhere)
         return {
             "run": self._run,
-            "core": package_digest("sepbench", NOT_IN_KEYS) if self.resources.scheduler else "",
+            "core": core_digest(SCORING) if elsewhere else "",
+            "code": tuple((each.kind, each.name, self.plan.keys.code(each)) for each in plugins if elsewhere),
             "device": self.plan.device,
             "plugins": self.plan.registry.files,
             "files": files,
-            "task": self._tasks[model.dataset],
+            "data": self._data_of(model.dataset),
             "model": model.spec,
         }
 
-    def _parcel(self, data: bytes) -> str:
-        name = hashlib.sha256(data).hexdigest()
-        self._parcels[name] = data
+    def _data_of(self, label: str) -> Data:
+        if label not in self._data:
+            task, (spec, dataset) = self.plan.tasks[label], self.plan.datasets[label]
+            sent = copy.copy(task)  # Unlike `replace`, this does not go through the data again.
+            object.__setattr__(sent, "rows", None)
+            try:
+                parcel = Parcel.of(sent)
+            except OSError:
+                raise
+            except Exception:  # Anything may hold what cannot be pickled. Workers then build it.
+                parcel = Parcel.of(None)
+            files = tuple(note for note in self.plan.keys.notes(dataset) if note.role == "dataset")
+            about = (dataset.plugin.description, self.plan.registry.file_of(dataset.plugin))
+            self._data[label] = Data(self._keep(parcel), spec, files, task.digest, *about)
+        return self._data[label]
+
+    def _stored_weights(self, key: str, otherwise: str) -> str | None:
+        try:
+            stored = self.store.read_weights(key)
+        except Damaged as error:
+            self.observer.warn(f"{error}. {otherwise}")
+            return None
+        return self._keep(Parcel.of(stored)) if stored else None
+
+    def _keep(self, parcel: Parcel) -> str:
+        name = str(len(self._parcels))
+        self._parcels[name] = parcel
         return name

@@ -1,124 +1,140 @@
-"""Runs orders in child processes, so that a plugin that hangs or crashes costs only its own job.
+"""Runs orders in worker processes, so that a plugin that hangs or crashes costs only its own job.
 
 This is isolation from accidents. A plugin has all the rights of its user.
 """
 
-import os
 import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing import Pipe
-from typing import Protocol
+from multiprocessing.connection import wait
+from typing import Protocol, TypeAlias
 
+from sepbench.host.progress import Status
+from sepbench.running.forkserver import ForkServer
+from sepbench.running.parcels import Parcel, receive, send
+
+Listener: TypeAlias = Callable[[Status], None]
 _START_S = 600.0
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
+_END_S = 5.0
 
 
 class Sendable(Protocol):
     @property
     def parcels(self) -> set[str]: ...
+    def perform(self, parcels: Mapping[str, Parcel]) -> object: ...
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Why an order gave no result."""
+    """Why an order gave no result. If `refused`, the fault is in what the user gave."""
 
     reason: str
     applicable: bool = True
     trace: str = ""
+    refused: bool = False
 
 
-class _Child:
-    def __init__(self) -> None:
-        self.connection, theirs = Pipe()
-        lifeline, self._held = os.pipe()
-        self.parcels: set[str] | None = None
-        handles = (theirs.fileno(), lifeline)
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "sepbench.running.worker", *map(str, handles)],
-            stdin=subprocess.DEVNULL,
-            pass_fds=handles,
-            env=os.environ | _ONE_THREAD,
-            start_new_session=True,
-        )
-        theirs.close()
-        os.close(lifeline)
+@dataclass(frozen=True)
+class Answer:
+    result: object
+    imports: list[str]
+    """The slow imports that the worker has made."""
 
-    def perform(self, order: Sendable, parcels: Mapping[str, bytes], limit_s: float) -> object:
-        if self.parcels is None:
-            self._receive(_START_S)
-        new = sorted(order.parcels - (self.parcels or set()))
-        self.connection.send((order, new))
-        for name in new:
-            self.connection.send_bytes(parcels[name])
-        self.parcels = order.parcels
-        return self._receive(limit_s)
+
+class _Worker:
+    def __init__(self, server: ForkServer) -> None:
+        self._server = server
+        self._connection, self._lifeline = server.fork()
+        self._parcels: set[str] | None = None
+
+    def perform(self, order: Sendable, parcels: Mapping[str, Parcel], limit_s: float, listener: Listener) -> object:
+        if self._parcels is None:
+            self._receive(time.monotonic() + _START_S)
+        send(self._connection, (order, {name: parcels[name] for name in order.parcels - (self._parcels or set())}))
+        self._parcels, deadline = order.parcels, time.monotonic() + limit_s
+        while isinstance(message := self._receive(deadline), Status):
+            listener(message)
+        assert isinstance(message, Answer)
+        self._server.preload(message.imports)
+        return message.result
+
+    def exit_code(self) -> int:
+        """Of a worker that has hung up. One that outlives its server, or its connection, counts as killed."""
+        with suppress(EOFError, OSError):
+            if self._lifeline.poll(_END_S):
+                return int(self._lifeline.recv())
+        return -signal.SIGKILL
 
     def kill(self) -> None:
-        if self.process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
+        with suppress(OSError):
+            self._lifeline.send(None)
 
     def close(self) -> None:
         self.kill()
-        self.process.wait()
-        self.connection.close()
-        os.close(self._held)
+        if self._parcels is not None:
+            self.exit_code()
+        self._connection.close()
+        self._lifeline.close()
 
-    def _receive(self, limit_s: float) -> object:
-        if not self.connection.poll(limit_s):
+    def _receive(self, deadline: float) -> object:
+        left = deadline - time.monotonic()
+        # The lifeline speaks even if a process that the plugin forked holds the connection open.
+        ready = wait([self._connection, self._lifeline], max(0, left))
+        if not ready or left <= 0:
             raise TimeoutError
-        return self.connection.recv()
+        if self._connection not in ready:
+            raise EOFError
+        return receive(self._connection)
 
 
 class Sandboxes:
-    """As many children as there are threads calling `perform` at once. A child serves until an order fails."""
+    """As many workers as there are threads calling `perform` at once. A worker serves until an order fails."""
 
-    def __init__(self) -> None:
-        self._idle: list[_Child] = []
-        self._busy: set[_Child] = set()
+    def __init__(self, server: ForkServer) -> None:
+        self._server = server
+        self._idle: list[_Worker] = []
+        self._busy: set[_Worker] = set()
         self._lock = threading.Lock()
         self._closed = False
 
-    def perform(self, order: Sendable, parcels: Mapping[str, bytes], limit_s: float) -> object:
-        """The order's result, or a `Failure`. A child killed from outside gets one more try."""
-        answer, killed = self._attempt(order, parcels, limit_s)
-        return self._attempt(order, parcels, limit_s)[0] if killed else answer
+    def perform(self, order: Sendable, parcels: Mapping[str, Parcel], limit_s: float, listener: Listener) -> object:
+        """The order's result, or a `Failure`. A worker killed from outside gets one more try."""
+        result, killed = self._attempt(order, parcels, limit_s, listener)
+        return self._attempt(order, parcels, limit_s, listener)[0] if killed else result
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for child in self._busy:
-                child.kill()
+            for worker in self._busy:
+                worker.kill()
             while self._idle:
                 self._idle.pop().close()
 
-    def _attempt(self, order: Sendable, parcels: Mapping[str, bytes], limit_s: float) -> tuple[object, bool]:
+    def _attempt(
+        self, order: Sendable, parcels: Mapping[str, Parcel], limit_s: float, listener: Listener
+    ) -> tuple[object, bool]:
         with self._lock:
             if self._closed:
                 return Failure("the run was stopped"), False
-            child = self._idle.pop() if self._idle else _Child()
-            self._busy.add(child)
+            worker = self._idle.pop() if self._idle else _Worker(self._server)
+            self._busy.add(worker)
         killed = False
         try:
-            answer = child.perform(order, parcels, limit_s)
+            result = worker.perform(order, parcels, limit_s, listener)
         except TimeoutError:
-            answer = Failure(f"it passed the time limit of {limit_s:g} s (--time-limit)")
+            result = Failure(f"it passed the time limit of {limit_s:g} s (--time-limit)")
         except (EOFError, OSError):
-            with suppress(subprocess.TimeoutExpired):
-                child.process.wait(5)
-            code = child.process.returncode or 0
+            code = worker.exit_code()
             killed = code == -signal.SIGKILL
             how = (signal.strsignal(-code) or "") if code < 0 else f"exit status {code}"
-            answer = Failure(f"its process crashed ({how}{', perhaps for lack of memory' if killed else ''})")
+            result = Failure(f"its process crashed ({how}{', perhaps for lack of memory' if killed else ''})")
         with self._lock:
-            self._busy.remove(child)
-            if self._closed or isinstance(answer, Failure):
-                child.close()
+            self._busy.remove(worker)
+            if self._closed or (isinstance(result, Failure) and result.applicable):
+                worker.close()
             else:
-                self._idle.append(child)
-        return answer, killed
+                self._idle.append(worker)
+        return result, killed

@@ -1,49 +1,53 @@
-"""A worker process, started by `sandbox` with a socket and a pipe. It performs orders until its parent is gone."""
+"""A worker process. It performs orders until its owner is gone."""
 
-import os
-import signal
+import random
 import sys
-import threading
+import tempfile
 import traceback
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 
+import numpy as np
+
 from sepbench.contracts.errors import InputError, NotApplicable, PluginError
-from sepbench.running.sandbox import Failure
+from sepbench.host import progress
+from sepbench.host.text import brief
+from sepbench.plugins.registry import Registry, describe
+from sepbench.running import work  # noqa: F401  For the fork server to import.
+from sepbench.running.forkserver import SLOW_IMPORTS
+from sepbench.running.parcels import Parcel, receive, send
+from sepbench.running.sandbox import Answer, Failure, Sendable
+
+_LONGEST_TRACE = 20_000
 
 
-def _die_with_parent(lifeline: int) -> None:
-    """The parent never writes to this pipe, so the read ends when the parent does, even by SIGKILL."""
-    os.read(lifeline, 1)
-    os.killpg(0, signal.SIGKILL)
-
-
-def main() -> None:
-    connection, lifeline = Connection(int(sys.argv[1])), int(sys.argv[2])
-    os.set_inheritable(connection.fileno(), False)
-    threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
-    from sepbench.plugins.registry import Registry, describe
-    from sepbench.running import work  # noqa: F401
-
+def serve(connection: Connection) -> None:
+    np.random.seed()
+    random.seed()
+    tempfile.tempdir = None
     Registry()
-    connection.send("ready")  # Imports do not count against the first job's time limit.
-    parcels: dict[str, bytes] = {}
+    send(connection, "ready")  # Imports do not count against the first job's time limit.
+    parcels: dict[str, Parcel] = {}
     while True:
         try:
-            order, new = connection.recv()
-            parcels = {name: parcels[name] for name in order.parcels - set(new)}
-            parcels |= {name: connection.recv_bytes() for name in new}
+            order, new = receive(connection)
         except (EOFError, OSError):
             return
-        try:
-            answer = order.perform(parcels)
-        except NotApplicable as error:
-            answer = Failure(str(error), applicable=False)
-        except (InputError, PluginError) as error:
-            answer = Failure(str(error))
-        except BaseException as error:
-            answer = Failure(describe(error), trace=traceback.format_exc())
-        connection.send(answer)
+        parcels = {name: new.get(name) or parcels[name] for name in order.parcels}
+        with progress.listening(lambda status: send(connection, status)):
+            result = _result(order, parcels)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        send(connection, Answer(result, [name for name in SLOW_IMPORTS if name in sys.modules]))
+        del result
 
 
-if __name__ == "__main__":
-    main()
+def _result(order: Sendable, parcels: Mapping[str, Parcel]) -> object:
+    try:
+        return order.perform(parcels)
+    except NotApplicable as error:
+        return Failure(brief(str(error)), applicable=False)
+    except (InputError, PluginError) as error:
+        return Failure(brief(str(error)), refused=isinstance(error, InputError))
+    except BaseException as error:
+        return Failure(brief(describe(error)), trace=brief(traceback.format_exc(), _LONGEST_TRACE))

@@ -110,7 +110,7 @@ def test_dask_gives_the_same_rates_with_no_shared_files_and_a_worker_killed(refe
         run = start(*flags, "--out", tmp_path / "out")
         assert "jobs to run" in run.stderr.readline()
         (tmp_path / "shipped.py").unlink()
-        dask_worker = waiting_worker(tmp_path).parent()
+        dask_worker = waiting_worker(tmp_path).parent().parent()
         assert dask_worker.pid != run.pid
         dask_worker.kill()
         (tmp_path / "gate").unlink()
