@@ -45,6 +45,7 @@ from sepbench.host.mapped import blocks, mapped_zeros
 from sepbench.host.quiet import checkpoint
 from sepbench.plugins.building import Built, build, load_task
 from sepbench.plugins.declaring import attack, dataset, defense, model, verifier
+from sepbench.plugins.loading import run_file
 from sepbench.plugins.registry import Registry
 from sepbench.separation.cover import vertex_cover
 from sepbench.separation.estimate import Separation, estimate_separation
@@ -127,6 +128,7 @@ __all__ = [
     "parse_eps",
     "project",
     "room",
+    "run_file",
     "sample_ball",
     "seed_of",
     "shrink",
