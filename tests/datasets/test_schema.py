@@ -41,6 +41,14 @@ def test_the_table_comes_back_in_its_own_units_and_dtypes(table, how):
     assert torch.allclose(schema.values(x), torch.tensor(FEATURES)[:, :-2])
 
 
+def test_undoing_the_scaling_gives_the_very_values_that_were_written():
+    values = np.random.default_rng(0).normal(50, 20, (200, 3)) * [1, 100, 1] // 1 / [1, 100, 1000]
+    schema = Schema().scaled("standard", values)
+    x = torch.from_numpy(schema.scale(values)).float()
+    assert np.array_equal(schema.written(x), values)
+    assert np.allclose(schema.written(x + 1e-4), values + 1e-4 * values.std(0), rtol=0, atol=1e-5)
+
+
 def test_an_adversary_may_move_only_the_numbers_that_are_there():
     schema = Schema.of(TABLE).scaled("minmax", np.array(FEATURES))
     x = torch.from_numpy(schema.encode(TABLE)).float()

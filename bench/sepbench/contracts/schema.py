@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MAX_CATEGORIES = 1000
 _MOST_DECIMALS = 6
+_SAMPLED = 1000
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ class Column:
     fixed: bool
     """Whether no adversary may change it. Flags and categories are always fixed."""
     categories: tuple[Any, ...] = ()
-    decimals: int | None = None
-    """How many decimal places the values have, if they have few."""
+    whole: bool = False
+    """Whether every value is an integer."""
     gaps: bool = False
     """Whether any cell is missing."""
     fill: float = 0.0
@@ -72,7 +73,7 @@ class Column:
         if self.kind == "flag":
             return pd.Series(np.where(absent, np.nan, (own[:, 0] > 0.5).astype(object)), dtype=self.dtype)
         numbers = pd.Series(np.where(absent, np.nan, own[:, 0]))
-        if self.fixed and self.decimals == 0:
+        if self.fixed and self.whole:
             return numbers.round().astype(self.dtype)
         return numbers.astype(np.float32) if self.dtype == np.float32 else numbers
 
@@ -92,6 +93,8 @@ class Schema:
     """Whether the user's images were (height, width, channels). Features are always channels first."""
     label: str | None = None
     """The name of the column of labels."""
+    decimals: NDArray[np.int64] | None = field(default=None, repr=False)
+    """With `shift`, the decimal places that each feature had before scaling, or −1 if it had many."""
 
     @classmethod
     def of(
@@ -133,7 +136,10 @@ class Schema:
         # Equal values can have a standard deviation of 1e-17, so it is the range that tells a constant.
         spread = np.where(span > 0, spread, 1.0)
         shift[self._indicators], spread[self._indicators] = 0.0, 1.0
-        return replace(self, shift=torch.from_numpy(shift), spread=torch.from_numpy(spread))
+        decimals, sample = np.full(len(span), -1), training[:_SAMPLED]
+        for places in reversed(range(_MOST_DECIMALS + 1)):
+            decimals[(sample.round(places) == sample).all(0)] = places
+        return replace(self, shift=torch.from_numpy(shift), spread=torch.from_numpy(spread), decimals=decimals)
 
     def scale(self, values: NDArray[Any]) -> NDArray[Any]:
         """Features from `values` (..., d) in the user's units."""
@@ -146,6 +152,20 @@ class Schema:
         if self.shift is None or self.spread is None:
             return x
         return (x.double() * self.spread.to(x.device) + self.shift.to(x.device)).to(x.dtype)
+
+    def written(self, x: Tensor) -> NDArray[np.float64]:
+        """`unscale(x)` for a tree, whose thresholds are often values of the data: 57, and not 56.9999997.
+
+        A value is taken as the user would have written it, wherever that has the same float32 feature.
+        """
+        x = x.detach().cpu()
+        values = self.unscale(x.double()).numpy()
+        if self.shift is None or self.decimals is None:
+            return values
+        power = 10.0**self.decimals
+        rounded = (values * power).round() / power
+        same = (self.decimals >= 0) & (self.scale(rounded).astype(np.float32) == x.float().numpy())
+        return np.where(same, rounded, values)
 
     def values(self, x: Tensor) -> Tensor:
         """What a network of the user's takes: `unscale(x)` without the markers. Affine, and differentiable."""
@@ -166,18 +186,9 @@ class Schema:
         """
         import pandas as pd
 
-        x = x.detach().cpu()
-        values = self.unscale(x.double()).numpy()
+        values = self.written(x)
         if not self.columns:
             return pd.DataFrame(values)
-        if self.shift is not None:
-            # Undoing the scaling leaves 56.9999997 for 57, across a tree's threshold. So the value as the user would
-            # write it is taken, wherever it has the same feature.
-            written = values.copy()
-            for column in self.columns:
-                if column.decimals is not None:
-                    written[:, column.features.start] = values[:, column.features.start].round(column.decimals)
-            values = np.where(self.scale(written).astype(np.float32) == x.float().numpy(), written, values)
         return pd.DataFrame({column.name: column.decode(values) for column in self.columns})
 
     def box(
@@ -228,8 +239,7 @@ def _column(
         seen = known if training is None else numbers[training][~np.isnan(numbers[training])]
         # The lower median is one of the values, so it lies in whatever range they do.
         fill = next((float(np.quantile(each, 0.5, method="lower")) for each in (seen, known) if len(each)), 0.0)
-        decimals = next((places for places in range(_MOST_DECIMALS + 1) if (known.round(places) == known).all()), None)
-        return Column(name, "number", one, cells.dtype, fixed, decimals=decimals, gaps=gaps, fill=fill)
+        return Column(name, "number", one, cells.dtype, fixed, whole=not (known % 1).any(), gaps=gaps, fill=fill)
     categories = tuple(cells.astype("category").cat.categories)
     if len(categories) > MAX_CATEGORIES:
         raise InputError(
