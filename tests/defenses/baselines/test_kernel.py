@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import sepbench
+from sepbench_defenses.baselines.kernel.tilting import tilt
 from support.baselines import NORMS, blobs, correct_points, nearest_errors
 
 GRID = (0.02, 0.05, 0.1, 0.2)
@@ -45,6 +46,19 @@ def test_certificate_agrees_with_brute_force(norm, sigma, d, steps):
     assert truth.isfinite().any()
     assert (radius <= truth).all()
     assert (radius >= 0.1)[truth > 0.1 + resolution].double().mean() > 0.9
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("sigma", [0.02, 0.3])
+def test_tilting_proves_more_than_the_plain_bound_and_nothing_false(norm, sigma):
+    task = blobs(3, n=150, box=True)
+    grid = tuple(k / 40 for k in range(1, 11))
+    built = sepbench.build(task, f"kernel:sigma={sigma}", model=nearest_mean(task), eps=grid, norm=norm)
+    points, vote = correct_points(built, 30), built.classifier.vote
+    truth, _ = nearest_errors(vote, points, grid[-1], norm, task.box, 15)
+    radius = tilt(vote, points.x, points.y, built.setting.threat).radius
+    assert (radius <= truth).all()
+    assert (radius > vote.radius(points.x, points.y, norm)).any()
 
 
 def test_logits_have_gradients_when_sigma_is_tiny_and_a_class_has_no_votes():

@@ -83,11 +83,14 @@ class Kernel:
 
     def apart(self, means: Tensor, sites: Tensor, norm: float) -> Tensor:
         """(n, m) upper bounds on δ·(site − mean) for a step of length 1, which leaves fixed features alone."""
-        if self.box is not None and self.box.fixed:
-            fixed = torch.tensor(self.box.fixed, device=sites.device)
-            means, sites = means.index_fill(1, fixed, 0), sites.index_fill(1, fixed, 0)
         # The matrix product behind ℓ2 distances is good to about √(rounding) of the sites' size.
-        return torch.cdist(means, sites, p=sepbench.dual_norm(norm)) + 1e-6 * self._size
+        return torch.cdist(self.movable(means), self.movable(sites), p=sepbench.dual_norm(norm)) + 1e-6 * self._size
+
+    def movable(self, vectors: Tensor) -> Tensor:
+        """`vectors` (..., d) with 0 for each fixed feature."""
+        if self.box is None or not self.box.fixed:
+            return vectors
+        return vectors.index_fill(-1, torch.tensor(self.box.fixed, device=vectors.device), 0)
 
     def _weights(self, centred: Tensor) -> Tensor:
         """(n, classes) weights in units of the heaviest site's, in the precision of `centred`."""
