@@ -2,25 +2,30 @@
 
 from collections.abc import Sequence
 
-from torch import nn
-
 import sepbench
-from sepbench_defenses.baselines.undefended import undefended
+from sepbench_defenses.verifiers import estimators, trees
+from sepbench_defenses.verifiers.linear.network import SECOND
+from sepbench_defenses.verifiers.linear.proof import linear_bounds
+from sepbench_defenses.verifiers.reading import network_of
+from sepbench_defenses.verifiers.search.branching import branch_and_bound
+from sepbench_defenses.verifiers.search.proof import search_network
+
+
+def bounded(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evidence:
+    return linear_bounds(network_of(target, query), target, query)
+
+
+def branched(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evidence:
+    network = network_of(target, query)
+    return search_network(network, target, query, branch_and_bound)
 
 
 @sepbench.verifier("auto")
 def auto(setting: sepbench.Setting, *, effort: sepbench.Positive = 1.0) -> Sequence[sepbench.Method]:
     """Proves what it can about a network, trees or a linear model. `effort` scales the work for each point."""
-
-    def bounds(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evidence:
-        if target.model is not setting.base or not isinstance(setting.base.source, nn.Module):
-            raise sepbench.NotApplicable("the classifier is not a torch module")
-        model = undefended(setting)
-        if not isinstance(model, sepbench.Certifier):
-            raise sepbench.NotApplicable("the network has an unsupported layer")
-        threat = sepbench.Threat(query.norm, query.radii)
-        proof = model.certify(query.x, query.y, threat)
-        found = model.candidates(query.x, query.y, threat) if isinstance(model, sepbench.Searchable) else None
-        return sepbench.Evidence(None if proof is None else proof.radius, candidates=found)
-
-    return [sepbench.Method("linear-bounds", bounds, "cheap proof")]
+    return [
+        sepbench.Method("linear-bounds", bounded, "cheap proof", budget=effort * SECOND / 4),
+        *estimators.methods(effort),
+        *trees.methods(effort),
+        sepbench.Method("branch-and-bound", branched, budget=effort * SECOND),
+    ]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.baselines.halfspace import step_into
+from sepbench_defenses.verifiers.linear.halfspace import step_into
 from sepbench_defenses.verifiers.estimators.pipeline import ROUNDING, Fitted, Floats, fitted_of, kind
 
 BY_SCORES = (

@@ -15,22 +15,6 @@ EXAMPLES = 4
 TOLERANCE = 1e-3
 """Of the size of the scores. The check is for a misread model; rounding has an allowance of its own."""
 
-_known: WeakKeyDictionary[sepbench.Target, Graph | str] = WeakKeyDictionary()
-
-
-def graph_of(target: sepbench.Target, query: sepbench.Query) -> Graph:
-    """The graph of the target's model, which is read once. Raises `NotApplicable` with the reason if it has none."""
-    if target.model is None or not isinstance(target.model.source, nn.Module):
-        raise sepbench.NotApplicable("the classifier is not a torch module")
-    if target not in _known:
-        try:
-            _known[target] = capture(target.model.source, query.x)
-        except sepbench.NotApplicable as refusal:
-            _known[target] = str(refusal)
-    if isinstance(known := _known[target], str):
-        raise sepbench.NotApplicable(known)
-    return known
-
 
 def capture(module: nn.Module, x: Tensor) -> Graph:
     """The graph of `module`, checked on inputs like `x` (n, d). Raises `NotApplicable` with the reason."""

@@ -40,6 +40,12 @@ class Linear(ABC):
     def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
         """Mᵀ·c for each column c of `columns` (positions of `support`, k), and the support of the result."""
 
+    def reach(self, support: Support) -> Support:
+        """The support that `pull` gives for `support`."""
+        if support is None:
+            return None
+        return self.pull(self.weight.new_zeros(len(support), 1), support)[1]
+
     def transpose(self, rows: Tensor) -> Tensor:
         """r·M for each row r of `rows` (n, outputs)."""
         return spread(*self.pull(rows.T.contiguous(), None), self.inputs).T

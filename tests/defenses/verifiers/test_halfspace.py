@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import optimize
 
-from sepbench_defenses.baselines.halfspace import step_into
+from sepbench_defenses.verifiers.linear.halfspace import step_into
 from support.baselines import NORMS
 
 

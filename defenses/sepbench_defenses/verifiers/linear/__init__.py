@@ -1,0 +1,1 @@
+"""Intervals and linear bounds on a graph, for many regions at once."""
