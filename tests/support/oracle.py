@@ -1,4 +1,4 @@
-"""Exact answers for small piecewise-linear networks, from a mixed-integer program that shares no code with the verifier.
+"""Exact answers for small piecewise-linear networks, from a mixed-integer program of its own.
 
 It sees a graph only through what each node computes: affine nodes are probed for their matrices, and every ReLU,
 maximum and minimum is written as a choice among its arguments.
@@ -79,7 +79,9 @@ def scores(program, graph, inputs):
 def least_margin(graph, x, y, eps, norm, low, high):
     """The least by which the score of `y` exceeds the others, within `eps` of `x` in ℓ1 or ℓ∞, and in the limits."""
     program, x = Program(), x.double().numpy()
-    steps = [program.variable(max(a, -eps), min(b, eps)) for a, b in zip(low.numpy() - x, high.numpy() - x, strict=True)]
+    steps = [
+        program.variable(max(a, -eps), min(b, eps)) for a, b in zip(low.numpy() - x, high.numpy() - x, strict=True)
+    ]
     if norm == 1:
         sizes = [program.variable(0, eps) for _ in steps]
         program.rows += [eps * program.one - sum(sizes), *np.add(sizes, steps), *np.subtract(sizes, steps)]

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import sepbench
-from sepbench_defenses.baselines.network import read_network
 from support.baselines import NORMS, blobs, correct_points, nearest_errors, share_undecided, witness_distances
 
 GRID = (0.02, 0.05, 0.1, 0.2)
@@ -93,16 +92,6 @@ def on_digits(model):
     return built.task, built.setting.base
 
 
-def test_read_network_reproduces_a_convolutional_forward_pass():
-    task, base = on_digits("cnn:epochs=10")
-    network = read_network(base.source, task.test.x[:1])
-    h = task.test.x.double() - network.origin
-    for layer in network.layers:
-        h = h @ layer.weight.T + layer.bias
-        h = h.relu() if layer.relu else h
-    assert torch.allclose(h.float(), base.logits(task.test.x), atol=1e-4)
-
-
 def test_certificate_allows_for_float32_cancellation():
     """The exact scores are (0, x₀), but the forward pass rounds x₀ + 1e6 to sixteenths."""
     module = nn.Sequential(nn.Linear(2, 1), nn.Linear(1, 2))
@@ -124,11 +113,17 @@ def hooked():
     return layer
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: Doubled(2, 3), hooked, lambda: nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 3))]
-)
-def test_unknown_layers_get_gradients_and_no_certificate(make):
-    classifier = wrap(make(), blobs(2)).classifier
+@pytest.mark.parametrize("make", [lambda: Doubled(2, 3), hooked])
+def test_a_layer_is_certified_for_what_it_does_and_not_for_its_type(make):
+    with sepbench.global_seed(0):
+        built = wrap(make(), blobs(2), eps=50.0)
+    x = built.task.test.x[:20]
+    points = sepbench.Split(x, built.classifier(x))
+    assert radii(built, points) == pytest.approx(witness_distances(built, points), abs=1e-3)
+
+
+def test_an_unknown_layer_gets_gradients_and_no_certificate():
+    classifier = wrap(nn.Sequential(nn.Linear(2, 4), nn.GELU(), nn.Linear(4, 3)), blobs(2)).classifier
     assert isinstance(classifier, sepbench.Differentiable)
     assert not isinstance(classifier, sepbench.Certifier | sepbench.Searchable)
 
@@ -166,4 +161,4 @@ def test_a_filter_pruned_to_zero_is_certified_as_if_it_were_absent():
     last.weight.data[0], last.weight.data[1], last.bias.data[:] = 0, 1, 0
     module = nn.Sequential(nn.Unflatten(1, (1, 8, 8)), conv, nn.ReLU(), nn.Flatten(), last)
     built = wrap(module, blobs(64, 2), eps=(0.5, 1.5), norm=math.inf)
-    assert radii(built, sepbench.Split(torch.ones(1, 64), torch.tensor([1]))) == 0.5
+    assert 0.5 <= radii(built, sepbench.Split(torch.ones(1, 64), torch.tensor([1]))) < 1

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import sepbench
 from sepbench_defenses.baselines.gaussian.confidence import FIRST_STAGE
-from sepbench_defenses.baselines.network import RESHAPING, is_plain, leaves
+from sepbench_defenses.baselines.gaussian.layers import RESHAPING, is_plain, leaves
 from sepbench_defenses.models.layers import Standardise
 
 BLOCK = 1024

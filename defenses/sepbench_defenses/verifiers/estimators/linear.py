@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.verifiers.linear.halfspace import step_into
 from sepbench_defenses.verifiers.estimators.pipeline import ROUNDING, Fitted, Floats, fitted_of, kind
+from sepbench_defenses.verifiers.linear.halfspace import step_into
 
 BY_SCORES = (
     "LogisticRegression",

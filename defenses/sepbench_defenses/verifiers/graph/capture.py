@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn

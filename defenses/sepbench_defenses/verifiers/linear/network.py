@@ -71,7 +71,9 @@ class Network:
     @cached_property
     def row_work(self) -> dict[int, float]:
         """The work of one linear bound on a neuron, for the last node and for each that an activation reads."""
-        return {at: self._work(at) for at in {len(self.nodes) - 1, *(each.source for each in self.activations.values())}}
+        return {
+            at: self._work(at) for at in {len(self.nodes) - 1, *(each.source for each in self.activations.values())}
+        }
 
     @cached_property
     def least_work(self) -> float:

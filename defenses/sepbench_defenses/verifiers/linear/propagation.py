@@ -96,7 +96,9 @@ class Bounds:
     def least(self, pulled: Pulled, owner: Tensor) -> Tensor:
         """A lower bound on each of the functions that `below` gave."""
         low, high = (pick(end.T, pulled.support, owner) for end in (self.regions.low, self.regions.high))
-        return pulled.constant - pulled.rounding + lowest(pulled.normal, low, high, self.regions.eps, self.regions.norm)[0]
+        return (
+            pulled.constant - pulled.rounding + lowest(pulled.normal, low, high, self.regions.eps, self.regions.norm)[0]
+        )
 
     def neurons(self, at: int, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """The `chosen` (size, n) neurons of a node in blocks: neurons, owners, and columns and support that pick them.

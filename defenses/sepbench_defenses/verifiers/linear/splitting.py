@@ -55,7 +55,9 @@ def _search(
             regions, owner, reached = regions[unsafe], owner[unsafe], reached[unsafe]
             probes = sepbench.shrink(x[owner], regions.x + step[unsafe], eps, query.norm, query.box)
             wrong = (model(probes) != regions.y).nonzero()[:, 0]
-            nearest = wrong[first_least(sepbench.distance(probes[wrong], regions.x[wrong], query.norm), owner[wrong], len(y))]
+            nearest = wrong[
+                first_least(sepbench.distance(probes[wrong], regions.x[wrong], query.norm), owner[wrong], len(y))
+            ]
             candidates[owner[nearest]], failed[owner[nearest]] = probes[nearest], True
             pending = owner.bincount(minlength=len(y))
             failed |= (pending > 0) & (spent + 2 * pending > boxes)

@@ -26,7 +26,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Solved:
-    """A batch of `domains` with their new multipliers. Means are over the steps, and approach the relaxation's solution."""
+    """A batch of `domains` with their new multipliers. A mean over the steps approaches the relaxed solution."""
 
     domains: Domains
     bound: Tensor

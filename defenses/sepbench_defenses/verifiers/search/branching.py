@@ -36,7 +36,9 @@ def branch_and_bound(search: Search, program: Program, goals: Goals, domains: Do
             owner = goals.owner[solved.domains.goal[chosen]]
             score, neuron = columns(solved.scores, chosen).max(0) if program.neurons else (owner * 0, owner)
             splits = score > 0
-            waiting.append(Domains.joined([_split(solved, chosen[splits], neuron[splits]), solved.domains[chosen[~splits]]]))
+            waiting.append(
+                Domains.joined([_split(solved, chosen[splits], neuron[splits]), solved.domains[chosen[~splits]]])
+            )
             pending += search.count(owner, 1 + splits)
             stalled += search.count(owner, ~splits)
         stalls += stalled > 0

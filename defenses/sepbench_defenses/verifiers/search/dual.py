@@ -49,7 +49,9 @@ class Domains:
         free = ((low < 0) & (high > 0)).float()
         aim = free.new_zeros(len(goals.weight) * cuts, len(goals))
         goal = torch.arange(len(goals), device=free.device)
-        return cls(goal, torch.zeros_like(free, dtype=torch.int8), free * (high > -low), free[: len(free) * cuts] / 2, aim)
+        return cls(
+            goal, torch.zeros_like(free, dtype=torch.int8), free * (high > -low), free[: len(free) * cuts] / 2, aim
+        )
 
     @classmethod
     def joined(cls, parts: list["Domains"]) -> "Domains":
@@ -84,7 +86,9 @@ class Dual:
         self.constant = goals.constant[domains.goal].to(dtype)
         self.bias, self.error = program.bias.to(dtype), program.error.to(dtype)
         regions = program.regions
-        self.offset, self.least, self.most = (own(each.T) for each in (regions.x - program.origin, regions.low, regions.high))
+        self.offset, self.least, self.most = (
+            own(each.T) for each in (regions.x - program.origin, regions.low, regions.high)
+        )
         self.middle, self.half = map(own, program.box)
 
         low, high, split = own(program.low), own(program.high), domains.side.to(dtype)
@@ -96,7 +100,9 @@ class Dual:
         slope, lift = chord(low, high)
         self.slope, self.lift = torch.addcmul(self.on, slope, self.free), lift * self.free
 
-        self.multiplier, self.share, self.aim = (each.to(dtype, copy=True) for each in (domains.multiplier, domains.share, domains.aim))
+        self.multiplier, self.share, self.aim = (
+            each.to(dtype, copy=True) for each in (domains.multiplier, domains.share, domains.aim)
+        )
         self.ceiling = self.free + (1 - self.free) * 1e30
         self.multiplier.clamp_(min=0).clamp_(max=self.ceiling)
         if self.cuts:
@@ -111,7 +117,9 @@ class Dual:
         """Work out each cut for the present `aim`, as the change that it makes to the chord."""
         aimed = self.aim.clamp_(-1, 1) * self.half
         shift = torch.cat([layer.weight @ aimed[layer.inputs] for layer in self.program.layers])
-        self.kappa = (self.balance / (self.spread - shift)).minimum((self.spread - self.balance) / (self.spread + shift))
+        self.kappa = (self.balance / (self.spread - shift)).minimum(
+            (self.spread - self.balance) / (self.spread + shift)
+        )
         theta = shift.mul_(self.kappa).add_(self.balance).div_(self.spread)
         self.cut_lift = torch.addcmul(self.peak, theta, self.centre, value=-1).sub_(self.lift)
         self.cut_slope = theta.sub_(self.slope)
@@ -130,7 +138,9 @@ class Dual:
             if self.cuts:
                 coefficient.addcmul_(self.pressure[layer.outputs], self.aim[layer.outputs])
             negative = torch.clamp(coefficient, max=0, out=self.negative[own])
-            dual = self.dual[own].addcmul_(negative, self.above[own]).addcmul_(coefficient.sub_(negative), self.below[own])
+            dual = (
+                self.dual[own].addcmul_(negative, self.above[own]).addcmul_(coefficient.sub_(negative), self.below[own])
+            )
             layer.weight.transposed.add_product(dual, total[layer.inputs])
             if self.cuts:
                 layer.weight.transposed.magnitude.add_product(tilt[own].mul_(negative), self.pressure[layer.inputs])
@@ -154,7 +164,11 @@ class Dual:
         if regions.norm == math.inf:
             torch.addcmul(self.middle[inputs], self.normal.sign(), self.half[inputs], value=-1, out=values[inputs])
         else:
-            torch.add(lowest(self.normal, self.least, self.most, regions.eps, regions.norm)[1], self.offset, out=values[inputs])
+            torch.add(
+                lowest(self.normal, self.least, self.most, regions.eps, regions.norm)[1],
+                self.offset,
+                out=values[inputs],
+            )
         z = self.z = torch.empty_like(self.dual)
         gain, uses_upper = torch.empty_like(self.share), self.negative.sign().neg_()
         self.moved, aimed, done = torch.empty_like(self.aim), torch.empty_like(self.aim), 0

@@ -38,7 +38,9 @@ class Matrix:
         place = chosen.new_full((self.shape[0],), -1).index_copy_(0, chosen, torch.arange(len(chosen)).to(chosen))
         at = place[self.row]
         kept = at >= 0
-        return self.value.new_zeros(self.shape[1], len(chosen)).index_put_((self.column[kept], at[kept]), self.value[kept])
+        return self.value.new_zeros(self.shape[1], len(chosen)).index_put_(
+            (self.column[kept], at[kept]), self.value[kept]
+        )
 
     def __matmul__(self, columns: Tensor) -> Tensor:
         form = self._form(columns.dtype)

@@ -158,5 +158,7 @@ def reduce(bounds: Bounds, owner: Tensor, rival: Tensor) -> tuple[Program, Goals
         constant[part] = exact - error
         for index, block in blocks:
             weight[index[:, None], part] = block
-    bias, error, low, high = (each.contiguous() for each in torch.cat(facts).split([1, 1, len(regions), len(regions)], 1))
+    bias, error, low, high = (
+        each.contiguous() for each in torch.cat(facts).split([1, 1, len(regions), len(regions)], 1)
+    )
     return Program(regions, origin, tuple(layers), bias, error, low, high), Goals(weight, constant, owner)

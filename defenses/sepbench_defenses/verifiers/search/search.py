@@ -44,7 +44,9 @@ class Search:
         return ~self.candidates[:, 0].isnan()
 
     def count(self, owner: Tensor, weights: Tensor | None = None) -> Tensor:
-        return self.left.new_zeros(len(self.left)).index_add_(0, owner, self.left.new_ones(()).expand(len(owner)) if weights is None else weights.double())
+        return self.left.new_zeros(len(self.left)).index_add_(
+            0, owner, self.left.new_ones(()).expand(len(owner)) if weights is None else weights.double()
+        )
 
     def solve(self, program: Program, goals: Goals, domains: Domains, schedule: Schedule) -> Iterator[Solved]:
         """Bound `domains` in batches, and charge for it."""
@@ -88,5 +90,9 @@ def domain_work(program: Program, cuts: bool, schedule: Schedule) -> float:
     """For one domain: the steps of `schedule`, and as much as four more to set it up and to check it."""
     entries = sum(layer.weight.entries for layer in program.layers)
     inputs = program.dimension * (1 if program.regions.norm == math.inf else 4)
-    step = 0.11 * entries + 12 * program.neurons + 3 * inputs if cuts else 0.05 * entries + 6 * program.neurons + 1.5 * inputs
+    step = (
+        0.11 * entries + 12 * program.neurons + 3 * inputs
+        if cuts
+        else 0.05 * entries + 6 * program.neurons + 1.5 * inputs
+    )
     return step * (schedule.steps + 4)
