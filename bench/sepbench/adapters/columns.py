@@ -52,9 +52,7 @@ class Feed:
     def __call__(self, x: Tensor) -> Any:
         if self.decoded:
             return self._table(x)
-        rows = (
-            self.schema.unscale(x.detach().cpu().double()).numpy().take(self.places, 1).astype(self.dtype, copy=False)
-        )
+        rows = self.schema.written(x).take(self.places, 1).astype(self.dtype, copy=False)
         if self.names is None:
             return rows
         import pandas as pd
@@ -74,7 +72,9 @@ class Feed:
 
 def feeds(estimator: Any, probe: Probe, *, own_units: bool) -> Iterator[tuple[Feed, str]]:
     """The inputs that `estimator` may want, likeliest first, each with what is wrong if it does not take it."""
-    schema = probe.schema if own_units else replace(probe.schema, shift=None, spread=None)
+    schema = probe.schema
+    if not own_units and schema.spread is not None:
+        schema = Schema(tuple(replace(column, whole=False) for column in schema.columns))
     names = _fitted_names(estimator)
     for feed, excuse in (_by_name(names, schema, probe) if names and schema.columns else None) or _in_order(
         getattr(estimator, "n_features_in_", None), names, schema, probe

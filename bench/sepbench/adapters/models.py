@@ -50,7 +50,7 @@ def adapt(
         numbered: whether a function may answer with class numbers even where the labels are other numbers.
         warn: whether to warn of an accuracy no better than a constant answer's.
     """
-    rows = sample(task.validation or task.test, ROWS)
+    rows = sample(task.train or task.test, ROWS)
     probe = Probe(who, rows, task.shape or (task.dimension,), task.class_names, task.schema)
     with torch.no_grad(), global_seed(0):
         model = read(model, probe)
@@ -141,7 +141,8 @@ def _causes(rows: Split, probe: Probe) -> list[str]:
     low, high = (float(end) for end in torch.aminmax(probe.schema.unscale(rows.x)))
     span = f"it was given values from {low:.3g} to {high:.3g}"
     if len(probe.shape) == 1:
-        inputs = [f"it expects other units or scaling ({span})", "its columns are in another order"]
+        remedy = "; scaled=true gives it the scaled ones" * (probe.schema.spread is not None)
+        inputs = [f"it expects other units or scaling ({span}{remedy})", "its columns are in another order"]
     elif low >= 0 and 16 < high <= 255:
         inputs = [f"it expects pixels in [0, 1] ({span}; --scale pixels divides by 255)"]
     else:

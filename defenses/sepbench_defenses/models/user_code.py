@@ -1,8 +1,5 @@
 """Finds the model in a user's Python file."""
 
-import hashlib
-import sys
-import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +14,8 @@ import sepbench
 def callable_in(path: Path, name: str | None) -> tuple[str, Any]:
     """What the file calls `name`. With no name: `build`, or else the only class of torch module that it defines."""
     with failing(f"{path.name} failed to load."):
-        module = _run(path)
+        module = sepbench.run_file(path)
+    cloudpickle.register_pickle_by_value(module)  # No worker could import it by its name.
     usable = {key: value for key, value in vars(module).items() if callable(value) or hasattr(value, "predict")}
     own = [key for key, value in usable.items() if getattr(value, "__module__", None) == module.__name__]
     networks = [key for key in own if isinstance(usable[key], type) and issubclass(usable[key], nn.Module)]
@@ -42,13 +40,3 @@ def failing(complaint: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         reason = " ".join(str(error).split())[:300]
         raise sepbench.InputError(f"{complaint} {type(error).__name__}: {reason}") from error
-
-
-def _run(path: Path) -> types.ModuleType:
-    source = path.read_bytes()
-    module = types.ModuleType(f"sepbench_model_{hashlib.sha256(source).hexdigest()[:16]}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module
-    cloudpickle.register_pickle_by_value(module)  # No worker could import it by its name.
-    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    return module
