@@ -62,7 +62,10 @@ def npz(
         division = Division.of(y, y_test, seed=seed, test_share=share_of(test))
         last = _is_channels_last(shape, channels)
         shape = (shape[-1], *shape[:-1]) if last else shape
-        details: dict[str, Any] = {"shape": shape, "notes": tuple(_notes(inputs[0], last))}
+        details: dict[str, Any] = {
+            "shape": shape,
+            "notes": tuple(_notes(inputs[0], last, bool(box or ranges or scale != "none"))),
+        }
         details["warnings"] = tuple(_warnings(inputs[0], scale))
         if streamed:
             task = _streamed(inputs, division, last, scale, box, details)
@@ -108,7 +111,10 @@ def _flat(rows: NDArray[Any], last: bool) -> NDArray[Any]:
     return np.ascontiguousarray(rows, np.float32 if rows.dtype == np.float32 else np.float64).reshape(len(rows), -1)
 
 
-def _notes(x: Array, last: bool) -> Iterator[str]:
+def _notes(x: Array, last: bool, bounded: bool) -> Iterator[str]:
+    if len(x.shape) == 4 and not bounded:
+        valid = "0+255" if x.dtype == np.uint8 else "0+1"
+        yield f"Attacks may give a pixel any value. To keep them to valid images, give their range, as in box={valid}."
     if last:
         height, width, channels = x.shape[1:]
         yield f"{x.name} was read as images of {height}×{width}×{channels}, channels last; channels=first undoes that."

@@ -52,6 +52,7 @@ FORMS = {
     "pandas' index, saved again": pd.read_csv(io.StringIO(FRAME.to_csv()), keep_default_na=False).to_csv(index=False),
     "R's write.csv": FRAME.set_axis(list("1234")).to_csv(quoting=2),
     "R's write.table": FRAME.set_axis(list("1234")).to_csv(sep="\t", index_label=False),
+    "R's write.table, with spaces": FRAME.set_axis(list("1234")).to_csv(sep=" ", index_label=False, quoting=2),
     "id": FRAME.to_csv(index_label="Id"),
     "empty column": FRAME.assign(notes="").to_csv(index=False),
 }
@@ -71,6 +72,10 @@ def test_an_ambiguous_mark_is_read_as_told(read):
     text = "a;label\n1,234;x\n2,500;y\n"
     assert read(text, ":decimal=comma")[0] == [[1.234], [2.5]]
     assert read(text, ":decimal=point")[0] == [[1234], [2500]]
+
+
+def test_an_arrays_columns_may_keep_their_numbers(read):
+    assert read(",0,1,kind\n0,5,6,x\n1,7,8,y\n") == ([[5, 6], [7, 8]], ["x", "y"])
 
 
 def test_labels_stay_as_written(read):
@@ -107,6 +112,8 @@ def test_scaling_is_asked_for(tmp_path):
         (CLEAN, ":label=lable", "no column 'lable'. Did you mean 'label'"),
         (CLEAN.replace("a,label", "Label,label"), "", "2 columns are called 'label'"),
         ("1,2,x\n3,4,y\n5,6,x\n", "", "header seems to be missing"),
+        ("0,1,x\n3,4,y\n5,6,x\n", "", "header seems to be missing"),
+        (CLEAN.encode("utf-16-le").decode("latin-1"), "", "UTF-16 without a byte-order mark"),
         ("1,,\n3,4,y\n5,6,x\n", "", "header seems to be missing"),
         ("1,2,0\n3,4,1\n5,6,0\n", ":label=2", "header seems to be missing"),
         ("kind,a\n0,1.5\n1,2.5\n", "", "looks like a feature"),

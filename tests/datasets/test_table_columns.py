@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from sepbench import limits, load_task
+from sepbench import InputError, limits, load_task
 
 RNG = np.random.default_rng(0)
 Y = np.arange(40) % 2
@@ -146,3 +146,6 @@ def test_parquet_keeps_its_types(tmp_path):
     table.to_parquet(tmp_path / "t.parquet")
     task = load_task(f"{tmp_path / 't.parquet'}:test=all,fixed=age+income")
     pd.testing.assert_frame_equal(task.schema.decode(task.test.x), table.drop(columns="label"))
+    table.assign(embedding=[[0.5, 1.5]] * 40).to_parquet(tmp_path / "t.parquet")
+    with pytest.raises(InputError, match="'embedding' holds lists"):
+        load_task(str(tmp_path / "t.parquet"))

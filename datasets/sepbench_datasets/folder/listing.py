@@ -58,9 +58,10 @@ def _files(root: Path) -> list[tuple[str, ...]]:
     """The parts of each file's path below `root`, without what is hidden or what a file manager leaves behind."""
     found = []
     for place, folders, names in os.walk(root, followlinks=True):
-        real = Path(place).resolve()
-        folders[:] = [n for n in filter(_is_visible, folders) if not real.is_relative_to((real / n).resolve())]
-        found += [(*Path(place).relative_to(root).parts, name) for name in filter(_is_visible, names)]
+        here = Path(place)
+        above = {each.resolve() for each in (here, *here.parents)}  # A link back to one of these would never end.
+        folders[:] = [name for name in filter(_is_visible, folders) if (here / name).resolve() not in above]
+        found += [(*here.relative_to(root).parts, name) for name in filter(_is_visible, names)]
     return found
 
 

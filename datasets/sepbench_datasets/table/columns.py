@@ -118,7 +118,7 @@ def _complaint(text: str, decimal: Decimal, name: str) -> str:
             return f"{text[:40]!r} has a comma, among decimal points. Write all numbers one way."
         return f"{text[:40]} is too large for float32."
     if _FORMATTED.fullmatch(text):
-        return f"{text[:40]!r} is not a plain number. Save it like -1234.5, with no unit."
+        return f"{text[:40]!r} is not a plain number. Save it like -1234.5, with no unit; or give ignore={name}."
     return (
         f"{text[:40]!r} is not a finite number, as most of this column is. Mend the cell, or remove the line if it "
         f"holds no data; or give categories={name} or ignore={name}."

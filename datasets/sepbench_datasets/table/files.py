@@ -57,7 +57,11 @@ def _delimited(path: Path) -> list[Row]:
     _check_size(len(data))
     text = data and UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
     lines = list(io.StringIO(text or "", newline=""))
-    separator = max(SEPARATORS, key=lambda each: _fit(lines, each))
+    if lines and "\0" in lines[0]:
+        raise InputError("the file is not text, or is UTF-16 without a byte-order mark. Save it as CSV UTF-8.")
+    fits = {each: _fit(lines, each) for each in SEPARATORS}
+    # Spaces, which R and NumPy write by default, also stand inside cells, so they come last.
+    separator = max(fits, key=fits.__getitem__) if any(map(any, fits.values())) else " "
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     rows: list[Row] = []
     try:

@@ -24,7 +24,7 @@ def below_header(rows: list[Row], label: str | None) -> tuple[pd.DataFrame, tupl
     (line, names), body = rows[start], rows[start + 1 :]
     wanted = (label or "label").strip().casefold()
     named = wanted in map(str.casefold, names) and not NUMERAL.fullmatch(wanted)
-    if any(map(NUMERAL.fullmatch, names)) and not named and not _numbers_columns(names):
+    if any(map(NUMERAL.fullmatch, names)) and not named and not _numbers_columns(names, body):
         raise InputError(
             f"line {line} holds numbers, so the header seems to be missing. Add a row of column names; "
             "if this is one, call the column of labels 'label'."
@@ -70,10 +70,12 @@ def _header_place(rows: list[Row]) -> int:
     return first
 
 
-def _numbers_columns(names: tuple[str, ...]) -> bool:
-    """Whether the names count 0, 1, 2, …, as pandas writes for an array."""
+def _numbers_columns(names: tuple[str, ...], body: list[Row]) -> bool:
+    """Whether the names count 0, 1, 2, …, as pandas writes for an array. A word that recurs below is a class."""
     numbers = [name for name in names if NUMERAL.fullmatch(name)]
-    return len(numbers) > 2 and numbers == list(map(str, range(len(numbers))))
+    words = set(names) - {"", *numbers}
+    counts = len(numbers) > (1 if words else 3) and numbers == list(map(str, range(len(numbers))))
+    return counts and all(words.isdisjoint(cells) for _, cells in body)
 
 
 def _has_row_names(names: tuple[str, ...], body: list[Row]) -> bool:

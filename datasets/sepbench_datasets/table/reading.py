@@ -40,6 +40,8 @@ def read_task(request: Request) -> Task:
     table = cells.table.drop(columns=ignored)
     if table.shape[1] < 2:
         raise InputError("needs a column of features and a column of labels.")
+    if nested := [name for name in table.columns if cells.typed and pd.api.types.infer_dtype(table[name]) == "mixed"]:
+        raise InputError(f"column {nested[0]!r} holds lists or records. Give each value a column, or use ignore=.")
     if isinstance(request.test, Path):
         table = pd.concat([table, _test_rows(request.test, request, cells, list(table.columns))])
 
