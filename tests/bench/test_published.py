@@ -2,21 +2,40 @@
 
 from pathlib import Path
 
+import pytest
+from pandas.testing import assert_frame_equal
+
 from sepbench.reports.csv_tables import read_tables
+from sepbench.reports.merging import open_folder
+from sepbench.reports.published import experiments_of
 from sepbench.reports.site import write_leaderboard
 
 PUBLISHED = Path(__file__).parents[2] / "leaderboard"
 
 
-def test_the_pages_regenerate_from_the_csv_files(tmp_path):
-    write_leaderboard(read_tables(PUBLISHED), tmp_path, claims=True, plots=False)
+@pytest.fixture(scope="module")
+def source():
+    return open_folder(PUBLISHED)
+
+
+def test_the_pages_regenerate_from_the_csv_files(source, tmp_path):
+    chapters = write_leaderboard(source.tables, tmp_path, claims=True, plots=False, examples=source.examples)
+    # A later release may write the same tables with more columns.
     written = [path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".csv"]
     assert {path.name for path in (PUBLISHED / "datasets").iterdir()} < {path.name for path in written}
     assert [path for path in written if (tmp_path / path).read_bytes() != (PUBLISHED / path).read_bytes()] == []
+    assert_frame_equal(read_tables(tmp_path).results, source.tables.results)
+    figures = {chapter.figure(c, kind) for chapter in chapters for c in chapter.contests for kind in ("pdf", "svg")}
+    assert figures == {f"figures/{path.name}" for path in (PUBLISHED / "figures").iterdir()}
 
 
-def test_every_published_row_is_in_order_and_no_job_failed():
-    tables = read_tables(PUBLISHED)
-    rows = tables.results.query("not oblivious")
+def test_every_published_row_is_in_order_and_no_job_failed(source):
+    rows = source.tables.results.query("not oblivious")
     assert (rows.separation <= rows.adv_risk).all() and not (rows.adv_risk > rows.adv_risk_certified).any()
-    assert set(tables.skipped.outcome) == {"not applicable"}
+    assert set(source.tables.skipped.outcome) == {"not applicable"}
+
+
+def test_a_new_defense_enters_the_published_contests():
+    (experiment,) = experiments_of(PUBLISHED, {"dataset": ["digits"], "norm": "2", "seeds": 1})
+    expected = {"dataset": "digits", "model": "mlp", "norm": "2", "eps": [0.1, 0.25, 0.5, 0.9], "points": 300}
+    assert experiment == expected | {"attack": "strong", "seeds": 1, "rejection": "error"}

@@ -1,6 +1,7 @@
 """Tables made up row by row, for testing reports without running anything."""
 
 import math
+from functools import cache
 
 import pandas as pd
 from scipy.stats import binomtest
@@ -12,10 +13,15 @@ _JOB = {"dataset": "data", "model": "mlp", "adversary": "strong", "norm": "2", "
 _JOB |= {"verifier": "auto", "rejection": "error"}
 
 
+@cache
+def _interval(count, n):
+    return binomtest(count, n).proportion_ci()
+
+
 def _rate(name, count, n):
     if count is None:
         return {}
-    low, high = binomtest(count, n).proportion_ci()
+    low, high = _interval(count, n)
     return {name: count / n, f"{name}_low": low, f"{name}_high": high}
 
 
@@ -30,7 +36,32 @@ def result(defense, broken, unproven=None, **fields):
     status = "attack only" if unproven is None else "exact" if unproven == broken else "bracketed"
     rates = _rate("risk", 0, row["n"]) | _rate("adv_risk", broken, row["n"])
     derived = {"status": status, "record": f"{row['dataset']}/{defense}/{row['model']}/{row.get('seed', 0)}"}
+    derived["proof"] = "" if unproven is None else "claimed: " * row.get("claimed", False) + defense
     return derived | rates | _rate("adv_risk_certified", unproven, row["n"]) | row
+
+
+def scored(defense, lower, upper=None, radii=(0.1,), y=None, **fields):
+    """Rows of results and of points, for points whose nearest errors lie from `lower` to `upper`."""
+    upper = lower if upper is None else upper
+    counts = [(sum(u <= eps for u in upper), sum(low <= eps for low in lower)) for eps in radii]
+    fields |= _rate("risk", sum(u == 0 for u in upper), len(lower)) | {"n": len(lower)}
+    rows = [result(defense, *count, eps=eps, **fields) for eps, count in zip(radii, counts, strict=True)]
+    labels = y or [0] * len(lower)
+    points = [
+        rows[0] | {"point": i, "y": label, "clean": label if u else label + 1, "lower": low, "upper": u}
+        for i, (low, u, label) in enumerate(zip(lower, upper, labels, strict=True))
+    ]
+    return rows, points
+
+
+def joined(*jobs):
+    """The tables of several `scored`."""
+    return tables([row for rows, _ in jobs for row in rows], points=[point for _, own in jobs for point in own])
+
+
+def losing(points, n=200):
+    """Distances to the nearest error that are within ε = 0.1 at `points`, and beyond it elsewhere."""
+    return [0.05 if i in points else 1.0 for i in range(n)]
 
 
 def tables(results=(), attacks=(), skipped=(), runs=(), pictures=(), points=()):

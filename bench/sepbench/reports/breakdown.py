@@ -6,12 +6,16 @@ import pandas as pd
 
 from sepbench.reports import markdown as md
 from sepbench.reports import wording
-from sepbench.reports.standings import Contest, Row, adversary_of, grouped
+from sepbench.reports.plain import shortened
+from sepbench.reports.series import Row, grouped
+from sepbench.reports.standings import Contest, adversary_of
 
 FOOLBOX = frozenset({"pgd", "fmn", "ddn", "carlini-wagner", "deepfool", "ead", "hop-skip-jump", "boundary"})
 ALL_SEEDS = -1
 
-_IDENTITY = ("dataset", "norm", "adversary", "adversary_params", "defense", "params", "model", "attack")
+ROW = ("dataset", "norm", "adversary", "adversary_params", "rejection", "defense", "params", "model", "verifier")
+"""The columns that name a row over its seeds and ε."""
+_IDENTITY = (*ROW, "attack")
 _PER_EPS = ("n", "first", "sample", "alone", "together")
 _PER_JOB = ("tried", "queries", "seconds")
 
@@ -33,18 +37,22 @@ def totals(attacks: pd.DataFrame) -> pd.DataFrame:
 class Breakdown:
     """The per-attack tables of each contest, from `totals`."""
 
-    def __init__(self, summed: pd.DataFrame) -> None:
-        self._rows = grouped(summed.to_dict("records"), lambda row: (row["dataset"], row["norm"], adversary_of(row)))
+    def __init__(self, summed: pd.DataFrame, display: wording.Display) -> None:
+        self._display = display
+        self._rows = grouped(
+            summed.to_dict("records"),
+            lambda row: (row["dataset"], row["norm"], adversary_of(row), row["rejection"] == "allowed"),
+        )
 
     def of(self, contest: Contest) -> str:
-        rows = self._rows.get((contest.dataset, contest.norm, contest.adversary), [])
+        rows = self._rows.get((contest.dataset, contest.norm, contest.adversary, contest.rejection), [])
         if contest.oblivious or not rows:
             return ""
         return md.folded(
             "What each attack finds on its own",
             "Every attack is run by itself on a sample of correctly classified points. Each cell is its share of "
             "the points that any attack broke there, summed over ε and seeds; n/a where it could not run.",
-            _finds(rows),
+            _finds(rows, self._display),
             _costs(rows),
         )
 
@@ -55,17 +63,18 @@ def _share(row: Row | None) -> str:
     return f"{math.floor(100 * row['alone'] / row['together'])}%" if row["together"] else wording.NOTHING
 
 
-def _finds(rows: list[Row]) -> str:
+def _finds(rows: list[Row], display: wording.Display) -> str:
     names = list(dict.fromkeys(row["attack"] for row in rows))
     body = []
-    for _, steps in sorted(grouped(rows, lambda row: (row["defense"], row["params"], row["model"])).items()):
+    for (*_, verifier), steps in sorted(grouped(rows, lambda row: tuple(row[name] for name in ROW)).items()):
         by_name = {row["attack"]: row for row in steps}
         foolbox = [row for row in steps if row["attack"].partition(":")[0] in FOOLBOX]
         best = max(foolbox, key=lambda row: (row["alone"], row["queries"]), default=None)
         body.append(
             [
-                md.code(steps[0]["label"]),
-                md.code(steps[0]["model"]),
+                md.code(display.name(steps[0]["label"]))
+                + ("" if verifier == "auto" else f" (verifier {md.text(verifier)})"),
+                md.code(display.name(steps[0]["model"])),
                 f"{steps[0]['together']:,}",
                 f"**{_share(best)}**" if best else "",
                 *(_share(by_name.get(name)) for name in names),
@@ -85,7 +94,7 @@ def _costs(rows: list[Row]) -> str:
                 f"{sum(row['first'] for row in steps):,}",
                 wording.figure(queries / tried if tried else math.nan),
                 wording.figure(1000 * seconds / tried if tried else math.nan),
-                " ".join(md.text(reason) for reason in sorted({row["reason"] for row in steps} - {""})[:2]),
+                " ".join(md.text(shortened(reason)) for reason in sorted({row["reason"] for row in steps} - {""})[:2]),
             ]
         )
     header = ["Attack", "Access", "First to break:", "Queries per point:", "ms per point:", "Where it did not run"]

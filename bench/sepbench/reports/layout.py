@@ -5,7 +5,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from sepbench.reports.standings import Contest, contests, grouped, main_contests
+from sepbench.reports.series import grouped
+from sepbench.reports.standings import Contest, contests, main_contests
 from sepbench.results.tables import Tables
 
 
@@ -36,24 +37,31 @@ class Chapter:
         return f"plots/{self.slug}.cells.png"
 
     def risk_plot(self, contest: Contest) -> str:
-        earlier = sum(other.norm == contest.norm for other in self.plotted[: self.plotted.index(contest)])
-        return f"plots/{self.slug}.l{contest.norm}{f'-{earlier + 1}' if earlier else ''}.png"
+        return f"plots/{self.stem(contest)}.png"
+
+    def figure(self, contest: Contest, kind: str) -> str:
+        return f"figures/{self.stem(contest)}.{kind}"
+
+    def stem(self, contest: Contest) -> str:
+        earlier = sum(other.norm == contest.norm for other in self.contests[: self.contests.index(contest)])
+        return f"{self.slug}.l{contest.norm}{f'-{earlier + 1}' if earlier else ''}"
 
 
 def chapters(tables: Tables) -> list[Chapter]:
     """One for each dataset, also where none of its jobs has a result."""
     results = tables.results
-    by_dataset = grouped(contests(results), lambda contest: contest.dataset)
+    by_dataset = grouped(contests(results, tables.points), lambda contest: contest.dataset)
     pictured = set(results.loc[(results["dimension"] == 2) & (results["seed"] == 0), "record"])
     found = []
-    for dataset, slug in _slugs(sorted({*by_dataset, *tables.skipped["dataset"]})).items():
+    for dataset, slug in slugs_of(sorted({*by_dataset, *tables.skipped["dataset"]})).items():
         own = by_dataset.get(dataset, [])
         first = [entry for contest in main_contests(own)[:1] for entry in contest.headline.entries]
-        found.append(Chapter(dataset, slug, own, any(entry.records[0] in pictured for entry in first)))
+        found.append(Chapter(dataset, slug, own, any(entry.record in pictured for entry in first)))
     return found
 
 
-def _slugs(names: list[str]) -> dict[str, str]:
+def slugs_of(names: list[str]) -> dict[str, str]:
+    """For each name, a different one that is safe in a path and a link."""
     slugs = {name: "-".join(re.findall("[a-z0-9]+", name.lower()))[:60] for name in names}
     uses = Counter(slugs.values())
     return {

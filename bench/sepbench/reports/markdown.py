@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from sepbench.reports.plain import plain
+from sepbench.reports.wording import Name, Phrase, Quoted
 
 # Punctuation that can start markup, an entity, GitHub's maths, an emoji or an automatic link.
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#@]|:(?=\S)|(?<=www)\.|^[-+=]|(?<=\d)[.)](?= )", re.IGNORECASE)
@@ -18,6 +19,15 @@ def text(value: str) -> str:
 def code(value: str) -> str:
     """A name in code type, or as plain text where renderers disagree about what it would hold."""
     return f"`{plain(value)}`" if _FITS_A_CODE_SPAN.fullmatch(plain(value)) else text(value)
+
+
+def phrase(pieces: Phrase) -> str:
+    def written(piece: str) -> str:
+        if isinstance(piece, Quoted):
+            return " " * piece.startswith(" ") + text(piece)
+        return code(piece) if isinstance(piece, Name) else piece
+
+    return "".join(map(written, pieces))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -6,71 +6,78 @@ from sepbench.reports import markdown as md
 from sepbench.reports import sections, summary, wording
 from sepbench.reports.breakdown import Breakdown
 from sepbench.reports.layout import Chapter
-from sepbench.reports.standings import NORMS, main_contests
-from sepbench.results.tables import COLUMNS, Tables
+from sepbench.reports.standings import Contest, main_contests
+from sepbench.reports.wording import Display
+from sepbench.results.tables import Tables
 
 MARK = "<!-- Written by `sepbench leaderboard`. Edits are overwritten. -->"
 
 
-def front_page(tables: Tables, chapters: Sequence[Chapter], *, claims: bool) -> bytes:
-    links = {chapter.dataset: f"[{md.text(chapter.dataset)}]({chapter.page})" for chapter in chapters}
+def front_page(
+    tables: Tables, chapters: Sequence[Chapter], display: Display, csv_names: Sequence[str], *, claims: bool
+) -> bytes:
+    links = {chapter.dataset: f"[{md.text(display.name(chapter.dataset))}]({chapter.page})" for chapter in chapters}
     every = [contest for chapter in chapters for contest in chapter.contests]
-    main, oblivious = main_contests(every), [contest for contest in every if contest.oblivious]
-    by_norm = {norm: summary.winners([c for c in main if c.norm == norm], links.__getitem__) for norm in NORMS}
-    first, *others = [norm for norm in NORMS if by_norm[norm]] or NORMS[:1]
     elsewhere = [
-        "[Sort and filter every row](index.html)",
+        "[Explore every row, and compare curves](index.html)",
         *(["[The paper's claims, tested](claims/README.md)"] if claims else []),
-        "CSV: " + ", ".join(f"[{name}]({name}.csv)" for name in COLUMNS),
+        "CSV: " + ", ".join(f"[{name.removesuffix('.csv')}]({name})" for name in csv_names),
         "[LaTeX](leaderboard.tex)",
     ]
     return md.document(
         MARK,
         "# sepbench leaderboard",
-        wording.HOW_TO_READ if every else "No job has a result.",
-        summary.failures(tables.skipped),
-        by_norm[first],
-        summary.ABOUT_WINNERS if main else "",
+        sections.introduction(every, tables.skipped, display),
         " · ".join(elsewhere),
-        *(md.section(f"## In {wording.norm_symbol(norm)}", by_norm[norm]) for norm in others),
-        md.section("## First places", summary.tally(main)),
-        md.section("## Oblivious adversary", summary.oblivious_leaders(oblivious, links.__getitem__)),
+        sections.winners(every, display, links.__getitem__),
+        _first_places([contest for contest in main_contests(every) if not contest.rejection], display),
         md.section("## Datasets", _contents(tables, links)),
-        md.section("## Defenses", sections.defenses(every, tables.results)),
-        md.section("## Made by", sections.provenance(tables.runs)),
+        md.section("## Defenses", sections.defenses(every, display)),
+        sections.provenance(tables.runs),
     )
 
 
-def dataset_page(tables: Tables, chapter: Chapter, breakdown: Breakdown) -> bytes:
+def dataset_page(tables: Tables, chapter: Chapter, breakdown: Breakdown, display: Display) -> bytes:
     results, skipped = (frame[frame["dataset"] == chapter.dataset] for frame in (tables.results, tables.skipped))
     runs = tables.runs[tables.runs["run"].isin({*results["run"], *skipped["run"]})]
+    rate = display.term("attacked").capitalize()
     body = []
     for contest in chapter.contests:
-        plotted = contest in chapter.plotted
+        figures = " or ".join(f"[{kind.upper()}](../{chapter.figure(contest, kind)})" for kind in ("pdf", "svg"))
         body += [
-            f"## {sections.contest_heading(contest, chapter.contests)}",
-            _image("Adversarial risk against ε", chapter.risk_plot(contest)) if plotted else "",
-            sections.boards(contest, chapter.contests),
-            breakdown.of(contest),
+            f"## {md.text(wording.threat(contest, chapter.contests))}",
+            _image(f"{rate} against ε", chapter.risk_plot(contest)) if contest in chapter.plotted else "",
+            f"The leading defenses in one figure: {figures}.",
+            sections.contest(contest, breakdown, display),
         ]
     return md.document(
         MARK,
-        f"# {md.text(chapter.dataset)}",
+        f"# {md.text(display.name(chapter.dataset))}",
         sections.about_dataset(results),
         "[All datasets](../README.md)" + (" · [Reading the tables](#reading-the-tables)" if body else ""),
-        summary.winners(chapter.plotted, lambda _: ""),
-        _image("Each defense's cells, decisions and witnesses", chapter.planar_plot) if chapter.planar else "",
-        _image("Adversarial risk against time per query", chapter.cost_plot) if chapter.plotted else "",
+        sections.introduction(chapter.contests, skipped, display),
+        sections.winners(chapter.contests, display, lambda _: ""),
+        _image("Each defense's cells, decisions and adversarial examples", chapter.planar_plot)
+        if chapter.planar
+        else "",
+        _image(f"{rate} against time per query", chapter.cost_plot) if chapter.plotted else "",
         *body,
-        md.section("## Jobs without a result", sections.skipped(skipped, with_dataset=False)),
-        md.section("## Defenses", sections.defenses(chapter.contests, results)),
-        md.section("## Reading the tables", sections.legend(results) if body else ""),
-        md.section("## Made by", sections.provenance(runs)),
+        sections.skipped(skipped, display, with_dataset=False),
+        md.section("## Defenses", sections.defenses(chapter.contests, display)),
+        sections.legend(chapter.contests, display),
+        sections.provenance(runs),
     )
 
 
 def _image(description: str, path: str) -> str:
     return f"![{description}](../{path})"
+
+
+def _first_places(contests: Sequence[Contest], display: Display) -> str:
+    rows = [[md.phrase(who), *map(str, counts)] for who, counts in summary.tally(contests, display)]
+    table = md.table(["Defense", "First alone:", "Tied for first:", "Behind or unproven:"], rows)
+    about = "Over every dataset, norm and ε that has a winner, on a defense's best base model."
+    return table and md.join("## First places", about, table)
 
 
 def _contents(tables: Tables, links: dict[str, str]) -> str:
@@ -80,4 +87,4 @@ def _contents(tables: Tables, links: dict[str, str]) -> str:
         failed = int((skipped["outcome"] == "failed").sum())
         counts = (results["record"].nunique(), len(skipped) - failed, failed)
         rows.append([link, sections.about_dataset(results), *map(str, counts)])
-    return md.table(["Dataset", "What it is", "Jobs done:", "Not applicable:", "Failed:"], rows)
+    return md.table(["Dataset", "What it is", "Jobs with a row:", "Not applicable:", "Failed:"], rows)

@@ -44,7 +44,8 @@ def panels(
     rows = math.ceil(count / columns)
     across = min(4, _LEGEND_CHARACTERS // (8 + max(len(str(key.get_label())) for key in keys)))
     legend = 0.12 + 0.18 * math.ceil(len(keys) / across)
-    top, gap, bottom, left = (0.55, 0.3, legend + 0.45, 0.62) if labels else (0.7, 0.42, legend + 0.05, 0.1)
+    top, gap = 0.65, 0.38
+    bottom, left = (legend + 0.45, 0.62) if labels else (legend + 0.05, 0.1)
     tall = top + rows * height + (rows - 1) * gap + bottom
     figure = Figure(figsize=(_WIDTH, tall))
     figure.set_layout_engine("none")

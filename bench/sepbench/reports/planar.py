@@ -1,4 +1,4 @@
-"""A planar task as each defense sees it: cells, decisions, test points and witnesses."""
+"""A planar task as each defense sees it: cells, decisions, test points and adversarial examples."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from sepbench.reports import style, wording
 from sepbench.reports.panels import name_panel, panels
+from sepbench.reports.series import commonest_model
 from sepbench.reports.standings import Contest
 from sepbench.results.tables import Picture
 
@@ -22,27 +23,29 @@ _TINTS = 1 - 0.38 * (1 - _CLASS_COLOURS)
 _CLASSES_IN_LEGEND = 4
 
 
-def planar_plot(contest: Contest, pictures: Mapping[str, Picture]) -> bytes | None:
-    """A panel for each row at the headline ε, from its first seed. None if no row has a picture."""
+def planar_plot(contest: Contest, pictures: Mapping[str, Picture], display: wording.Display) -> bytes | None:
+    """A panel for each defense on the commonest base model, at the headline ε. None if no row has a picture."""
     board = contest.headline
-    entries = [entry for entry in board.entries if entry.records[0] in pictures]
+    entries = [entry for entry in board.entries if entry.record in pictures]
     if not entries:
         return None
-    entries.sort(key=lambda entry: (entry.model, entry.identity))
-    classes = np.unique(pictures[entries[0].records[0]].y)[:_CLASSES_IN_LEGEND]
+    model = commonest_model(entry.series for entry in entries)
+    entries = sorted((entry for entry in entries if entry.series.model == model), key=lambda entry: entry.series)
+    classes = np.unique(pictures[entries[0].record].y)[:_CLASSES_IN_LEGEND]
     keys: list[Any] = [Patch(color=_TINTS[c % len(_TINTS)], label=f"answers class {c}") for c in classes]
     keys += [
         Patch(facecolor="white", edgecolor=style.FLOOR, label="abstains"),
         Line2D([], [], color=style.FLOOR, linewidth=0.6, label="cell edge, unless too fine"),
         Line2D([], [], color=style.FLOOR, marker="o", markersize=2.5, linestyle="", label="test point"),
-        Line2D([], [], color="black", marker="x", linewidth=0.7, label="witness, tied to its point"),
+        Line2D([], [], color="black", marker="x", linewidth=0.7, label="adversarial example"),
     ]
-    title = f"{contest.dataset}: {wording.threat(contest)}, ε = {board.eps:g}, seed 0"
+    title = f"{display.name(contest.dataset)}: {wording.threat(contest)}, ε = {board.eps:g}"
+    title += f", seed 0, on {display.name(model)}"
     with style.styled():
         figure, axes = panels(len(entries), title, keys, height=1.85)
         for ax, entry in zip(axes, entries, strict=True):
-            name_panel(ax, entry.label, f"on {entry.model}")
-            _draw(ax, pictures[entry.records[0]], board.eps)
+            name_panel(ax, display.name(entry.label), *entry.series.tags[:1])
+            _draw(ax, pictures[entry.record], board.eps)
         return style.png(figure)
 
 

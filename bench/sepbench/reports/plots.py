@@ -1,114 +1,182 @@
 """Adversarial risk against ε, and against the cost of a query."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
 
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
+from numpy.typing import ArrayLike, NDArray
 
 from sepbench.reports import style, wording
+from sepbench.reports.curves import curve, is_whole, leaders
 from sepbench.reports.panels import caption, name_panel, panels
-from sepbench.reports.standings import Board, Contest, Entry, grouped
+from sepbench.reports.series import Series, grouped
+from sepbench.reports.standings import Contest, Entry
+from sepbench.reports.wording import Display
 
 _FLOOR_AREA: dict[str, Any] = {"facecolor": "#d4d4d4", "edgecolor": style.FLOOR, "linewidth": 0.6}
 _CLOSED_FORM: dict[str, Any] = {"color": style.FLOOR, "linestyle": ":", "linewidth": 1.2}
 _FILLS = ("full", "none", "left", "bottom", "right", "top")
+_MARGIN = 0.04
 
 
-def risk_plot(contest: Contest) -> bytes:
+def risk_plot(contest: Contest, display: Display) -> bytes:
     """A panel for each defense and a line for each base model, with its bracket as a band above the floor."""
-    rows = [(board.eps, entry) for board in contest.boards for entry in board.entries]
-    by_defense = sorted(grouped(rows, lambda row: (row[1].defense, row[1].params)).items())
-    models = sorted({entry.model for _, entry in rows})
+    by_defense = grouped(sorted(contest.series), lambda s: (s.defense, s.params, s.tags, _remark(contest.series[s])))
+    models = sorted({series.model for series in contest.series})
     # Later markers are smaller, so that lines which coincide can all be seen.
     looks = {model: style.series(i, markersize=max(3, 6.5 - 2 * i)) for i, model in enumerate(models)}
-    keys: list[Any] = [Line2D([], [], label=caption(model), **look) for model, look in looks.items()]
-    keys += [
-        Patch(color=style.COLOURS[0], alpha=0.25, linewidth=0, label="up to the certified bound"),
-        Line2D([], [], color="black", marker="o", fillstyle="none", linestyle="", label="hollow: unproven"),
-        Patch(label="floor Ŝ(2ε)", **_FLOOR_AREA),
-    ]
-    if any(not math.isnan(board.closed_form) for board in contest.boards):
-        keys.append(Line2D([], [], label="closed form S(2ε)", **_CLOSED_FORM))
-    title, top = f"{contest.dataset}: {wording.threat(contest)}", _top(contest.boards)
+    keys: list[Any] = [Line2D([], [], label=caption(display.name(model)), **look) for model, look in looks.items()]
+    keys += _keys(contest, list(contest.series), display)
     with style.styled():
-        figure, axes = panels(len(by_defense), title, keys, labels=("ε", "adversarial risk (%)"), height=1.6)
-        for ax, (_, own) in zip(axes, by_defense, strict=True):
-            name_panel(ax, own[0][1].label)
-            _floor(ax, contest.boards)
-            for model, curve in sorted(grouped(own, lambda row: row[1].model).items()):
-                _curve(ax, curve, looks[model])
-            reach = contest.boards[-1].eps or 1
-            ax.set(xlim=(-0.04 * reach, 1.04 * reach), ylim=(-0.04 * top, 1.04 * top), yticks=(0, top / 2, top))
+        labels = ("ε", f"{display.term('attacked')} (%)")
+        figure, axes = panels(len(by_defense), _title(contest, display), keys, labels=labels, height=1.6)
+        for ax, ((*_, tags, remark), own) in zip(axes, by_defense.items(), strict=True):
+            name_panel(ax, display.name(own[0].label), *filter(None, ["; ".join(filter(None, (*tags, remark)))]))
+            _frame(ax, contest, list(contest.series), display)
+            for series in own:
+                _curve(ax, contest.series[series], looks[series.model], display)
             ax.locator_params("x", nbins=4)
+            ax.locator_params("y", nbins=3)
         return style.png(figure)
 
 
-def _top(boards: Sequence[Board]) -> int:
-    """A round percentage above all that is plotted, so that small rates can be told apart."""
-    rates = [(entry.proven or entry.attacked).mean for board in boards for entry in board.entries]
-    rates += [board.closed_form for board in boards]
-    return next((top for top in (10, 20, 30, 50) if not any(100 * rate > top for rate in rates)), 100)
+def paper_figure(contest: Contest, display: Display, newcomers: Collection[str] = ()) -> dict[str, bytes]:
+    """The leading defenses on one pair of axes, as wide as a paper's text. By format: `pdf` and `svg`."""
+    shown, keys = leaders(contest, newcomers), []
+    with style.styled():
+        figure = Figure(figsize=(5.5, 3.9))
+        ax = figure.add_subplot(xlabel=f"ε ({wording.norm_symbol(contest.norm)})")
+        ax.set(ylabel=f"{display.term('attacked')} (%)", title=caption(_title(contest, display), 70))
+        _frame(ax, contest, shown, display)
+        for i, series in enumerate(shown):
+            _curve(ax, contest.series[series], style.series(i), display)
+            doubts = dict.fromkeys(flag for entry in contest.series[series].values() for flag in entry.doubts)
+            remarks = ", ".join(filter(None, (_remark(contest.series[series]), "flagged" * bool(doubts))))
+            name = caption(wording.text(display.who(series)), 60) + (f" ({remarks})" if remarks else "")
+            keys.append(Line2D([], [], label=name, fillstyle=_fill(contest.series[series]), **style.series(i)))
+        handles = [*keys, *_keys(contest, shown, display)]
+        across = 2 if max(len(str(key.get_label())) for key in keys) <= 42 else 1
+        figure.legend(handles=handles, loc="outside lower center", ncols=across, handlelength=2.8, fontsize=7.5)
+        return {kind: style.saved(figure, kind) for kind in ("pdf", "svg")}
 
 
-def _spanned(eps: list[float], *curves: list[float]) -> list[list[float]]:
-    """Curves to fill between. A single ε gets some width, or its band could not be seen."""
-    return [eps, *curves] if len(eps) > 1 else [[0.96 * eps[0], 1.04 * eps[0]], *(2 * curve for curve in curves)]
+def _title(contest: Contest, display: Display) -> str:
+    return f"{display.name(contest.dataset)}: {wording.threat(contest)}"
 
 
-def _floor(ax: Axes, boards: Sequence[Board]) -> None:
-    eps, floor, known = _spanned(
-        [b.eps for b in boards], [100 * b.floor for b in boards], [100 * b.closed_form for b in boards]
-    )
-    ax.fill_between(eps, floor, **_FLOOR_AREA)
-    ax.plot(eps, known, **_CLOSED_FORM)
+def _remark(by_eps: Mapping[float, Entry]) -> str:
+    return "claimed" if any(entry.claimed for entry in by_eps.values()) else ""
 
 
-def _curve(ax: Axes, curve: list[tuple[float, Entry]], look: dict[str, Any]) -> None:
-    eps, attacked = [eps for eps, _ in curve], [100 * entry.attacked.mean for _, entry in curve]
-    proven = [100 * entry.proven.mean if entry.proven else math.nan for _, entry in curve]
-    ax.plot(eps, attacked, fillstyle="none" if any(map(math.isnan, proven)) else "full", **look)
-    span, lower, upper = _spanned(eps, attacked, proven)
-    ax.fill_between(span, lower, upper, color=look["color"], alpha=0.2, linewidth=0)
-    ax.plot(span, upper, color=look["color"], linestyle=look["linestyle"], linewidth=0.6)
+def _fill(by_eps: Mapping[float, Entry]) -> Literal["full", "none"]:
+    return "full" if all(entry.proven for entry in by_eps.values()) else "none"
 
 
-def cost_plot(contests: Sequence[Contest]) -> bytes:
-    """A panel for each contest at its headline ε. The marker tells the defense, and its filling the base model."""
-    entries = [entry for contest in contests for entry in contest.headline.entries]
-    labels, models = sorted({entry.label for entry in entries}), sorted({entry.model for entry in entries})
-    looks = {label: style.series(i, linestyle="", markersize=6.5) for i, label in enumerate(labels)}
-    fills: dict[str, Any] = {model: _FILLS[i % len(_FILLS)] for i, model in enumerate(models)}
-    keys: list[Any] = [Line2D([], [], label=caption(label), **look) for label, look in looks.items()]
-    keys += [
-        Line2D([], [], color=style.FLOOR, marker="o", linestyle="", fillstyle=fill, label=caption(f"on {model}"))
-        for model, fill in fills.items()
+def _keys(contest: Contest, shown: Sequence[Series], display: Display) -> list[Any]:
+    proven = {entry.proven is not None for series in shown for entry in contest.series[series].values()}
+    symbol = ("1 − " if display.accuracy else "") + wording.floor_symbol(contest)
+    keys = [
+        (
+            Patch(color=style.COLOURS[0], alpha=0.25, linewidth=0, label=f"band: to the {display.term('certified')}"),
+            True in proven,
+        ),
+        (
+            Line2D([], [], color="black", marker="o", fillstyle="none", linestyle="", label="hollow: unproven"),
+            False in proven,
+        ),
+        (Patch(label=f"{display.term('floor')} {symbol}", **_FLOOR_AREA), True),
+        (Line2D([], [], label="its closed form", **_CLOSED_FORM), any(b.closed_form >= 0 for b in contest.boards)),
     ]
+    return [key for key, needed in keys if needed]
+
+
+def _percent(risks: ArrayLike, display: Display) -> NDArray[np.float64]:
+    shares = np.asarray(risks, dtype=np.float64)
+    return 100 * (1 - shares if display.accuracy else shares)
+
+
+def _frame(ax: Axes, contest: Contest, shown: Sequence[Series], display: Display) -> None:
+    """The floor, and limits that hold the rows `shown`.
+
+    The floor is known at the grid alone. Under whole curves each value holds until the next, as a chord could
+    cross them.
+    """
+    boards, reach = contest.boards, contest.boards[-1].eps or 1
+    eps, floors = [board.eps for board in boards], [board.floor for board in boards]
+    floor = _percent([*floors, floors[-1]], display)
+    whole = any(is_whole(contest.series[series]) for series in shown)
+    span = [*eps, (1 + _MARGIN) * reach]
+    ax.fill_between(span, floor, _percent(0, display), step="post" if whole else None, **_FLOOR_AREA)
+    ax.plot(
+        _spanned(eps), np.resize(_percent([b.closed_form for b in boards], display), len(_spanned(eps))), **_CLOSED_FORM
+    )
+    rates = [(entry.proven or entry.attacked).mean for series in shown for entry in contest.series[series].values()]
+    rates += [board.closed_form for board in boards]
+    top = next((top for top in (0.1, 0.2, 0.3, 0.5) if not any(rate > top for rate in rates)), 1)
+    ax.set(
+        xlim=(-_MARGIN * reach, (1 + _MARGIN) * reach),
+        ylim=sorted(_percent([-_MARGIN * top, (1 + _MARGIN) * top], display)),
+    )
+
+
+def _spanned(eps: list[float]) -> list[float]:
+    """A single ε gets some width, or its band could not be seen."""
+    return eps if eps[1:] else [(1 - _MARGIN) * eps[0], (1 + _MARGIN) * eps[0]]
+
+
+def _curve(ax: Axes, by_eps: Mapping[float, Entry], look: dict[str, Any], display: Display) -> None:
+    line = curve(by_eps)
+    attacked, proven, span = _percent(line.attacked, display), _percent(line.proven, display), _spanned(line.eps)
+    ax.plot(line.eps, attacked, markevery=line.measured, fillstyle=_fill(by_eps), **look)
+    attacked, proven = np.resize(attacked, len(span)), np.resize(proven, len(span))
+    ax.fill_between(span, attacked, proven, color=look["color"], alpha=0.2, linewidth=0)
+    ax.plot(span, proven, color=look["color"], linestyle=look["linestyle"], linewidth=0.6)
+
+
+def cost_plot(contests: Sequence[Contest], display: Display) -> bytes:
+    """A panel for each contest at its headline ε. The marker tells the defense, and its filling the base model."""
+
+    def label(entry: Entry) -> str:
+        return caption(wording.text(display.defense(entry.series))) + " (claimed)" * entry.claimed
+
+    entries = [entry for contest in contests for entry in contest.headline.entries]
+    labels, models = sorted(set(map(label, entries))), sorted({entry.series.model for entry in entries})
+    looks = {name: style.series(i, linestyle="", markersize=6.5) for i, name in enumerate(labels)}
+    fills: dict[str, Any] = {model: _FILLS[i % len(_FILLS)] for i, model in enumerate(models)}
+    grey: dict[str, Any] = {"color": style.FLOOR, "linestyle": ""}
+    keys: list[Any] = [Line2D([], [], label=name, **look) for name, look in looks.items()]
     keys += [
-        Line2D([], [], color=style.FLOOR, marker="|", markersize=10, linestyle="", label="up to the certified bound"),
+        *(
+            Line2D([], [], marker="o", fillstyle=fills[m], label=caption(f"on {display.name(m)}"), **grey)
+            for m in models
+        ),
+        Line2D([], [], marker="|", markersize=10, label=f"to the {display.term('certified')}", **grey),
         Line2D([], [], color=style.FLOOR, linestyle=":", label="dotted: unproven"),
-        Patch(label="floor Ŝ(2ε)", **_FLOOR_AREA),
+        Patch(label=display.term("floor"), **_FLOOR_AREA),
     ]
     ticks = _log_ticks([entry.query_us for entry in entries if entry.query_us > 0] or [1.0])
     with style.styled():
-        names = ("µs per query, warm and batched", "adversarial risk (%)")
-        title = f"{contests[0].dataset}: robustness against query cost"
+        names = ("µs per query, warm and batched", f"{display.term('attacked')} (%)")
+        title = f"{display.name(contests[0].dataset)}: robustness against query cost"
         figure, axes = panels(len(contests), title, keys, labels=names, columns=3, height=2.7)
         for ax, contest in zip(axes, contests, strict=True):
             board = contest.headline
-            ax.set_title(caption(f"{wording.threat(contest)}, ε = {board.eps:g}"), fontsize=8, pad=3)
+            ax.set_title(caption(f"{wording.threat(contest)}, ε = {board.eps:g}", 56), fontsize=8, pad=3)
             ax.set(xscale="log", xlim=(ticks[0], ticks[-1]), ylim=(-4, 104))
             style.plain_log_ticks(ax.xaxis)
             ax.minorticks_off()
             ax.set_xticks(ticks[:-1])
-            ax.axhspan(0, 100 * board.floor, **_FLOOR_AREA)
+            ax.axhspan(*sorted(_percent([0, board.floor], display)), **_FLOOR_AREA)
             for entry in board.entries:
-                look, low = looks[entry.label], 100 * entry.attacked.mean
-                high, dash = (100 * entry.proven.mean, "-") if entry.proven else (100, ":")
-                ax.plot([entry.query_us] * 2, [low, high], color=look["color"], linestyle=dash, linewidth=0.7)
-                ax.plot(entry.query_us, low, fillstyle=fills[entry.model], zorder=3, **look)
+                look, dash = looks[label(entry)], "-" if entry.proven else ":"
+                ends = _percent([entry.attacked.mean, entry.proven.mean if entry.proven else 1], display)
+                ax.plot([entry.query_us] * 2, ends, color=look["color"], linestyle=dash, linewidth=0.7)
+                ax.plot(entry.query_us, ends[0], fillstyle=fills[entry.series.model], zorder=3, **look)
         return style.png(figure)
 
 

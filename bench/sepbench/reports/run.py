@@ -1,13 +1,14 @@
-"""What `sepbench run` leaves in its folder: the four tables, and one Markdown page."""
+"""What `sepbench run` leaves in its folder: the tables, and one Markdown page."""
 
 from pathlib import Path
 
 from sepbench.host.files import write_atomic
 from sepbench.reports import markdown as md
-from sepbench.reports import sections, summary, wording
+from sepbench.reports import sections, wording
 from sepbench.reports.breakdown import Breakdown, totals
 from sepbench.reports.csv_tables import csv_files
-from sepbench.reports.standings import contests, grouped, main_contests
+from sepbench.reports.series import grouped
+from sepbench.reports.standings import contests
 from sepbench.results.tables import Tables
 
 MARK = "<!-- Written by `sepbench run`. Edits are overwritten. -->"
@@ -26,7 +27,8 @@ def run_report_files(tables: Tables) -> dict[str, bytes]:
 
 
 def _page(tables: Tables) -> bytes:
-    every, breakdown = contests(tables.results), Breakdown(totals(tables.attacks))
+    display, every = wording.Display(), contests(tables.results, tables.points)
+    breakdown = Breakdown(totals(tables.attacks), display)
     datasets = []
     for dataset, own in grouped(every, lambda contest: contest.dataset).items():
         datasets += [
@@ -34,17 +36,15 @@ def _page(tables: Tables) -> bytes:
             sections.about_dataset(tables.results[tables.results["dataset"] == dataset]),
         ]
         for contest in own:
-            heading = f"### {sections.contest_heading(contest, own)}"
-            datasets += [heading, sections.boards(contest, own), breakdown.of(contest)]
+            datasets += [f"### {md.text(wording.threat(contest, own))}", sections.contest(contest, breakdown, display)]
     return md.document(
         MARK,
         "# sepbench results",
-        wording.HOW_TO_READ if every else "No job has a result.",
-        summary.winners(main_contests(every), md.code),
-        summary.failures(tables.skipped),
+        sections.introduction(every, tables.skipped, display),
+        sections.winners(every, display, md.code),
         *datasets,
-        md.section("## Jobs without a result", sections.skipped(tables.skipped, with_dataset=True)),
-        md.section("## Defenses", sections.defenses(every, tables.results)),
-        md.section("## Reading the tables", sections.legend(tables.results) if every else ""),
-        md.section("## Made by", sections.provenance(tables.runs)),
+        sections.skipped(tables.skipped, display, with_dataset=True),
+        md.section("## Defenses", sections.defenses(every, display)),
+        sections.legend(every, display),
+        sections.provenance(tables.runs),
     )

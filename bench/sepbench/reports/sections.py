@@ -1,129 +1,118 @@
 """The Markdown sections that a run's report and the leaderboard's pages share."""
 
-import math
-from collections.abc import Sequence
-from statistics import fmean
+from collections.abc import Callable, Sequence
 
 import pandas as pd
 
+from sepbench.reports import columns, notes, wording
 from sepbench.reports import markdown as md
-from sepbench.reports import wording
+from sepbench.reports.breakdown import Breakdown
 from sepbench.reports.plain import shortened
-from sepbench.reports.standings import Board, Contest, Entry, adversary_of, grouped, is_strong
-
-OBLIVIOUS = (
-    "This adversary never sees the defense's random bits, which are redrawn every k queries. It is a weaker threat "
-    "model, ranked on its own, and the floor holds in expectation only."
-)
-NAMED_ATTACKS = "Only the named attacks ran here, so these figures may flatter a defense."
+from sepbench.reports.series import grouped
+from sepbench.reports.standings import Board, Contest, adversary_of
+from sepbench.reports.summary import summaries
+from sepbench.reports.wording import Display
 
 
-def who(entry: Entry) -> str:
-    return f"{md.code(entry.label)} on {md.code(entry.model)}"
+def introduction(every: Sequence[Contest], skipped: pd.DataFrame, display: Display) -> str:
+    failures = notes.failures(skipped)
+    opening = f"{notes.how_to_read(display)} {notes.ties(every)}".strip() if every else "No job has a result."
+    return md.join(opening, failures and f"**{failures}**")
 
 
-def contest_heading(contest: Contest, every: Sequence[Contest]) -> str:
-    """The threat model, and the hash of the test points where a dataset has several sets of them."""
-    several = len({other.points_digest for other in every if other.dataset == contest.dataset}) > 1
-    return md.text(wording.threat(contest) + (f" ({contest.points_digest[:8]})" if several else ""))
+def winners(every: Sequence[Contest], display: Display, dataset: Callable[[str], str]) -> str:
+    """`dataset` writes a dataset's name in Markdown."""
+    blocks = []
+    for summary in summaries(every, display):
+        header = summary.header
+        rows = ([dataset(c.dataset), *(md.phrase(row[title]) for title in header)] for c, row in summary.rows.items())
+        blocks += [f"## {summary.title}", md.table(["Dataset", *header], rows), summary.note]
+    return md.join(*blocks)
 
 
-def boards(contest: Contest, every: Sequence[Contest]) -> str:
-    """A table for each ε. Rows of named attacks stand beside what the strong adversary found."""
-    strong: dict[tuple[float, tuple[str, str, str]], Entry] = {}
-    note = OBLIVIOUS if contest.oblivious else ""
-    if not contest.oblivious and not is_strong(contest.adversary):
-        note = NAMED_ATTACKS
-        rivals = [other for other in every if other.ground == contest.ground and is_strong(other.adversary)]
-        strong = {(b.eps, entry.identity): entry for other in rivals for b in other.boards for entry in b.entries}
-    return md.join(note, *(_board(board, strong) for board in contest.boards), _chosen(contest))
-
-
-def _board(board: Board, strong: dict[tuple[float, tuple[str, str, str]], Entry]) -> str:
-    certificates = any(entry.certified for entry in board.entries)
-    winners = board.winners
-    rows = []
-    for entry in board.entries:
-        rival = strong.get((board.eps, entry.identity))
-        rank = str(entry.rank or wording.NOTHING)
-        rows.append(
-            [
-                (f"**{rank}**" if entry in winners else rank) if certificates else "",
-                md.code(entry.label),
-                md.code(entry.model),
-                wording.mean(entry.risk),
-                wording.mean_and_spread(entry.attacked).replace(" ", "\xa0"),
-                wording.interval(entry.attacked),
-                _on_the_same_seeds(rival, entry) if rival else "",
-                wording.mean(entry.certified) if certificates else "",
-                str(entry.attack_rank or wording.NOTHING),
-                wording.figure(entry.ratio) if board.floor else "",
-                wording.figure(entry.query_us),
-                ", ".join((entry.status, *map(md.code, entry.flags))),
-            ]
-        )
-    header = ["Rank:", "Defense", "Model", "Risk:", "Adv. risk:", "95% interval:", "Strong adversary:", "Certified:"]
-    remark = " No row does better than a constant answer, so none is ranked." if board.trivial else ""
-    caption = f"**ε = {board.eps:g}**, floor {wording.floor(board)}.{remark}"
-    return md.join(caption, md.table([*header, "By attack:", "Ratio:", "µs/query:", "Status"], rows))
-
-
-def _chosen(contest: Contest) -> str:
-    entries = sorted(contest.headline.entries, key=lambda entry: entry.identity)
-    rows = [[who(entry), "; ".join(map(md.code, entry.chosen))] for entry in entries if entry.chosen]
-    return md.folded(
-        "Parameters left at auto, as chosen", md.table(["Row", "Values (one set for each that a seed chose)"], rows)
+def contest(contest: Contest, breakdown: Breakdown, display: Display) -> str:
+    """Its notes, a table for each ε, and what lies behind them."""
+    return md.join(
+        " ".join(notes.about_contest(contest)),
+        *(_board(contest, board, display) for board in contest.boards),
+        *map(md.phrase, notes.about_rows(contest, display)),
+        _chosen(contest, display),
+        breakdown.of(contest),
     )
 
 
-def _on_the_same_seeds(rival: Entry, entry: Entry) -> str:
-    return wording.percent(fmean(rival.adv_risk_by_seed.get(seed, math.nan) for seed in entry.adv_risk_by_seed))
+def _board(contest: Contest, board: Board, display: Display) -> str:
+    shown = columns.used(display, [board])
+    rows = []
+    for entry in board.entries:
+        cells = {column.key: _cell(column.cell(entry, board)) for column in shown}
+        if entry in board.winners:
+            cells["rank"] = f"**{cells['rank']}**"
+        rows.append(list(cells.values()))
+    caption = f"**ε = {board.eps:g}.** {notes.about_board(contest, board, display)}"
+    return md.join(caption, md.table([column.title + ":" * column.numeric for column in shown], rows))
+
+
+def _cell(cell: columns.Cell) -> str:
+    aside = f"<sub>{cell.aside}</sub>".replace(" ", "\xa0") if cell.aside else ""
+    return " ".join(filter(None, (md.phrase(cell.main), cell.mark, aside)))
+
+
+def _chosen(contest: Contest, display: Display) -> str:
+    rows = [
+        [md.phrase(display.who(series)), "; ".join(map(md.code, dict.fromkeys(values for _, values in series.chosen)))]
+        for series in sorted(contest.series)
+        if series.chosen
+    ]
+    return md.folded("Tuned values", md.table(["Row", "Values (one set for each that a seed chose)"], rows))
 
 
 def about_dataset(results: pd.DataFrame) -> str:
     """One paragraph on the dataset that all of `results` share."""
-    if results.empty:
-        return ""
-    row = results.iloc[0]
-    facts = f"{wording.counted(row['dimension'], 'dimension')}, {row['classes']} classes. Units of ε: {row['units']}."
-    return md.text(f"{row['dataset_description']} {facts}")
+    return "" if results.empty else md.text(notes.about_dataset(results.iloc[0].to_dict()))
 
 
-def defenses(every: Sequence[Contest], results: pd.DataFrame) -> str:
+def defenses(every: Sequence[Contest], display: Display) -> str:
     """Each defense's own description, and its parameters in full."""
-    descriptions = dict(zip(results["defense"], results["description"], strict=True))
-    entries = [entry for contest in every for board in contest.boards for entry in board.entries]
+    entries = [entry for contest in every for entry in contest.entries]
     rows = [
-        [md.code(group[0].label), md.text(descriptions[name]), ", ".join(map(md.code, filter(None, params.split(","))))]
-        for (name, params), group in sorted(grouped(entries, lambda entry: (entry.defense, entry.params)).items())
+        [
+            md.code(display.name(group[0].label)),
+            md.text(group[0].rows[0]["description"]),
+            ", ".join(map(md.code, filter(None, params.split(",")))),
+        ]
+        for (_, params), group in sorted(grouped(entries, lambda e: (e.series.defense, e.series.params)).items())
     ]
     return md.table(["Defense", "What it is", "Parameters"], rows)
 
 
-def skipped(jobs: pd.DataFrame, *, with_dataset: bool) -> str:
+def skipped(jobs: pd.DataFrame, display: Display, *, with_dataset: bool) -> str:
     """Failed and inapplicable jobs, one row for those of a defense that share a reason."""
     groups = grouped(jobs.to_dict("records"), lambda row: (row["outcome"], row["dataset"], row["label"], row["reason"]))
     rows = [
         [
             "**failed**" if outcome == "failed" else md.text(outcome),
-            md.code(dataset) if with_dataset else "",
-            md.code(label),
-            ", ".join(map(md.code, sorted({row["model"] for row in group}))),
+            md.code(display.name(dataset)) if with_dataset else "",
+            md.code(display.name(label)),
+            ", ".join(map(md.code, sorted({display.name(row["model"]) for row in group}))),
             ", ".join(sorted({md.text(f"{wording.norm_symbol(row['norm'])} {adversary_of(row)}") for row in group})),
             str(len(group)),
             md.text(shortened(reason)),
         ]
         for (outcome, dataset, label, reason), group in sorted(groups.items())
     ]
-    return md.table(["Outcome", "Dataset", "Defense", "Model", "Threat", "Jobs:", "Reason"], rows)
+    table = md.table(["Outcome", "Dataset", "Defense", "Model", "Threat", "Jobs:", "Reason"], rows)
+    return md.section("## Jobs that failed or do not apply", table)
 
 
-def legend(results: pd.DataFrame) -> str:
-    """The columns, and the flags that occur in `results`."""
-    flags = wording.flag_meanings(results["flags"])
-    return md.join(
-        md.table(["Column", "Meaning"], wording.COLUMN_MEANINGS.items()),
+def legend(every: Sequence[Contest], display: Display) -> str:
+    """The columns and flags that occur in `every`, and the words behind them."""
+    flags = notes.flag_meanings(entry for contest in every for entry in contest.entries)
+    return md.section(
+        "## Reading the tables",
+        md.table(["Column", "Meaning"], columns.legend(display, every).items()),
         md.table(["Flag", "Meaning"], ([md.code(flag), md.text(meaning)] for flag, meaning in flags.items())),
+        md.table(["Word", "Meaning"], notes.GLOSSARY.items() if every else ()),
     )
 
 
@@ -133,4 +122,5 @@ def provenance(runs: pd.DataFrame) -> str:
         [md.code(run["command"]), md.text(run["version"]), md.text(run["hardware"]), md.text(run["libraries"])]
         for run in runs.to_dict("records")
     ]
-    return md.table(["Command", "sepbench", "Hardware", "Libraries"], sorted({tuple(row) for row in rows}))
+    table = md.table(["Command", "sepbench", "Hardware", "Libraries"], sorted({tuple(row) for row in rows}))
+    return md.section("## Made by", table)

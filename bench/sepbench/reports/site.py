@@ -1,41 +1,62 @@
 """Writes a leaderboard: Markdown, HTML, LaTeX, CSV and plots."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
+
 from sepbench.contracts.errors import InputError
 from sepbench.host.files import write_atomic
+from sepbench.reports import examples as gallery
 from sepbench.reports.breakdown import Breakdown, totals
-from sepbench.reports.csv_tables import csv_files
+from sepbench.reports.csv_tables import csv_files, write_table
 from sepbench.reports.html import html_page
 from sepbench.reports.latex import latex_tables
 from sepbench.reports.layout import Chapter, chapters
 from sepbench.reports.pages import MARK, dataset_page, front_page
+from sepbench.reports.wording import Display
 from sepbench.results.tables import Picture, Tables
 
 
-def write_leaderboard(tables: Tables, out: Path | str, *, claims: bool | None = None, plots: bool = True) -> None:
+def write_leaderboard(
+    tables: Tables,
+    out: Path | str,
+    *,
+    claims: bool | None = None,
+    plots: bool = True,
+    display: Display | None = None,
+    examples: pd.DataFrame | None = None,
+    newcomers: Collection[str] = (),
+    earlier: Sequence[Path] = (),
+) -> list[Chapter]:
     """Write the leaderboard into `out`, where it may replace an earlier leaderboard and nothing else.
 
-    Every file but the plots is a function of the CSV files written beside it. `claims` says whether to link
-    to `claims/README.md`; by default, whether that file exists.
+    Every file but the plots is a function of `display` and the CSV files written beside it. `claims` says
+    whether to link to `claims/README.md`; by default, whether that file exists. The figures for papers include the
+    records `newcomers`. A picture of cells that `tables` cannot draw is copied from the `earlier` leaderboards.
     """
-    out = Path(out)
+    out, display = Path(out), display or Display()
+    examples = gallery.no_examples() if examples is None else examples
     tables = replace(tables, attacks=totals(tables.attacks))
-    parts, breakdown = chapters(tables), Breakdown(tables.attacks)
+    parts, breakdown = chapters(tables), Breakdown(tables.attacks, display)
     claims = (out / "claims" / "README.md").is_file() if claims is None else claims
+    data = csv_files(tables) | {gallery.FILE: write_table(examples, gallery.COLUMNS)}
+    absent = [name for name, frame in (("points.csv", tables.points), (gallery.FILE, examples)) if frame.empty]
     # The front page goes first: it marks the folder as a leaderboard, should the writing be interrupted.
     files = {
-        "README.md": front_page(tables, parts, claims=claims),
-        **csv_files(tables),
-        **{chapter.page: dataset_page(tables, chapter, breakdown) for chapter in parts},
-        "index.html": html_page(tables, parts),
-        "leaderboard.tex": latex_tables(parts),
+        "README.md": front_page(tables, parts, display, [name for name in data if name not in absent], claims=claims),
+        # An empty table is written only over an earlier one, whose rows would otherwise be taken for these.
+        **{name: contents for name, contents in data.items() if name not in absent or (out / name).exists()},
+        **{chapter.page: dataset_page(tables, chapter, breakdown, display) for chapter in parts},
+        "index.html": html_page(tables, parts, examples, display),
+        "leaderboard.tex": latex_tables(parts, display),
     }
     _refuse_to_overwrite(out, list(files))
-    for name, contents in (files | dict(_plots(parts, tables.pictures) if plots else ())).items():
+    drawn = dict(_plots(parts, tables.pictures, display, newcomers, earlier) if plots else ())
+    for name, contents in (files | drawn).items():
         write_atomic(out / name, contents)
+    return parts
 
 
 def _refuse_to_overwrite(out: Path, names: list[str]) -> None:
@@ -46,15 +67,28 @@ def _refuse_to_overwrite(out: Path, names: list[str]) -> None:
         raise InputError(f"out: {str(out / taken[0])!r} exists and is not part of a leaderboard. Use another folder.")
 
 
-def _plots(parts: Sequence[Chapter], pictures: Sequence[Picture]) -> Iterator[tuple[str, bytes]]:
+def _plots(
+    parts: Sequence[Chapter],
+    pictures: Sequence[Picture],
+    display: Display,
+    newcomers: Collection[str],
+    earlier: Sequence[Path],
+) -> Iterator[tuple[str, bytes]]:
     from sepbench.reports.planar import planar_plot
-    from sepbench.reports.plots import cost_plot, risk_plot
+    from sepbench.reports.plots import cost_plot, paper_figure, risk_plot
 
     by_record = {picture.record: picture for picture in pictures}
     for chapter in parts:
+        for contest in chapter.contests:
+            for kind, contents in paper_figure(contest, display, newcomers).items():
+                yield chapter.figure(contest, kind), contents
         for contest in chapter.plotted:
-            yield chapter.risk_plot(contest), risk_plot(contest)
+            yield chapter.risk_plot(contest), risk_plot(contest, display)
         if chapter.plotted:
-            yield chapter.cost_plot, cost_plot(chapter.plotted)
-        if chapter.planar and (drawn := planar_plot(chapter.plotted[0], by_record)):
-            yield chapter.planar_plot, drawn
+            yield chapter.cost_plot, cost_plot(chapter.plotted, display)
+        if chapter.planar:
+            copies = [path for folder in earlier if (path := folder / chapter.planar_plot).is_file()]
+            if drawn := planar_plot(chapter.plotted[0], by_record, display):
+                yield chapter.planar_plot, drawn
+            elif copies:
+                yield chapter.planar_plot, copies[-1].read_bytes()

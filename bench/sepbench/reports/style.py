@@ -33,6 +33,9 @@ _RULES: dict[str, Any] = {
     "legend.frameon": False,
     "lines.linewidth": 1.4,
     "lines.markersize": 4.5,
+    # Conferences refuse the Type 3 fonts that are the default.
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "sepbench",
     # Names come from plugins and files: a dollar sign in one is a dollar sign.
     "text.parse_math": False,
 }
@@ -72,3 +75,10 @@ def png(figure: Figure) -> bytes:
     image = Image.open(raw).convert("RGB").quantize(256, Image.Quantize.MEDIANCUT, dither=Image.Dither.NONE)
     image.save(packed, format="png", optimize=True)
     return packed.getvalue()
+
+
+def saved(figure: Figure, kind: str) -> bytes:
+    """The figure as `png`, `pdf` or `svg`, in full colour. It holds no date, so equal figures give equal files."""
+    file, undated = io.BytesIO(), {"pdf": {"CreationDate": None}, "svg": {"Date": None}}
+    figure.savefig(file, format=kind, metadata=undated.get(kind))
+    return file.getvalue()

@@ -1,129 +1,129 @@
-"""Who wins where, and how far from the floor: the first screen of a report."""
+"""Who wins where, and how far from the floor: the first screen of a report, in any format."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-import pandas as pd
-
-from sepbench.reports import markdown as md
-from sepbench.reports import wording
-from sepbench.reports.sections import OBLIVIOUS, who
-from sepbench.reports.standings import Board, Contest
-
-ABOUT_WINNERS = (
-    "*Over floor* is the winner's certified bound minus Ŝ(2ε), in points. A row that attacks broke clearly less often "
-    "than that bound, but whose certificate is loose or missing, is named as *unproven*. Of the ε at which some "
-    "row beats a constant answer, the one shown has the positive floor nearest 10%, or else is the largest. Each "
-    "dataset's page has every ε, and its units."
-)
+from sepbench.reports import notes, wording
+from sepbench.reports.standings import Board, Contest, Entry, main_contests
+from sepbench.reports.wording import Display, Name, Phrase, Quoted
 
 
-def winners(contests: Sequence[Contest], name: Callable[[str], str]) -> str:
-    """One row for each contest, at its headline ε. `name` writes a dataset's name in Markdown."""
-    several_norms = len({contest.norm for contest in contests}) > 1
-    several_adversaries = any(contest.adversary != "strong" for contest in contests)
-    rows = []
-    for contest in contests:
-        board = contest.headline
-        rows.append(
-            [
-                name(contest.dataset),
-                md.code(contest.adversary) if several_adversaries else "",
-                wording.norm_symbol(contest.norm) if several_norms else "",
-                f"{board.eps:g}",
-                wording.percent(board.floor),
-                *_proven(board),
-                _runner_up(board),
-                _challenger(board),
-            ]
-        )
-    eps = "ε" if several_norms or not contests else f"ε\xa0in\xa0{wording.norm_symbol(contests[0].norm)}"
-    return md.table(
-        [
-            "Dataset",
-            "Adversary",
-            "Norm",
-            f"{eps}:",
-            "Floor:",
-            "Winner",
-            "Certified:",
-            "Over floor:",
-            "Next defense",
-            "Unproven",
-        ],
-        rows,
+@dataclass(frozen=True)
+class Summary:
+    """A table with a row for each contest, at its headline ε. The first column, the dataset, is left to the format."""
+
+    title: str
+    note: str
+    rows: dict[Contest, dict[str, Phrase]]
+    """Cells by their column's title, which ends in a colon if it holds numbers."""
+
+    @property
+    def header(self) -> list[str]:
+        """The titles of the columns that are not empty."""
+        rows = list(self.rows.values())
+        return [title for title in rows[0] if any(row[title] for row in rows)]
+
+
+def summaries(every: Sequence[Contest], display: Display) -> list[Summary]:
+    """The usual contests, and then each kind that must not be read as one of them."""
+    main = main_contests(every)
+    kinds = [
+        ("Who wins where", _about_winners(display), [c for c in main if not c.rejection]),
+        ("With rejection allowed", notes.REJECTION, [c for c in main if c.rejection]),
+        ("Oblivious adversary", notes.OBLIVIOUS, [c for c in every if c.oblivious]),
+    ]
+    return [Summary(title, note, {c: _row(c, own, display) for c in own}) for title, note, own in kinds if own]
+
+
+def _about_winners(display: Display) -> str:
+    floor, certified = display.term("floor"), display.term("certified")
+    return (
+        f"The gap is from the winner's {certified} to the {floor}, in points. A row that attacks broke clearly less "
+        "often than the winner's certificate allows, but whose own is loose or missing, is named as unproven. Of "
+        "the ε at which some row beats a constant answer, the one shown has the positive floor nearest 10%, or "
+        "else is the largest."
     )
 
 
-def _proven(board: Board) -> list[str]:
-    if not board.winners:
+def _row(contest: Contest, peers: Sequence[Contest], display: Display) -> dict[str, Phrase]:
+    board, floor = contest.headline, display.term("floor").capitalize()
+    threat = wording.norm_symbol(contest.norm) + (f", {contest.adversary}" if contest.adversary != "strong" else "")
+    if any(other.dataset == contest.dataset and other.points_digest != contest.points_digest for other in peers):
+        threat = wording.threat(contest, peers)
+    row: dict[str, Phrase] = {
+        "Threat": [Quoted(threat)],
+        "ε:": [f"{board.eps:g}"],
+        f"{floor}:": [display.rate(board.floor)],
+        f"{floor}, all data:": () if math.isnan(board.floor_all) else [display.rate(board.floor_all)],
+    }
+    return row | (_least_broken(board, display) if contest.oblivious else _winner(board, display))
+
+
+def _winner(board: Board, display: Display) -> dict[str, Phrase]:
+    best = board.winners[0] if board.winners else None
+    cells: list[Phrase]
+    if best and best.certified:
+        gap = f"{100 * (best.certified.mean - board.floor):.1f}"
+        cells = [[*_who(best, display), _tie(len(board.first) - 1)], [_bound(best, display)], [gap]]
+    else:
         certificates = any(entry.proven for entry in board.entries)
-        return ["none proven better than a constant" if certificates else "none: no certificate", "", ""]
-    best = board.winners[0]
-    assert best.certified is not None
-    excess = f"{100 * (best.certified.mean - board.floor):+.1f}"
-    return [who(best) + _tie(len(board.first) - 1), wording.mean(best.certified), excess]
+        cells = [["none proven better than a constant" if certificates else "none: no trusted certificate"], (), ()]
+    titles = ("Winner", f"{display.heading('certified')}:", "Gap:", "Next defense", "Unproven")
+    return dict(zip(titles, [*cells, _runner_up(board, display), _challenger(board, display)], strict=True))
 
 
-def _runner_up(board: Board) -> str:
+def _runner_up(board: Board, display: Display) -> Phrase:
     """The best proven row of another defense, if it ties with the winner or clearly beats a constant answer."""
-    winners = board.winners
     for entry in board.entries:
-        rival = winners and entry.defense != winners[0].defense
+        rival = board.winners and entry.series.defense != board.winners[0].series.defense
         if rival and entry.proven and (entry in board.first or entry.proven.high < board.chance):
-            return f"{who(entry)}, {wording.mean(entry.proven)}"
-    return ""
+            return [*_who(entry, display), f", {_bound(entry, display)}"]
+    return ()
+
+
+def _challenger(board: Board, display: Display) -> Phrase:
+    """The row that attacks broke least, where that is clearly less than the winner's bound."""
+    entry, bound = board.least_broken, board.winners[0].certified if board.winners else None
+    if entry is None or (bound and entry.attacked.high >= bound.low):
+        return ()
+    return [*_who(entry, display), f", {display.rate(entry.attacked.mean)} under attack"]
+
+
+def _least_broken(board: Board, display: Display) -> dict[str, Phrase]:
+    title = f"{display.heading('attacked')}:"
+    if (entry := board.least_broken) is None:
+        return {"Least broken": ["none better than a constant"], title: ()}
+    peers = [other.attack_rank for other in board.entries if other.series.version == entry.series.version]
+    tied = sum(rank is not None and rank.place == 1 for rank in peers) - 1
+    return {"Least broken": [*_who(entry, display), _tie(tied)], title: [display.rate(entry.attacked.mean)]}
+
+
+def _who(entry: Entry, display: Display) -> Phrase:
+    flags = [" (flagged ", *wording.listed([Name(flag)] for flag in entry.doubts), ")"] if entry.doubts else []
+    return [*display.who(entry.series), *flags]
+
+
+def _bound(entry: Entry, display: Display) -> str:
+    assert entry.certified is not None
+    return display.rate(entry.certified.mean) + (" claimed" if entry.claimed else "")
 
 
 def _tie(others: int) -> str:
     return f", tied with {wording.counted(others, 'row')}" if others > 0 else ""
 
 
-def _challenger(board: Board) -> str:
-    """The row that attacks broke least, where that is clearly less than the winner's bound."""
-    entry, bound = board.least_broken, board.winners[0].certified if board.winners else None
-    if entry is None or (bound and entry.attacked.high >= bound.low):
-        return ""
-    return f"{who(entry)}, {wording.mean(entry.attacked)}"
+def tally(contests: Sequence[Contest], display: Display) -> list[tuple[Phrase, tuple[int, int, int]]]:
+    """For each defense: how often it is first alone, tied for first, and neither, over every ε that has a winner."""
 
+    def name(entry: Entry) -> tuple[str, ...]:
+        return *display.defense(entry.series), *[" (claimed)"] * entry.claimed
 
-def oblivious_leaders(contests: Sequence[Contest], name: Callable[[str], str]) -> str:
-    """One row for each oblivious contest. These have no winners, since nothing in them is proven."""
-    rows = []
-    for contest in contests:
-        board, entry = contest.headline, contest.headline.least_broken
-        tied = sum(other.attack_rank is not None and other.attack_rank.place == 1 for other in board.entries) - 1
-        rows.append(
-            [
-                name(contest.dataset),
-                md.code(contest.adversary),
-                wording.norm_symbol(contest.norm),
-                f"{board.eps:g}",
-                wording.percent(board.floor),
-                who(entry) + _tie(tied) if entry else "none better than a constant",
-                wording.mean(entry.attacked) if entry else "",
-            ]
-        )
-    table = md.table(["Dataset", "Adversary", "Norm", "ε:", "Floor:", "Least broken", "Adv. risk:"], rows)
-    return table and md.join(f"{OBLIVIOUS} Nothing here is certified, so nothing wins.", table)
-
-
-def tally(contests: Sequence[Contest]) -> str:
-    """How often each defense is in first place, on any base model, over every ε that has a winner."""
-    entered, shared, alone = Counter[str](), Counter[str](), Counter[str]()
+    entered, shared, alone = (Counter[tuple[str, ...]]() for _ in range(3))
     for board in (board for contest in contests for board in contest.boards if board.winners):
-        first = {entry.label for entry in board.first}
-        entered.update({entry.label for entry in board.entries})
+        first = set(map(name, board.first))
+        entered.update(set(map(name, board.entries)))
         (shared if len(first) > 1 else alone).update(first)
-    order = sorted(entered, key=lambda label: (-(alone[label] + shared[label]) / entered[label], -alone[label], label))
-    rows = [
-        [md.code(label), *map(str, (alone[label], shared[label], entered[label] - alone[label] - shared[label]))]
-        for label in order
-    ]
-    table = md.table(["Defense", "First alone:", "Tied for first:", "Behind or unproven:"], rows)
-    return table and md.join("Over every dataset, norm and ε that has a winner, on a defense's best base model.", table)
-
-
-def failures(skipped: pd.DataFrame) -> str:
-    failed = int((skipped["outcome"] == "failed").sum())
-    return f"**{wording.counted(failed, 'job')} failed**, and these tables lack their rows." if failed else ""
+    order = sorted(entered, key=lambda who: (-(alone[who] + shared[who]) / entered[who], -alone[who], who))
+    return [(who, (alone[who], shared[who], entered[who] - alone[who] - shared[who])) for who in order]

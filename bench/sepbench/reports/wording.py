@@ -1,53 +1,95 @@
-"""How numbers and threat models are written, the same in every format."""
+"""How names, numbers and threat models are written, the same in every format."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from sepbench.reports.standings import Board, Contest, Rate
-from sepbench.results.flags import MEANINGS
+from sepbench.reports.plain import plain
+from sepbench.reports.ranks import Rate
+from sepbench.reports.series import Series
+from sepbench.reports.standings import Contest
 
 NOTHING = "–"
 
-HOW_TO_READ = (
-    "The true adversarial risk lies between what attacks found and what a certificate allows, and no classifier "
-    "gets below the floor Ŝ(2ε). Rows rank by the certified bound, so a weak attack never makes a winner. "
-    "Ranks with = are ties within the 95% intervals."
-)
-COLUMN_MEANINGS = {
-    "Rank": "By the certified bound: one more than the number of rows whose 95% interval lies wholly below. "
-    "An = marks a tie. A row without a trusted certificate has none.",
-    "Risk": "Error on clean points. An abstention is an error.",
-    "Adv. risk": "Share of points that some attack broke: a lower bound. The mean over seeds, ± their standard "
-    "deviation.",
-    "95% interval": "Of adv. risk, by Clopper–Pearson: the mean over seeds, widened to hold each seed's value.",
-    "Certified": "Share of points not proven correct on the whole ball: an upper bound.",
-    "By attack": "Where a row would stand by adv. risk, if no better attack existed. A flagged row has no such rank.",
-    "Ratio": "Adv. risk over the floor Ŝ(2ε), which no classifier beats on these points. Absent where Ŝ is 0.",
-    "µs/query": "Time per query, warm and batched.",
-    "Status": "Exact: the two bounds meet. Bracketed: the truth lies between them. Attack only: no certificate.",
+_TERMS = {
+    "clean": ("clean risk", "clean accuracy"),
+    "attacked": ("adversarial risk", "robust accuracy"),
+    "certified": ("certified risk", "certified accuracy"),
+    "floor": ("floor", "ceiling"),
+    "better": ("lower", "higher"),
+    "arrow": ("↓", "↑"),
 }
+
+
+class Name(str):
+    """A spec or a name from a user or a plugin. Formats that have code type use it."""
+
+    __slots__ = ()
+
+
+class Quoted(str):
+    """Prose from a user or a plugin, which must not be read as markup."""
+
+    __slots__ = ()
+
+
+Phrase: TypeAlias = Sequence[str]
+"""Pieces of text to be joined. One that is neither a `Name` nor `Quoted` is sepbench's own, and holds no markup."""
+
+
+@dataclass(frozen=True)
+class Display:
+    """What a reader has chosen. Neither choice changes a rank."""
+
+    accuracy: bool = False
+    """Whether rates are shown as 1 − risk."""
+    names: Mapping[str, str] = field(default_factory=dict)
+    """What to call datasets, models and defenses, by their specs."""
+
+    def term(self, key: str) -> str:
+        return _TERMS[key][self.accuracy]
+
+    def heading(self, key: str) -> str:
+        """`Certified risk ↓`."""
+        return f"{self.term(key).replace('adversarial', 'adv.').capitalize()}\xa0{self.term('arrow')}"
+
+    def share(self, risk: float) -> float:
+        return 1 - risk if self.accuracy else risk
+
+    def rate(self, risk: float, sign: str = "%") -> str:
+        return percent(self.share(risk), sign)
+
+    def interval(self, rate: Rate) -> str:
+        return "–".join(f"{100 * end:.1f}" for end in sorted(map(self.share, (rate.low, rate.high))))
+
+    def name(self, spec: str) -> Name:
+        return Name(self.names.get(spec, spec))
+
+    def defense(self, series: Series) -> Phrase:
+        """Its label, and what tells it from others of that label."""
+        return self.name(series.label), *((" (", Quoted("; ".join(series.tags)), ")") if series.tags else ())
+
+    def who(self, series: Series) -> Phrase:
+        return *self.defense(series), " on ", self.name(series.model)
+
+
+def text(phrase: Phrase) -> str:
+    return plain("".join(phrase))
+
+
+def listed(phrases: Iterable[Phrase], between: str = ", ") -> Phrase:
+    return [piece for phrase in phrases for piece in (between, *phrase)][1:]
 
 
 def percent(share: float, sign: str = "%") -> str:
     """A share to one decimal, never rounded onto 0 or 100 from between them."""
     if math.isnan(share):
         return NOTHING
-    text = f"{100 * share:.1f}"
-    if text in ("0.0", "100.0") and 0 < share < 1:
-        text = "<0.1" if share < 0.5 else ">99.9"
-    return text + sign
-
-
-def mean(rate: Rate | None, sign: str = "%") -> str:
-    return percent(rate.mean, sign) if rate else NOTHING
-
-
-def mean_and_spread(rate: Rate | None) -> str:
-    return f"{mean(rate)} ±{100 * rate.spread:.1f}" if rate and rate.spread >= 0.0005 else mean(rate)
-
-
-def interval(rate: Rate) -> str:
-    return f"{100 * rate.low:.1f}–{100 * rate.high:.1f}"
+    digits = f"{100 * share:.1f}"
+    if digits in ("0.0", "100.0") and 0 < share < 1:
+        digits = "<0.1" if share < 0.5 else ">99.9"
+    return digits + sign
 
 
 def figure(value: float) -> str:
@@ -65,18 +107,16 @@ def norm_symbol(norm: str) -> str:
     return "ℓ∞" if norm == "inf" else f"ℓ{norm}"
 
 
-def threat(contest: Contest) -> str:
-    """`ℓ2, strong, 500 points`."""
-    return f"{norm_symbol(contest.norm)}, {contest.adversary}, {counted(contest.n, 'point')}"
+def floor_symbol(contest: Contest) -> str:
+    """Where a defense may reject, two points conflict only within ε of each other."""
+    return "Ŝ(ε)" if contest.rejection else "Ŝ(2ε)"
 
 
-def floor(board: Board) -> str:
-    """`Ŝ(2ε) = 2.0%, closed form 2.3%`."""
-    known = "" if math.isnan(board.closed_form) else f", closed form {percent(board.closed_form)}"
-    return f"Ŝ(2ε) = {percent(board.floor)}{known}"
-
-
-def flag_meanings(column: Iterable[str]) -> dict[str, str]:
-    """The kinds of flag that occur in a `flags` column, each with its sentence."""
-    kinds = {flag.partition(":")[0] for flags in column for flag in flags.split(";") if flag}
-    return {kind: MEANINGS.get(kind, "") for kind in sorted(kinds)}
+def threat(contest: Contest, every: Sequence[Contest] = ()) -> str:
+    """`ℓ2, strong, 500 points`, and the hash of the points if `every` has as many others for this dataset."""
+    twins = any(
+        (c.dataset, c.n) == (contest.dataset, contest.n) and c.points_digest != contest.points_digest for c in every
+    )
+    rejection = ", rejection allowed" if contest.rejection else ""
+    points = counted(contest.n, "point") + (f" ({contest.points_digest[:8]})" if twins else "")
+    return f"{norm_symbol(contest.norm)}, {contest.adversary}{rejection}, {points}"

@@ -36,25 +36,25 @@ STEPS = [step(*found, seed, eps) for found in (("white-box", 10), ("pgd", 4)) fo
 
 def test_the_first_table_names_the_proven_winner_and_the_unproven_challenger():
     text = page(tables([result("lucky", 0), result("best", 40, 42), result("next", 80, 80)]))
-    row = "| `data` | 0.1 | 1.0% | `best` on `mlp` | 21.0% | +20.0 | `next` on `mlp`, 40.0% | `lucky` on `mlp`, 0.0% |"
+    row = "| 0.1 | 1.0% | `best` on `mlp` | 21.0% | 20.0 | `next` on `mlp`, 40.0% | `lucky` on `mlp`, 0.0% under"
     assert row in text[: text.index("## data")]
 
 
 def test_oblivious_rows_have_their_own_table():
     rows = [result("a", 50, 50), result("a", 3, adversary="oblivious", adversary_params="k=8", oblivious=True)]
-    strong, oblivious = page(tables(rows)).split("### ℓ2, oblivious\\:k=8")
+    strong, oblivious = page(tables(rows)).split("### ℓ2, ")[1:]
     assert ("1.5%" in strong, "1.5%" in oblivious, "25.0%" in oblivious) == (False, True, False)
 
 
 def test_named_attacks_stand_beside_the_strong_adversary_on_the_same_seeds():
     rows = [result("a", 50, 50), result("a", 90, 90, seed=1), result("a", 10, 50, adversary="pgd")]
-    assert "| 5.0% | 2.4–9.0 | 25.0% |" in page(tables(rows)).split("### ℓ2, pgd")[1]
+    assert "| 5.0% <sub>2.4–9.0</sub> | 25.0% |" in page(tables(rows)).split("### ℓ2, pgd")[1]
 
 
 def test_jobs_without_a_result_are_listed_with_their_reason():
     skipped = [job("b", outcome="failed", reason="it crashed", seed=seed) for seed in (0, 1)]
     text = page(tables(skipped=[*skipped, job("c", outcome="not applicable", reason="too many dimensions")]))
-    assert "**2 jobs failed**" in text
+    assert "**2 jobs failed." in text
     assert "| 2 | it crashed |" in text
     assert "| 1 | too many dimensions |" in text
 
@@ -78,7 +78,7 @@ def test_names_stay_text_in_markdown_and_in_the_terminal(name):
     (tags, text), (tame_tags, tame_text) = rendered(name), rendered("TAME")
     assert tags == tame_tags
     assert text == tame_text.replace("TAME", name)
-    assert printed(hostile_tables([name])).count(name) == 4
+    assert printed(hostile_tables([name])).count(name) == 5
 
 
 def test_control_characters_never_reach_the_terminal():
@@ -87,10 +87,10 @@ def test_control_characters_never_reach_the_terminal():
 
 @pytest.mark.parametrize("width", [80, 100, 120])
 def test_the_terminal_table_fits_and_cuts_no_number(width):
-    rows = [result("ball-carving:scheme=A,project=8", 199, 200, model="mlp:noise=0.25", ratio=99.5, query_us=12345.0)]
+    rows = [result("ball-carving:scheme=A,project=8", 199, 200, model="mlp:noise=0.25", query_us=12345.0)]
     text = printed(tables([rows[0] | {"flags": "zero-gradients"}]), width=width, force_terminal=True)
     assert max(map(len, text.splitlines())) <= width
-    assert re.search(r"0\.0 +99\.5 +100\.0 +99\.5 +12,345 +bracketed", text)
+    assert re.search(r"0\.0 +99\.5 +100\.0 .* 99\.5 +12,345 +bracketed", text)
     assert "…" not in text
     assert "!1 zero-gradients: " in text
 

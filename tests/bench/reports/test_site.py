@@ -12,6 +12,7 @@ from sepbench.reports.planar import planar_plot
 from sepbench.reports.run import write_run_report
 from sepbench.reports.site import write_leaderboard
 from sepbench.reports.standings import contests
+from sepbench.reports.wording import Display
 from sepbench.results.tables import Picture
 from support.report_tables import hostile_tables, job, result, tables
 
@@ -38,15 +39,14 @@ def site(tmp_path_factory):
         for eps in (0.1, 0.2)
     ]
     rows += [
-        result("a", 7, 7, dataset="Plane", norm="inf"),
-        result("a", 7, 7, dataset="Plane", norm="inf", points_digest="others"),
+        result("a", 7, 7, dataset="plane", dimension=2, points_digest="tail"),
         result("a", 3, dataset="only oblivious", adversary="oblivious", adversary_params="k=1", oblivious=True),
     ]
     attacks = [
         job("a", dataset="plane", attack="pgd", seed=seed, record=str(seed), seconds=0.1 + seed / 3, tried=3)
         for seed in (0, 1)
     ]
-    skipped = [job("c", dataset="nothing done", outcome="failed", reason="it crashed")]
+    skipped = [job("c", dataset="Plane", outcome="failed", reason="it crashed")]
     runs = [{"run": "r", "command": "sepbench run full", "version": "0.1.0", "hardware": "two cores"}]
     out = tmp_path_factory.mktemp("site")
     write_leaderboard(tables(rows, attacks, skipped, runs, [picture(rows[0]["record"])]), out)
@@ -55,7 +55,9 @@ def site(tmp_path_factory):
 
 def test_pages_regenerate_from_the_csv_byte_for_byte(site, tmp_path):
     write_leaderboard(read_tables(site), tmp_path, plots=False)
-    assert contents(tmp_path) == {name: data for name, data in contents(site).items() if not name.endswith(".png")}
+    assert contents(tmp_path) == {
+        name: data for name, data in contents(site).items() if not name.startswith(("plots", "figures"))
+    }
 
 
 def test_every_link_leads_somewhere_and_every_file_is_linked(site):
@@ -65,7 +67,7 @@ def test_every_link_leads_somewhere_and_every_file_is_linked(site):
         for target in re.findall(r"\]\(([^#)]+)\)", page.read_text())
     }
     assert linked == {path for path in site.rglob("*") if path.is_file()}
-    assert len(list(site.glob("datasets/*"))) == 4
+    assert len(list(site.glob("datasets/*"))) == 3
     assert len(list(site.glob("plots/*.cells.png"))) == 1
 
 
@@ -99,7 +101,7 @@ def test_users_files_are_neither_deleted_nor_overwritten(tmp_path):
 def test_hostile_names_make_tame_files(tmp_path):
     write_leaderboard(hostile_tables(), tmp_path / "deep" / "out", plots=False)
     write_leaderboard(hostile_tables(["_../$\\frac{$ 日本"]), tmp_path / "deep" / "out")
-    assert all(re.fullmatch(r"deep/out/(datasets/|plots/)?\w[\w.-]*", name) for name in contents(tmp_path))
+    assert all(re.fullmatch(r"deep/out/(datasets/|plots/|figures/)?\w[\w.-]*", name) for name in contents(tmp_path))
 
 
 def test_latex_is_escaped(tmp_path):
@@ -109,7 +111,9 @@ def test_latex_is_escaped(tmp_path):
     bare = [re.sub(r"\\[&%$#_{}]", "", line) for line in source.splitlines() if not line.startswith("%")]
     assert all(line.count("{") == line.count("}") and line.count("$") % 2 == 0 for line in bare)
     assert not any(char in line for line in bare for char in "%#~^")
-    assert {line.count("&") for line in bare if line.endswith(r"\\")} == {9}
+    for layout, body in re.findall(r"tabular}{(\w+)}(.*?)\\end{tabular", "\n".join(bare), re.DOTALL):
+        spanned = [re.sub(r"multicolumn{(\d)}", lambda n: "&" * (int(n[1]) - 1), line) for line in body.splitlines()]
+        assert {line.count("&") for line in spanned if "&" in line} == {len(layout) - 1}
 
 
 def test_a_planar_plot_is_upright_and_shows_only_witnesses_within_eps():
@@ -117,7 +121,9 @@ def test_a_planar_plot_is_upright_and_shows_only_witnesses_within_eps():
     (contest,) = contests(tables([row]).results)
     within, beyond = (
         np.asarray(
-            Image.open(io.BytesIO(planar_plot(contest, {row["record"]: picture(row["record"], eps)}))).convert("RGB")
+            Image.open(
+                io.BytesIO(planar_plot(contest, {row["record"]: picture(row["record"], eps)}, Display()))
+            ).convert("RGB")
         )
         for eps in (0.1, 0.2)
     )
@@ -125,3 +131,16 @@ def test_a_planar_plot_is_upright_and_shows_only_witnesses_within_eps():
     panel = beyond[:290].astype(int)
     blue, orange = (np.nonzero(sign * (panel[..., 2] - panel[..., 0]) > 40)[0].mean() for sign in (1, -1))
     assert orange < blue
+
+
+def test_the_picture_of_cells_shows_one_base_model():
+    rows = [result(name, 1, 1, dimension=2, model=model) for name in "abcd" for model in ("mlp", "mlp:pgd=1")]
+    pictures = {row["record"]: picture(row["record"]) for row in rows}
+    both, one = (planar_plot(contests(tables(own).results)[0], pictures, Display()) for own in (rows, rows[::2]))
+    assert both == one
+
+
+def test_figures_for_papers_are_vector_graphics(site):
+    assert b"/FontFile2" in (site / "figures" / "only-oblivious.l2.pdf").read_bytes()
+    drawing = (site / "figures" / "only-oblivious.l2.svg").read_text()
+    assert "<image" not in drawing and "adversarial risk (%)" in drawing and "a on mlp" in drawing

@@ -3,8 +3,9 @@ from statistics import stdev
 
 import pytest
 
-from sepbench.reports import summary
+from sepbench.reports import sections, summary
 from sepbench.reports.standings import contests, main_contests
+from sepbench.reports.wording import Display
 from support.report_tables import result, tables
 
 
@@ -38,7 +39,10 @@ def test_a_weak_attack_makes_no_winner(unproven):
         ("timing-contended", "1", "1"),
         ("zero-gradients", "1", None),
         ("overstep:mine", "1", None),
+        ("abstention-hides-errors", "1", None),
         ("batch-dependent", None, None),
+        ("stateful", None, None),
+        ("false-certificate:mine", None, None),
         ("undeclared-randomness", None, None),
         ("certificate-broken", None, None),
     ],
@@ -56,6 +60,7 @@ def test_a_flag_withholds_the_rank_that_it_casts_doubt_on(flag, rank, attack_ran
         {"points_digest": "other"},
         {"norm": "inf"},
         {"eps": 0.2},
+        {"rejection": "allowed"},
         {"adversary": "pgd"},
         {"adversary_params": "effort=2"},
         {"adversary": "oblivious", "oblivious": True},
@@ -126,6 +131,51 @@ def test_a_tie_is_shown_even_if_the_other_row_does_not_clearly_beat_a_constant()
     rows = [result("a", 44, 44, constant_risk=0.3), result("b", 54, 54, constant_risk=0.3)]
     every = contests(tables(rows).results)
     assert [entry.label for entry in every[0].boards[0].winners] == ["a"]
-    front = summary.winners(every, str)
+    front = sections.winners(every, Display(), str)
     assert "tied with 1 row" in front and "27.0%" in front
-    assert "| `a` | 0 | 1 | 0 |" in summary.tally(every)
+    assert (("a",), (0, 1, 0)) in summary.tally(every, Display())
+
+
+def test_a_certificate_that_is_often_false_has_no_rank():
+    ranked = board(result("loose", 2, 2, alpha=0.3), result("usual", 60, 60, alpha=0.001))
+    assert ranks(ranked) == ranks(ranked, "attack_rank") == {"usual": "1", "loose": None}
+
+
+def test_only_sepbenchs_own_proof_clears_a_flagged_attack():
+    ranked = board(*(result(str(own), 5, 5, flags="overstep:x", claimed=not own) for own in (True, False)))
+    assert ranks(ranked, "attack_rank") == {"True": "1", "False": None}
+
+
+def test_versions_of_the_adversary_share_ranks_by_proof_but_not_by_attack():
+    ranked = board(result("old", 2, 4, adversary_version="1"), result("new", 60, 60, adversary_version="2"))
+    assert (ranks(ranked), ranks(ranked, "attack_rank")) == ({"old": "1", "new": "2"}, {"old": "1", "new": "1"})
+    assert ranked.least_broken.label == "new"
+
+
+def test_named_attacks_beside_the_strong_adversary_have_no_winner():
+    strong, named = contests(tables([result("a", 9, 9), result("a", 1, 9, adversary="pgd")]).results)
+    assert (len(strong.headline.winners), len(named.headline.winners)) == (1, 0)
+
+
+def tuned(grid, seed, sigma):
+    return [
+        result("a", 5, 5, eps=float(eps), grid=grid, seed=seed, chosen=f"sigma={sigma}", record=f"{grid}/{seed}")
+        for eps in grid.split("+")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rows", "tags"),
+    [
+        ([*tuned("0.1+0.3", 0, 1), *tuned("0.1+0.3", 1, 2)], [()]),
+        ([*tuned("0.1+0.3", 0, 1), *tuned("0.2", 0, 1)], [()]),
+        ([*tuned("0.1+0.3", 0, 1), *tuned("0.2", 0, 2)], [("tuned for ε = 0.1, 0.3",), ("tuned for ε = 0.2",)]),
+        ([*tuned("0.1", 0, 1), *tuned("0.1+0.2", 1, 2)], [("tuned for ε = 0.1",), ("tuned for ε = 0.1, 0.2",)]),
+        ([result("a", 5, 5), result("a", 5, verifier="none")], [(), ("verifier none",)]),
+        ([result("a", 5, 5, adversary_version=v) for v in "12"], [("adversary 1",), ("adversary 2",)]),
+        ([result("a", 5, 5, params=p) for p in ("k=1", "k=2")], [("k=1",), ("k=2",)]),
+    ],
+)
+def test_different_classifiers_never_share_a_name(rows, tags):
+    (contest,) = contests(tables(rows).results)
+    assert sorted(series.tags for series in contest.series) == tags

@@ -1,0 +1,123 @@
+"""Joins runs and leaderboards into one set of tables, so that a new row need not run the published ones again."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from pathlib import Path
+
+import pandas as pd
+
+from sepbench.contracts.errors import InputError, suggest
+from sepbench.reports import examples as gallery
+from sepbench.reports.breakdown import ROW
+from sepbench.reports.csv_tables import read_table, read_tables
+from sepbench.reports.series import Row, with_grids
+from sepbench.results.tables import COLUMNS, Tables, load_tables
+
+_JOB = (*ROW, "seed")
+
+
+@dataclass(frozen=True)
+class Source:
+    """All that a leaderboard is made from."""
+
+    tables: Tables
+    examples: pd.DataFrame = field(default_factory=gallery.no_examples)
+
+
+def is_run(folder: Path) -> bool:
+    return any(folder.glob("records/*.npz")) or any(folder.glob("failures/*.npz"))
+
+
+def open_folder(folder: Path) -> Source:
+    """A run from its records, and a leaderboard from its CSV files."""
+    if is_run(folder):
+        return Source(load_tables([folder]))
+    if not (folder / "results.csv").is_file():
+        raise InputError(
+            f"{folder} holds no records and no results.csv. Give the --out folder of a run or leaderboard."
+        )
+    path = folder / gallery.FILE
+    return Source(read_tables(folder), read_table(path, gallery.COLUMNS) if path.exists() else gallery.no_examples())
+
+
+def merge(sources: Sequence[Source]) -> Source:
+    """Where two give the same row on the same test points, the later one counts.
+
+    Rows stand side by side if they met different versions of the adversary, or were tuned for different
+    grids and came out differently. Records of the last source keep their names.
+    """
+    return reduce(_merge, sources)
+
+
+def _merge(earlier: Source, later: Source) -> Source:
+    old, new = earlier.tables, later.tables
+    replaced = {key for row in with_grids(new.results.to_dict("records")) for key in _keys(row)}
+    stays = [replaced.isdisjoint(_keys(row)) for row in with_grids(old.results.to_dict("records"))]
+    earlier = _narrowed(earlier, old.results[pd.Series(stays, dtype=bool, index=old.results.index)])
+    old = earlier.tables
+    # A record's name does not cover the code or the data, so two that differ may share one.
+    taken, names = {*new.results["record"], *old.results["record"]}, {}
+    for record in sorted(set(old.results["record"]) & set(new.results["record"])):
+        names[record] = next(name for n in range(1, len(taken) + 1) if (name := f"{record}-{n}") not in taken)
+    settled = _values(new.results, _JOB) | _values(new.skipped, _JOB)
+    old = replace(old, skipped=old.skipped[~_among(old.skipped, _JOB, settled)])
+
+    def joined(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
+        if "record" in first and names:
+            first = first.assign(record=first["record"].replace(names))
+        return pd.concat([first, second], ignore_index=True).astype(second.dtypes)
+
+    frames = {name: joined(getattr(old, name), getattr(new, name)) for name in COLUMNS}
+    frames["runs"] = frames["runs"].drop_duplicates(ignore_index=True)
+    pictures = (*(replace(each, record=names.get(each.record, each.record)) for each in old.pictures), *new.pictures)
+    merged = Source(Tables(**frames, pictures=pictures), joined(earlier.examples, later.examples))
+    return _narrowed(merged, merged.tables.results)
+
+
+def _keys(row: Row) -> tuple[tuple[object, ...], ...]:
+    same = tuple(row[name] for name in (*_JOB, "points_digest", "eps", "adversary_version"))
+    return (*same, row["grid"]), (*same, row["chosen"])
+
+
+def only(source: Source, specs: Sequence[str]) -> Source:
+    """The rows of these datasets, models and defenses. A kind of which none is named is kept whole."""
+    results, skipped = source.tables.results, source.tables.skipped
+    known = specs_of(source.tables)
+    if unknown := [spec for spec in specs if spec not in known]:
+        raise InputError(f"only: no dataset, model or defense is called {unknown[0]!r}. {suggest(unknown[0], known)}")
+    for kind in (["dataset"], ["model"], ["defense", "label"]):
+        if any(frame[kind].isin(specs).any(axis=None) for frame in (source.tables.results, source.tables.skipped)):
+            results, skipped = (frame[frame[kind].isin(specs).any(axis=1)] for frame in (results, skipped))
+    return _narrowed(replace(source, tables=replace(source.tables, skipped=skipped)), results)
+
+
+def specs_of(tables: Tables) -> set[str]:
+    kinds = ("dataset", "model", "defense", "label")
+    return {spec for frame in (tables.results, tables.skipped) for kind in kinds for spec in frame[kind]}
+
+
+def _narrowed(source: Source, results: pd.DataFrame) -> Source:
+    """`source` with these of its results, and only what belongs to them."""
+    tables, records = source.tables, set(results["record"])
+    attacks = tables.attacks
+    # A leaderboard's attacks are sums, which name no record.
+    summed = (attacks["record"] == "") & _among(attacks, ROW, _values(results, ROW))
+    kept = replace(
+        tables,
+        results=results,
+        attacks=attacks[summed | _among(attacks, ("record", "eps"), _values(results, ("record", "eps")))],
+        runs=tables.runs[tables.runs["run"].isin({*results["run"], *tables.skipped["run"]})],
+        points=tables.points[tables.points["record"].isin(records)],
+        pictures=tuple(picture for picture in tables.pictures if picture.record in records),
+    )
+    return Source(kept, source.examples[source.examples["record"].isin(records)])
+
+
+def _values(frame: pd.DataFrame, columns: Sequence[str]) -> set[tuple[object, ...]]:
+    return set(frame[list(columns)].itertuples(index=False, name=None))
+
+
+def _among(frame: pd.DataFrame, columns: Sequence[str], values: set[tuple[object, ...]]) -> "pd.Series[bool]":
+    rows = frame[list(columns)].itertuples(index=False, name=None)
+    return pd.Series([row in values for row in rows], index=frame.index, dtype=bool)
