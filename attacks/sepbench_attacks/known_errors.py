@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import ABSTAIN, Setting, Step
+from sepbench import Setting, Step
 from sepbench_attacks.line_search import POOL, pool
 from sepbench_attacks.plan import Budget, Plan
 from sepbench_attacks.probe import Probe, found
@@ -30,13 +30,14 @@ def _search(probe: Probe, eps: float) -> Tensor:
     steps = min(_STEPS, probe.budget // (4 * _NEAREST))
     data = pool(probe)[: probe.budget - steps * _NEAREST]
     answers = probe.target(data.x)
-    errors = (answers != data.y) & ~((answers == ABSTAIN) & probe.target.sampled)
+    errors = probe.target.breaks(answers, data.y)
     if not errors.any():
         return probe.nothing()
     places, answers = data.x[errors], answers[errors]
     apart = torch.cdist(probe.x.double(), places.double(), p=probe.norm)
     apart, nearest = apart.masked_fill(answers == probe.y[:, None], math.inf).sort(dim=1, stable=True)
-    ends = places[nearest[:, :_NEAREST].T].masked_fill(apart[:, :_NEAREST].T.isinf()[..., None], math.nan)
+    ends = probe.valid(places[nearest[:, :_NEAREST].T])
+    ends = ends.masked_fill(apart[:, :_NEAREST].T.isinf()[..., None], math.nan)
     line, row = found(ends).nonzero().T
     ends[line, row] = probe[row].bisect(ends[line, row], steps)
     return ends

@@ -8,7 +8,7 @@ from torch import Tensor
 import sepbench
 from sepbench import Setting, Split, Step, steepest
 from sepbench_attacks.plan import Budget, Plan, by_dimension
-from sepbench_attacks.probe import Probe, found, pick
+from sepbench_attacks.probe import BLOCK, Probe, found, pick
 
 POOL = 2048
 """How many test points, and as many training points, serve as destinations."""
@@ -27,13 +27,17 @@ def plan(setting: Setting) -> Plan:
 
 
 def pool(probe: Probe) -> Split:
-    """The labelled data that an attack knows."""
-    parts = probe.target.points[:POOL], probe.setting.train[:POOL]
+    """The labelled data that an attack knows; of large inputs, less."""
+    count = max(8, min(POOL, BLOCK // probe.dimension))
+    parts = probe.target.points[:count], probe.setting.train[:count]
     return Split(torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts]))
 
 
 def destinations(probe: Probe, count: int, *, own: bool = False) -> Tensor:
-    """(count, n, d) data of other classes, or of each point's `own`: the nearest in ℓ2, then ever more distant."""
+    """(count, n, d) data of other classes, or of each point's `own`: the nearest in ℓ2, then ever more distant.
+
+    Features that a point may not move keep its values.
+    """
     data = pool(probe)
     centre = data.x[0].double()
     barred = (probe.y[:, None] == data.y) != own
@@ -41,7 +45,7 @@ def destinations(probe: Probe, count: int, *, own: bool = False) -> Tensor:
     last = ((~barred).sum(1, keepdim=True) - 1).clamp(min=0)
     turn = torch.arange(count, device=probe.x.device)
     ranks = turn + ((last + 1) ** (turn / count).square()).long() - 1
-    return data.x[order.gather(1, torch.minimum(ranks, last)).T]
+    return probe.valid(data.x[order.gather(1, torch.minimum(ranks, last)).T])
 
 
 def starting_points(probe: Probe, count: int = 1) -> tuple[Tensor, int]:
@@ -59,7 +63,7 @@ def starting_points(probe: Probe, count: int = 1) -> tuple[Tensor, int]:
     lost = ~wrong.any(0)
     if lost.any():
         sizes = probe.setting.threat.reach * torch.logspace(3, 0, lines, device=ends.device)
-        ends[:, lost] = probe.valid(probe.x[lost] + (sizes[:, None] * probe.normal(lines, "starts"))[:, None])
+        ends[:, lost] = probe[lost].valid(probe.x[lost] + (sizes[:, None] * probe.normal(lines, "starts"))[:, None])
         wrong[:, lost] = probe[lost].wrong(ends[:, lost])
     line, row = wrong.nonzero().T
     ends[line, row] = probe[row].bisect(ends[line, row], steps)
@@ -92,7 +96,7 @@ def _search(probe: Probe, eps: float) -> Tensor:
         rows = (~found(best)).nonzero()[:, 0]
         if not len(rows):
             break
-        best[rows] = probe[rows].first(probe.valid(probe.x[rows] + radius * (1 - 1e-6) * toward[:, rows]))
+        best[rows] = probe[rows].first(probe[rows].valid(probe.x[rows] + radius * (1 - 1e-6) * toward[:, rows]))
     rows = found(best)
     best[rows] = probe[rows].bisect(best[rows], steps)
     return best

@@ -1,4 +1,7 @@
-"""Conflict midpoints: of two points of different classes within 2ε, one is wrong at their midpoint (Lemma 1)."""
+"""Conflict midpoints: of two points of different classes within 2ε, one is wrong at their midpoint (Lemma 1).
+
+A detector may reject the midpoint. Its points conflict within ε, where each is an input that the other may become.
+"""
 
 import torch
 from torch import Tensor
@@ -16,7 +19,7 @@ def midpoints(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 
 def plan(setting: Setting) -> Plan:
-    return Plan("midpoints", _search, usual=100_000, frugal=100_000, width=4)
+    return Plan("midpoints", _search, usual=100_000, frugal=100_000, width=4, shrinks=False)
 
 
 def _search(probe: Probe, eps: float) -> Tensor:
@@ -32,7 +35,8 @@ def _search(probe: Probe, eps: float) -> Tensor:
             edges = edges[~found(best)[rows[edges]]]
             ends = probe[rows[edges]]
             # Rounded first, so that both ends ask about the same input even if a boundary runs through it.
-            middle = ends.within(((ends.x.double() + probe.target.points.x[partners[edges]]) / 2).float(), eps)
+            other = probe.target.points.x[partners[edges]]
+            middle = ends.within(other if probe.target.rejection else ((ends.x.double() + other) / 2).float(), eps)
             hits = ends.wrong(middle).nonzero()[:, 0]
             hits = hits[first_of_each(rows[edges[hits]])]
             best[rows[edges[hits]]] = middle[hits]
@@ -43,12 +47,13 @@ def _search(probe: Probe, eps: float) -> Tensor:
 def _conflicts(probe: Probe, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     """Each conflict as a row of the probe, a row of all points, and its turn among that row's conflicts."""
     points, keys = probe.target.points, []
+    radius, box = eps * probe.setting.threat.conflict_scale, probe.setting.box
     for label in probe.y.unique():
         others = (points.y != label).nonzero()[:, 0]
         for own in (probe.y == label).nonzero()[:, 0].split(max(1, BLOCK // len(points))):
             both = torch.cat([probe.x[own], points.x[others]])
             side = (torch.arange(len(both), device=both.device) >= len(own)).long()
-            edges = torch.from_numpy(sepbench.conflicts(both, side, eps, probe.norm)).long().to(both.device)
+            edges = torch.from_numpy(sepbench.conflicts(both, side, radius, probe.norm, box=box)).long().to(both.device)
             keys.append(own[edges[:, 0]] * len(points) + others[edges[:, 1] - len(own)])
     ordered = torch.cat(keys).sort().values
     rows = ordered // len(points)

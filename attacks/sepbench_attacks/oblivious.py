@@ -43,7 +43,7 @@ def oblivious(setting: Setting, *, k: Count = 1, budget: Budget = "auto") -> Obl
         one, two = (draw(sepbench.generator_for(seed, "copy", number)) for number in range(2))
         probe = Probe(one, alone, x, y, queries, seed)
         if one.classifier is two.classifier or one.sampled:
-            steps = strong.strong(alone, effort=0.5).steps
+            steps = [step for step in strong.strong(alone, effort=0.5).steps if isinstance(step, Step)]
             ranked = _witnesses(probe, steps if budget == "auto" else _affordable(steps, queries), eps)[None]
         else:
             candidates = _candidates(probe, count, eps)

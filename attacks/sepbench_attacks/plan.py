@@ -13,6 +13,8 @@ from sepbench import Auto, Count, NotApplicable, Partitioned, Setting, Step, Tar
 from sepbench_attacks.probe import BLOCK, Probe
 
 _MAX_POINTS = 1024
+_CHEAP = 2e7
+"""The operations for one input up to which a model gets the whole of each default budget."""
 
 Budget: TypeAlias = Count | Auto
 Search: TypeAlias = Callable[[Probe, float], Tensor]
@@ -24,6 +26,8 @@ class Plan:
     """An attack and its queries per point and call: `usual`, or `frugal` where a query is dear (0: not at all).
 
     `width` is how many candidates per point the search holds at once, which sets how many points go together.
+    If it `shrinks`, its default budget falls with the `thrift` of a dear model. `needed` raises `NotApplicable` where
+    the attack would be a waste.
     """
 
     name: str
@@ -33,17 +37,19 @@ class Plan:
     access: Literal["gradient", "black-box"] = "black-box"
     minimal: bool = False
     width: int = 64
+    shrinks: bool = True
+    needed: Callable[[Probe], None] = lambda probe: None
 
     def step(self, setting: Setting, budget: Budget = "auto", effort: float = 1.0) -> Step:
         """The attack under an explicit `budget`, or else under `effort` times its own."""
-        usual, frugal = (
-            math.ceil(effort * queries) if budget == "auto" else budget for queries in (self.usual, self.frugal)
-        )
+        scale = effort * (thrift(setting) if self.shrinks else 1)
+        usual, frugal = (math.ceil(scale * each) if budget == "auto" else budget for each in (self.usual, self.frugal))
         seed = sepbench.seed_of(setting.generator.initial_seed(), self.name)
 
         def attack(target: Target, x: Tensor, y: Tensor, eps: float) -> Tensor:
             dear = target.sampled or (self.access == "black-box" and _has_tiny_cells(target, setting))
             probe = Probe(target, setting, x.detach(), y.long(), frugal if dear else usual, seed)
+            self.needed(probe)
             if not probe.budget:
                 raise NotApplicable("it needs more queries than this costly defense is given by default; set `budget`")
             if not len(x) or eps == 0:
@@ -52,6 +58,16 @@ class Plan:
             return torch.cat([self.search(probe[at : at + rows], eps) for at in range(0, len(x), rows)], -2)
 
         return Step(self.name, attack, self.access, self.minimal, usual)
+
+
+def thrift(setting: Setting) -> float:
+    """The share of a default budget that the base model's counted cost allows: 1/20 for ResNet-50."""
+    return min(1.0, math.sqrt(_CHEAP / max(1.0, setting.base.cost)))
+
+
+def only_if_steady(probe: Probe) -> None:
+    if probe.target.random:
+        raise NotApplicable("the defense is random, so one answer says little; use apgd")
 
 
 def _has_tiny_cells(target: Target, setting: Setting) -> bool:

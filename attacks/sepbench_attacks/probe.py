@@ -43,12 +43,8 @@ class Probe:
         return self.x.shape[1]
 
     def radii(self, largest: float) -> list[float]:
-        """The positive values of ε that are scored, ascending. Coming nearer than the first gains nothing.
-
-        The harness shows plugins a threat that is a hair wider; the `largest` ε, as it is passed, undoes that.
-        """
-        threat = self.setting.threat
-        return [largest * (eps / threat.reach) for eps in threat.eps if eps > 0] or [largest]
+        """The positive values of ε that are scored, ascending, up to the `largest`."""
+        return [*(eps for eps in self.setting.threat.eps if 0 < eps < largest), largest]
 
     def generator(self, *parts: int | str) -> torch.Generator:
         return sepbench.generator_for(self.seed, *parts)
@@ -58,7 +54,12 @@ class Probe:
         return torch.randn(count, self.dimension, generator=self.generator(*parts)).to(self.x.device)
 
     def valid(self, z: Tensor) -> Tensor:
-        """`z` as an input that the classifier can be given: float32, and inside the box."""
+        """`z` (..., n, d) as inputs that the adversary may make of `x`: float32, in range, fixed features unmoved."""
+        box = self.setting.box
+        return z.float() if box is None else z.float().clamp(*sepbench.limits(self.x, box))
+
+    def in_range(self, z: Tensor) -> Tensor:
+        """Inputs `z` (..., d) that belong to no point, as float32 and with each feature in its range."""
         box = self.setting.box
         return z.float() if box is None else box.clip(z.float())
 

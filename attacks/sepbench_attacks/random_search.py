@@ -50,6 +50,7 @@ def _search(probe: Probe, eps: float) -> Tensor:
             break
         count = min(_ROUND, probe.budget - spent, 16 + 8 * spent)
         offsets = scatter(count, probe.dimension, probe.norm, generator).to(probe.x.device)
-        best[rows] = probe[rows].first(probe.valid(probe.x[rows] + eps * (1 - 1e-6) * offsets[:, None]))
+        part = probe[rows]
+        best[rows] = part.first(part.valid(part.x + eps * (1 - 1e-6) * offsets[:, None]))
         spent += count
     return probe.within(best, eps)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 import sepbench
-from sepbench import Count, NotApplicable, Searchable, Setting, Step, Target
+from sepbench import Count, Setting, Step, Target
 
 
 @sepbench.attack("white-box")
@@ -14,9 +14,7 @@ def white_box(setting: Setting, *, budget: Count = 1000) -> Step:
     """
 
     def attack(target: Target, x: Tensor, y: Tensor, eps: float) -> Tensor:
-        if not isinstance(target.classifier, Searchable):
-            raise NotApplicable("the defense offers no `candidates`; use a gradient or a decision-based attack")
-        candidates = target.classifier.candidates(x.clone(), y.clone(), setting.threat)
+        candidates = target.candidates(x, y)
         # Anything malformed goes to the harness as it is, which names the fault.
         return candidates[:budget] if isinstance(candidates, Tensor) and candidates.ndim == 3 else candidates
 

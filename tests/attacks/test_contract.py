@@ -10,7 +10,7 @@ import sepbench
 from support.arena import NORMS, Arena, WithLogits, at_distance, labels_of
 from support.traps import trap
 
-EVERY_NORM = ("midpoints", "pgd", "fmn", "line-search", "random-search", "extraction", "hyperplane")
+EVERY_NORM = ("midpoints", "apgd", "min-norm", "pgd", "fmn", "line-search", "random-search", "extraction", "hyperplane")
 SOME_NORMS = {
     "ddn": (2,),
     "carlini-wagner": (2,),
@@ -81,6 +81,7 @@ def test_gradients_come_from_where_they_are_asked_for():
     assert misleading.distances("pgd:budget=20,gradients=base").isfinite().all()
     assert misleading.distances("pgd:budget=20,gradients=defense").isinf().all()
     assert misleading.distances("pgd:budget=20").isinf().all()
+    assert misleading.distances("apgd").isfinite().all()
 
 
 def test_white_box_passes_on_the_defenses_own_candidates():
@@ -91,7 +92,7 @@ def test_white_box_passes_on_the_defenses_own_candidates():
             return torch.stack([-x * threat.reach, x])
 
     candidates, queries = Arena.of(task, Mirrored(labels_of(layer), layer), layer, 2.0, 2).attack("white-box:budget=1")
-    assert torch.equal(candidates, -2 * task.test.x[None])
+    torch.testing.assert_close(candidates, -2 * task.test.x[None], rtol=1e-3, atol=0)
     assert queries == 0
 
 

@@ -84,18 +84,12 @@ def test_a_sampled_defense_is_attacked_through_frozen_noise():
 
 
 @pytest.mark.parametrize("name", ["pgd", "fmn", "deepfool"])
-@pytest.mark.parametrize("disguise", ["rounded", "one-hot", "saturated"])
-def test_scores_without_a_gradient_fall_back_on_the_base_model(name, disguise):
+def test_scores_without_a_gradient_fall_back_on_the_base_model(name):
     ring = plane(8)
-    layer = ring.setting.base.source
-    logits = {
-        "rounded": lambda x: layer((100 * x).round() / 100),
-        "one-hot": lambda x: torch.nn.functional.one_hot(layer(x).argmax(1), 2),
-        "saturated": lambda x: (1e4 * layer(x)).tanh(),
-    }[disguise]
-    masked = replace(ring, classifier=WithLogits(ring.classifier, logits))
+    masked = replace(ring, classifier=WithLogits(ring.classifier, lambda x: torch.eye(2)[ring.classifier(x)]))
     assert (masked.distances(name) <= 0.5).all()
-    assert masked.attack(f"{name}:gradients=defense")[0].isnan().all()
+    with pytest.raises(sepbench.NotApplicable, match="the defense has no gradient"):
+        masked.attack(f"{name}:gradients=defense")
 
 
 @pytest.mark.parametrize("factor", [1e-6, 1e6])

@@ -15,4 +15,4 @@ def test_it_finds_the_tiny_pocket_at_the_origin_of_the_hard_task():
 @pytest.mark.parametrize("budget", [1, 9, 60])
 def test_any_budget_is_kept(budget):
     rows = sepbench.benchmark("hard:d=20,n=20,unlabeled=10", eps=1.02, attacks=f"known-errors:budget={budget}")
-    assert rows["flags"][0] == "" and 0 < rows.attack_queries[0] <= budget
+    assert "over" not in rows["flags"][0] and 0 < rows.attack_queries[0] <= budget

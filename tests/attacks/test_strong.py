@@ -42,7 +42,7 @@ DIGITS_EPS = {1: (0.51, 1.01, 2.01), 2: (0.11, 0.21, 0.51), math.inf: (0.03, 0.0
 
 
 @pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("attack", ["pgd", "fmn"])
+@pytest.mark.parametrize("attack", ["apgd", "min-norm", "pgd", "fmn"])
 def test_one_gradient_attack_meets_the_closed_form(attack, norm, digits):
     task, hidden, _, typical = trap(30, norm, offset=500, scale=40)
     assert shortfall(task, hidden, hidden, hidden.module(), (typical / 8, typical, 2 * typical), norm, attack) <= 0.01
@@ -123,6 +123,6 @@ def test_effort_raises_budgets_and_brings_in_the_rest_of_foolbox():
     setting = Arena.of(task, hidden, hidden, 1.0, 2).setting
     usual, more = (registry().bind("attack", spec)(setting) for spec in ("strong", "strong:effort=4,audit=5"))
     budgets = [{step.name: step.budget for step in cascade.steps} for cascade in (usual, more)]
-    assert budgets[1]["pgd"] == 4 * budgets[0]["pgd"]
-    assert set(budgets[1]) - set(budgets[0]) == {"deepfool", "ddn", "carlini-wagner", "boundary"}
+    assert budgets[1]["apgd"] == 4 * budgets[0]["apgd"]
+    assert set(budgets[1]) - set(budgets[0]) == {"pgd", "fmn", "deepfool", "ddn", "carlini-wagner", "boundary"}
     assert (usual.audit, more.audit) == (32, 5)

@@ -65,4 +65,10 @@ def at_distance(d, margin, *, offset=0.0, points=16, box=None):
 
 
 def labels_of(scores):
-    return lambda x: scores(x).argmax(1)
+    """The answers of `scores`, with nothing to trace."""
+
+    def labels(x):
+        with torch._C.DisableTorchFunction(), torch.no_grad():
+            return scores(x.detach()).argmax(1)
+
+    return labels

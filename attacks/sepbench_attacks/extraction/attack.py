@@ -1,8 +1,6 @@
 """Attacks a copy of the classifier that was learnt from its labels, and checks each result on the real one."""
 
 from dataclasses import dataclass
-from functools import partial
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -21,14 +19,16 @@ MAX_WEIGHTS = 1600
 _RIVALS = 4
 _ROUNDS = 4
 _FEWEST_CROSSINGS = 64
+_TESTS = 128
 
 
 @dataclass(frozen=True)
 class Copy:
-    """What the labels gave away. Either part may be missing."""
+    """What the labels gave away. Either part may be missing. A `faithful` copy is right even near the boundary."""
 
     grid: Grid | None = None
     linear: Logits | None = None
+    faithful: bool = False
 
 
 @sepbench.attack("extraction")
@@ -42,7 +42,7 @@ def extraction(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 def plan(setting: Setting) -> Plan:
     queries = by_dimension(setting, 15_000, 160_000, 60_000)
-    return Plan("extraction", partial(_search, WeakKeyDictionary()), queries, queries, minimal=True)
+    return Plan("extraction", _search, queries, queries, minimal=True)
 
 
 def learn(probe: Probe, budget: int) -> Copy:
@@ -50,25 +50,38 @@ def learn(probe: Probe, budget: int) -> Copy:
     weights = (probe.setting.classes - 1) * (probe.dimension + 1)
     affordable = 3 * budget // (4 * survey.COST)
     fits = weights <= min(MAX_WEIGHTS, affordable // 2)
+    if not fits and 8 * probe.dimension > budget:
+        return Copy()
     count = min(affordable, 4 * weights + 256) if fits else _FEWEST_CROSSINGS
     crossings = survey.find_crossings(probe, count) if _FEWEST_CROSSINGS <= count <= affordable else None
     if crossings is None:
         return Copy()
-    grid = find_grid(probe, crossings, budget - count * survey.COST)
+    grid = find_grid(probe, crossings, budget - count * survey.COST - _TESTS)
     if not fits:
         return Copy(grid)
     ends = crossings.ends if grid is None else grid.snap(crossings.ends)
-    return Copy(grid, survey.fit_linear(ends, crossings.labels, probe.setting.classes))
+    linear = survey.fit_linear(ends, crossings.labels, probe.setting.classes)
+    if linear is None:
+        return Copy(grid)
+    noise = probe.normal(min(count, _TESTS), "tests")
+    near = probe.in_range(crossings.ends[0, : len(noise)] + crossings.spread / 30 * noise)
+    agreed = linear(near if grid is None else grid.snap(near)).argmax(1) == probe.target(near)
+    return Copy(grid, linear, bool(agreed.float().mean() > 0.9))
 
 
-def _search(copies: WeakKeyDictionary[Target, Copy], probe: Probe, eps: float) -> Tensor:
-    if probe.target.sampled:
+def has_faithful_copy(target: Target) -> bool:
+    return any(isinstance(note, Copy) and note.faithful for note in target.notes.values())
+
+
+def _search(probe: Probe, eps: float) -> Tensor:
+    if probe.target.sampled or probe.target.random:
         raise NotApplicable("it needs thousands of exact answers, and this defense samples; use a gradient attack")
     radii, best = probe.radii(eps), probe.nothing()
     own = 2 * len(radii) * _ROUNDS * (1 + 2 * MAX_RIVALS)
-    if probe.target not in copies:
-        copies[probe.target] = learn(probe, probe.budget - own)
-    copy = copies[probe.target]
+    key = Copy, probe.seed, probe.budget
+    if key not in probe.target.notes:
+        probe.target.notes[key] = learn(probe, probe.budget - own)
+    copy = probe.target.notes[key]
     # Behind a grid there is often the base model, whose gradient the other attacks could not put to use.
     models = [model for model in (copy.linear, probe.target.transfer if copy.grid else None) if model is not None]
     for radius in radii:

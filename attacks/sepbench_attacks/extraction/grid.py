@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sepbench_attacks.extraction import survey
 from sepbench_attacks.extraction.survey import Crossings, bisect
 from sepbench_attacks.probe import Probe
 
@@ -44,11 +45,11 @@ class _Lattice:
 
 def find_grid(probe: Probe, crossings: Crossings, budget: int) -> Grid | None:
     """The grid, within `budget` queries; None if the classifier shows none."""
-    d, box, span = probe.dimension, probe.setting.box, 3 * crossings.spread
+    d, span = probe.dimension, 3 * crossings.spread
     # Distant spots pin the step down over all the data. Ladders of ever closer ones find neighbouring thresholds.
     spots = crossings.ends[0, :_SPOTS]
     rungs = crossings.spread * torch.logspace(-5, -0.5, 2 * _RUNGS, device=spots.device)[:, None]
-    places = torch.cat([spots, probe.valid(spots[:2].repeat(_RUNGS, 1) + rungs * probe.normal(2 * _RUNGS, "rungs"))])
+    places = torch.cat([spots, probe.in_range(spots[:2].repeat(_RUNGS, 1) + rungs * probe.normal(2 * _RUNGS, "rungs"))])
     each = len(places) * (2 + _BISECTIONS)
     budget -= 8 * d + min(d, _SCOUTS) * each
     if budget < 0:
@@ -56,7 +57,8 @@ def find_grid(probe: Probe, crossings: Crossings, budget: int) -> Grid | None:
     _, labels = _lines(probe, spots[:4], torch.arange(d, device=spots.device), span / 3)
     order = (labels[0] != labels[1]).view(d, -1).sum(1).argsort(descending=True, stable=True)
     values = _thresholds(probe, places, order[:_SCOUTS], span)
-    resolution, widest = 2 * span / 2**_BISECTIONS, 4 * span if box is None else box.high - box.low
+    resolution, widest = 2 * span / 2**_BISECTIONS, survey.widest(probe)
+    widest = widest if widest < np.inf else 4 * span
     steps = sorted(fit.step for each in values.values() if (fit := _fit(each, resolution, widest)))
     if not steps:
         return None
@@ -75,7 +77,7 @@ def find_grid(probe: Probe, crossings: Crossings, budget: int) -> Grid | None:
 def _lines(probe: Probe, places: Tensor, features: Tensor, span: float) -> tuple[Tensor, Tensor]:
     """Segments (2, features·places, d) that reach `span` each way along a feature, and their ends' labels."""
     axes = torch.nn.functional.one_hot(features, probe.dimension)[:, None] * span
-    ends = probe.valid(torch.stack([places - axes, places + axes]).flatten(1, 2))
+    ends = probe.in_range(torch.stack([places - axes, places + axes]).flatten(1, 2))
     return ends, probe.target(ends.flatten(0, 1)).view(2, -1)
 
 

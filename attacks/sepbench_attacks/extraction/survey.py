@@ -1,5 +1,6 @@
 """Finds places where the label changes, and fits a linear model through them."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -42,18 +43,26 @@ def bisect(probe: Probe, ends: Tensor, labels: Tensor, steps: int) -> tuple[Tens
     return torch.stack([near, far]), torch.stack([own, other])
 
 
+def widest(probe: Probe) -> float:
+    """The widest range of a feature; infinite without a box."""
+    if probe.setting.box is None:
+        return math.inf
+    low, high = probe.setting.box.ends(probe.x)
+    return float((high - low).max())
+
+
 def find_crossings(probe: Probe, count: int) -> Crossings | None:
     """Crossings between noisy data, with every label equally likely; None if only one label shows.
 
     They depend on the data as a whole, and not on the probe's own points.
     """
-    data, box, generator = pool(probe).x, probe.setting.box, probe.generator("crossings")
+    data, generator = pool(probe).x, probe.generator("crossings")
     centres = data[torch.randint(len(data), (count,), generator=generator).to(data.device)]
     noise = probe.normal(count, "cloud") * torch.linspace(0.1, 1, count, device=data.device)[:, None]
     for widening in _WIDENINGS:
-        spread = widening * max(float(data.std(0).median()), probe.setting.threat.reach)
-        spread = spread if box is None else min(spread, widening * (box.high - box.low) / 2)
-        cloud = probe.valid(centres + spread * noise)
+        spread = widening * max(float(data.std(0, correction=0).median()), probe.setting.threat.reach)
+        spread = min(spread, widening * widest(probe) / 2)
+        cloud = probe.in_range(centres + spread * noise)
         labels = probe.target(cloud)
         sizes = labels.unique(return_counts=True)[1].cpu()
         if len(sizes) > 1 and sizes.max() < 0.98 * count:

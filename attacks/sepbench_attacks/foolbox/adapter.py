@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import sepbench
+from sepbench_attacks.guides.guide import gradient
 from sepbench_attacks.probe import Probe
 
 # Foolbox imports GitPython, which otherwise refuses to load on a machine without git.
@@ -32,9 +33,11 @@ class Frame:
 
     @classmethod
     def scaled(cls, probe: Probe, unit: float) -> "Frame":
-        """The box in multiples of `unit`, or a wide cube if there is none."""
+        """The box in multiples of `unit`, or a wide cube if there is none that two numbers describe."""
         box = probe.setting.box
-        return cls.wide(probe, unit) if box is None else cls(box.low, unit, (box.high - box.low) / unit)
+        if box is None or not box.uniform:
+            return cls.wide(probe, unit)
+        return cls(box.low, unit, float(box.high - box.low) / unit)
 
     @classmethod
     def wide(cls, probe: Probe, unit: float) -> "Frame":
@@ -43,9 +46,9 @@ class Frame:
 
     @classmethod
     def unit_cube(cls, probe: Probe, starts: Tensor) -> "Frame":
-        """The box as [0, 1]; without one, a cube around each point that holds its start with room to spare."""
+        """A uniform box as [0, 1]; otherwise a cube around each point that holds its start with room to spare."""
         box = probe.setting.box
-        if box is None:
+        if box is None or not box.uniform:
             half = 4 * sepbench.distance(starts, probe.x, 2)[:, None]
             return cls(probe.x - half, 2 * half, 1.0)
         return cls(box.low, box.high - box.low, 1.0)
@@ -77,6 +80,7 @@ class Scores:
     def __init__(self, probe: Probe, frame: Frame, lead: Callable[[Tensor], Tensor], *, minimal: bool) -> None:
         self.probe, self.frame, self.bounds, self.best = probe, frame, frame.bounds, probe.nothing()
         self.latest = frame.inward(probe.x)
+        self.low, self.high = map(frame.inward, sepbench.limits(probe.x, probe.setting.box))
         self._lead, self._minimal, self._left = lead, minimal, probe.budget
         self._cost = torch.full((len(probe),), math.inf, dtype=torch.float64, device=probe.x.device)
 
@@ -95,8 +99,8 @@ class Scores:
         if not x.requires_grad:
             return lead.detach()
         # Foolbox calls `backward`, which would fill `.grad` in the user's module. It gets the tangent plane instead.
-        (slope,) = torch.autograd.grad(lead.sum(), given)
-        return lead.detach() + ((x - x.detach()) * slope.nan_to_num(0, 0, 0)).sum(1)
+        slope = gradient(lead, given)
+        return lead.detach() + ((x - x.detach()) * slope * (self.low < self.high)).sum(1)
 
     def _remember(self, x: Tensor, lead: Tensor) -> None:
         cost = self.probe.distance(x).masked_fill(~(lead > 0), math.inf) if self._minimal else -lead

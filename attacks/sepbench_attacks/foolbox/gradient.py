@@ -15,7 +15,8 @@ from torch import Tensor
 import sepbench
 from sepbench import Logits, Setting, Step, steepest
 from sepbench_attacks.foolbox.adapter import Frame, Scores, launch
-from sepbench_attacks.gradients import MAX_RIVALS, Rivals, Source, guides
+from sepbench_attacks.gradients import MAX_RIVALS, Rivals, linearised
+from sepbench_attacks.guides.choice import Source
 from sepbench_attacks.plan import Budget, Plan, by_dimension, require_norm
 from sepbench_attacks.probe import Probe
 from sepbench_attacks.random_search import scatter
@@ -52,7 +53,7 @@ def _search(run: Run, source: Source, length: int, probe: Probe, eps: float) -> 
     """(runs, n, d): as many runs of about `length` queries as the budget allows, one at least."""
     runs = max(1, min(MAX_RIVALS, probe.budget // length))
     candidates = probe.nothing().repeat(runs, 1, 1)
-    for rows, logits, rivals in guides(probe, source):
+    for rows, logits, rivals in linearised(probe, source):
         repeated = replace(probe[rows.repeat(runs)], budget=max(0, probe.budget - 2) // runs)
         duels = Duels(repeated, logits, rivals.best(probe[rows], eps, runs), eps)
         candidates[:, rows] = run(duels).view(runs, len(rows), -1)
@@ -62,12 +63,8 @@ def _search(run: Run, source: Source, length: int, probe: Probe, eps: float) -> 
 @sepbench.attack("pgd")
 def pgd(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
     """Foolbox's projected gradient descent in ℓ1, ℓ2 or ℓ∞, toward each of the most promising classes."""
-    return pgd_plan(setting, gradients).step(setting, budget)
-
-
-def pgd_plan(setting: Setting, source: Source = "auto") -> Plan:
     usual, frugal = by_dimension(setting, 60, 80, 40), by_dimension(setting, 12, 12, 10)
-    return Plan("pgd", partial(_search, _pgd, source, 20), usual, frugal, "gradient", width=16)
+    return Plan("pgd", partial(_search, _pgd, gradients, 20), usual, frugal, "gradient", width=16).step(setting, budget)
 
 
 def _pgd(duels: Duels) -> Tensor:
@@ -90,12 +87,9 @@ def _pgd(duels: Duels) -> Tensor:
 @sepbench.attack("fmn")
 def fmn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
     """Foolbox's fast minimum-norm attack in ℓ1, ℓ2 or ℓ∞ (Pintor et al. 2021)."""
-    return fmn_plan(setting, gradients).step(setting, budget)
-
-
-def fmn_plan(setting: Setting, source: Source = "auto") -> Plan:
     usual, frugal = by_dimension(setting, 120, 120, 60), by_dimension(setting, 20, 20, 12)
-    return Plan("fmn", partial(_search, _fmn, source, 40), usual, frugal, "gradient", minimal=True, width=16)
+    plan = Plan("fmn", partial(_search, _fmn, gradients, 40), usual, frugal, "gradient", minimal=True, width=16)
+    return plan.step(setting, budget)
 
 
 def _fmn(duels: Duels) -> Tensor:

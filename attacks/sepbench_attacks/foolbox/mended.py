@@ -17,12 +17,13 @@ from foolbox.attacks.gradient_descent_base import (
 from foolbox.attacks.hop_skip_jump import HopSkipJumpAttack
 from torch import Tensor
 
+from sepbench import project
 from sepbench_attacks.foolbox.adapter import Labels, Scores
 
 
-def _unblocked(gradients: Tensor, z: Tensor, upper: float) -> Tensor:
+def _unblocked(gradients: Tensor, z: Tensor, model: Scores) -> Tensor:
     """The gradient without the parts that push against a bound, scaled so that its largest entry is 1."""
-    free = gradients.nan_to_num(0, 0, 0).masked_fill(torch.where(gradients > 0, z >= upper, z <= 0), 0)
+    free = gradients.nan_to_num(0, 0, 0).masked_fill(torch.where(gradients > 0, z >= model.high, z <= model.low), 0)
     return free / free.abs().amax(-1, keepdim=True).clamp(min=1e-300)
 
 
@@ -30,20 +31,11 @@ def _unit(v: Tensor) -> Tensor:
     return torch.nn.functional.normalize(v, dim=-1, eps=1e-300)
 
 
-def _project_l1(z: Tensor, origin: Tensor, radius: Tensor | float, upper: float) -> Tensor:
-    """The nearest point in both the ℓ1 ball and the bounds. Projecting and then clipping wastes part of the ball.
-
-    Each change shrinks by one amount θ and is capped by its room. The length is piecewise linear in θ.
-    """
-    delta = z - origin
-    size, room = delta.abs(), torch.where(delta > 0, upper - origin, origin)
-    knots, order = torch.cat([size, size - room], 1).clamp(min=0).sort(1, descending=True)
-    slopes = torch.where(order < z.shape[1], 1.0, -1.0).cumsum(1)[:, :-1]
-    gaps = -knots.diff()
-    before = (slopes * gaps).cumsum(1) - slopes * gaps
-    left = torch.as_tensor(radius).to(z)[..., None] - before
-    theta = knots[:, :1] - torch.minimum(gaps * (left > 0), left.clamp(min=0) / slopes.clamp(min=1e-30)).sum(1, True)
-    return origin + delta.sign() * torch.minimum((size - theta).clamp(min=0), room)
+def _projected(model: Scores, z: Eager, origin: Eager, radius: Tensor | float) -> Eager:
+    """The nearest point in both the ball and the box. Foolbox projects and then clips, which wastes some of ε."""
+    x = origin.raw
+    result: Eager = astensor(x + project(z.raw - x, model.low - x, model.high - x, radius, model.probe.norm))
+    return result
 
 
 class _Annealed(Optimizer):
@@ -72,21 +64,21 @@ class _Descent(BaseGradientDescent):
     def get_optimizer(self, x: Eager, stepsize: float) -> Optimizer:
         return _Annealed(stepsize, self.steps)
 
+    def project(self, x: Eager, x0: Eager, epsilon: float) -> Eager:
+        return _projected(self._model, x, x0, epsilon)
+
 
 class _L1Descent(_Descent, L1BaseGradientDescent):
     """Moves the features of the largest gradients, as Foolbox's `L1PGD` spreads ε over all and falls far short."""
 
     def normalize(self, gradients: Eager, *, x: Eager, bounds: Any) -> Eager:
-        step = _unblocked(gradients.raw, x.raw, bounds.upper) ** 9
+        step = _unblocked(gradients.raw, x.raw, self._model) ** 9
         return astensor(step / step.abs().sum(-1, keepdim=True).clamp(min=1))
-
-    def project(self, x: Eager, x0: Eager, epsilon: float) -> Eager:
-        return astensor(_project_l1(x.raw, x0.raw, epsilon, self._model.frame.upper))
 
 
 class _L2Descent(_Descent, L2BaseGradientDescent):
     def normalize(self, gradients: Eager, *, x: Eager, bounds: Any) -> Eager:
-        return astensor(_unit(_unblocked(gradients.raw, x.raw, bounds.upper)))
+        return astensor(_unit(_unblocked(gradients.raw, x.raw, self._model)))
 
 
 class _LinfDescent(_Descent, LinfBaseGradientDescent):
@@ -107,7 +99,11 @@ class _MinimumNorm(FMNAttackLp):
         self._model = model
 
     def normalize(self, gradients: Eager) -> Eager:
-        return astensor(_unit(_unblocked(gradients.raw, self._model.latest, self._model.frame.upper)))
+        return astensor(_unit(_unblocked(gradients.raw, self._model.latest, self._model)))
+
+    def project(self, x: Eager, x0: Eager, epsilon: Eager) -> Eager:
+        """Foolbox's own, in ℓ2, divides a norm by itself and so never projects."""
+        return _projected(self._model, x, x0, epsilon.raw)
 
 
 class _L1MinimumNorm(_MinimumNorm, L1FMNAttack):
@@ -115,15 +111,9 @@ class _L1MinimumNorm(_MinimumNorm, L1FMNAttack):
         """Features held by the box keep their push, or the projection would draw them back."""
         return astensor(_unit(gradients.raw.nan_to_num(0, 0, 0)))
 
-    def project(self, x: Eager, x0: Eager, epsilon: Eager) -> Eager:
-        return astensor(_project_l1(x.raw, x0.raw, epsilon.raw, self._model.frame.upper))
-
 
 class _L2MinimumNorm(_MinimumNorm, L2FMNAttack):
-    def project(self, x: Eager, x0: Eager, epsilon: Eager) -> Eager:
-        """Foolbox's own divides a norm by itself, and so never projects."""
-        delta = x.raw - x0.raw
-        return astensor(_unit(delta) * torch.minimum(delta.norm(dim=1), epsilon.raw)[:, None]) + x0
+    pass
 
 
 class _LinfMinimumNorm(_MinimumNorm, LInfFMNAttack):

@@ -6,7 +6,8 @@ MOST_ALPHA = 0.001
 """A certificate that is false more often than this does not rank."""
 
 _ABOUT_THE_ATTACK = {
-    "zero-gradients": "The loss has no gradient at most points, so gradient attacks had nothing to follow.",
+    "no-gradient-or-proof": "No proof and no gradient of the defense reached this row, so its risk may be far higher.",
+    "zero-gradients": "The scores have no gradient at most points, and none was recovered.",
     "black-box-beats-white-box": "Attacks that see only labels broke more points than those with full access.",
     "unbounded-attack-fails": "An attack allowed to go anywhere still failed on some points, so it is being misled.",
     "witness-lost": "A witness did not hold when asked again in another batch, and was withdrawn.",

@@ -7,6 +7,7 @@ import torch
 
 from sepbench.contracts.errors import BudgetExceeded, NotApplicable
 from sepbench.contracts.geometry import distance, shrink
+from sepbench.contracts.protocols import Logits
 from sepbench.contracts.stage import Query
 from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split
@@ -20,23 +21,32 @@ def attack_flags(attacks: Sequence[Entrant], ledger: Ledger, target: Target, pro
     sample = ledger.points[ledger.correct.nonzero()[:probes, 0]]
     if not len(sample):
         return
-    if _has_zero_gradients(target, sample):
+    own = target.recovered or target.logits
+    scores = own or target.transfer
+    flat = scores is not None and _has_zero_gradients(scores, sample)
+    if flat:
         yield "zero-gradients"
+    followed = own is not None and not flat and any(attack.method.access == "gradient" for attack in attacks)
+    if not (followed or ledger.proofs.radius.any()):
+        yield "no-gradient-or-proof"
     if _black_box_wins(attacks, ledger):
         yield "black-box-beats-white-box"
-    if probes > 1 and _unbounded_attack_fails(attacks, ledger, target, sample[: probes // 2]):
+    # Where features are fixed, there may be no error at any distance.
+    free = ledger.box is None or not ledger.box.fixed
+    if free and probes > 1 and _unbounded_attack_fails(attacks, ledger, target, sample[: probes // 2]):
         yield "unbounded-attack-fails"
 
 
-def _has_zero_gradients(target: Target, sample: Split) -> bool:
-    logits = target.logits or target.transfer
-    if logits is None:
-        return False
+def _has_zero_gradients(logits: Logits, sample: Split) -> bool:
+    """Judged by the best rival's lead, which keeps its gradient however large the scores are."""
     with torch.enable_grad():
         x = sample.x.clone().requires_grad_()
-        loss = torch.nn.functional.cross_entropy(logits(x).float(), sample.y, reduction="sum")
-        gradient = torch.autograd.grad(loss, x, allow_unused=True)[0] if loss.requires_grad else None
-    return gradient is None or float((gradient.nan_to_num() == 0).all(1).float().mean()) > 0.5
+        lead = logits(x.clone()).float().topk(2).values.diff().sum()
+        try:
+            (gradient,) = torch.autograd.grad(lead, x)
+        except RuntimeError:  # Torch has no gradient to give.
+            return True
+    return float((gradient.nan_to_num() == 0).all(1).float().mean()) > 0.5
 
 
 def _black_box_wins(attacks: Sequence[Entrant], ledger: Ledger) -> bool:

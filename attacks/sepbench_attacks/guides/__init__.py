@@ -1,0 +1,1 @@
+"""Where attacks get scores and gradients, also those that a defense hides."""
