@@ -1,4 +1,4 @@
-"""The layers that base models need beside torch's. Certificates know them by their types."""
+"""The layer that built-in models need beside torch's."""
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,3 @@ class Standardise(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.scale
-
-
-class SingleLogit(nn.Module):
-    """A binary model's one score s, as the two scores (0, s)."""
-
-    def forward(self, score: Tensor) -> Tensor:
-        return nn.functional.pad(score.reshape(len(score), 1), (1, 0))

@@ -2,22 +2,30 @@
 
 import math
 from itertools import pairwise
-from typing import Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import torch
+from pydantic import Field
 from torch import nn
 
 import sepbench
-from sepbench import Auto, Count, NonNegative
+from sepbench import Auto, Count, Later, NonNegative, Positive
 from sepbench_defenses.models.layers import Standardise
 from sepbench_defenses.models.training import BATCH, Recipe, needs_training_data, train
 
 Norm: TypeAlias = Literal[1, 2, "inf"]
+Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 MIN_STEPS = 800
 MIN_SIDE = 8
 
 
-@sepbench.model("linear", check=needs_training_data)
+def _check(task: sepbench.Task, **params: object) -> None:
+    needs_training_data(task)
+    if len(given := [name for name in ("pgd", "trades", "ibp") if params.get(name)]) > 1:
+        raise sepbench.InputError(f"{' and '.join(given)} are different ways to train. Give one.")
+
+
+@sepbench.model("linear", check=_check)
 def linear(
     training: sepbench.Training,
     *,
@@ -25,16 +33,22 @@ def linear(
     pgd: NonNegative = 0.0,
     norm: Norm = 2,
     epochs: Count | Auto = "auto",
+    trades: Later[NonNegative] = 0.0,
+    beta: Later[Positive] = 6.0,
+    ibp: Later[NonNegative] = 0.0,
+    alpha: Later[Share] = 0.5,
 ) -> nn.Module:
     """Multinomial logistic regression."""
-    recipe = Recipe(_steps(training, epochs, 5), _rate(training, 0.05), noise, pgd, float(norm))
+    recipe = Recipe(
+        _steps(training, epochs, 5), _rate(training, 0.05), noise, pgd, float(norm), trades, beta, ibp, alpha
+    )
     layer = nn.Linear(training.dimension, training.classes)
     # From zero, directions that the data never varies in get no weight for an attack to use.
     nn.init.zeros_(layer.weight)
     return _fitted([layer], training, recipe)
 
 
-@sepbench.model("mlp", check=needs_training_data)
+@sepbench.model("mlp", check=_check)
 def mlp(
     training: sepbench.Training,
     *,
@@ -44,17 +58,23 @@ def mlp(
     pgd: NonNegative = 0.0,
     norm: Norm = 2,
     epochs: Count | Auto = "auto",
+    trades: Later[NonNegative] = 0.0,
+    beta: Later[Positive] = 6.0,
+    ibp: Later[NonNegative] = 0.0,
+    alpha: Later[Share] = 0.5,
 ) -> nn.Module:
     """A fully connected ReLU network."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([training.dimension] + [width] * depth):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
-    recipe = Recipe(_steps(training, epochs, 8), _rate(training, 0.02), noise, pgd, float(norm))
+    recipe = Recipe(
+        _steps(training, epochs, 8), _rate(training, 0.02), noise, pgd, float(norm), trades, beta, ibp, alpha
+    )
     return _fitted([*layers, nn.Linear(width, training.classes)], training, recipe)
 
 
-def _needs_images(task: sepbench.Task, **_: object) -> None:
-    needs_training_data(task)
+def _needs_images(task: sepbench.Task, **params: object) -> None:
+    _check(task, **params)
     _image_shape(task.shape or (task.dimension,))
 
 
@@ -62,25 +82,31 @@ def _needs_images(task: sepbench.Task, **_: object) -> None:
 def cnn(
     training: sepbench.Training,
     *,
+    width: Later[Count] = 16,
     noise: NonNegative = 0.0,
     pgd: NonNegative = 0.0,
     norm: Norm = 2,
     epochs: Count | Auto = "auto",
+    trades: Later[NonNegative] = 0.0,
+    beta: Later[Positive] = 6.0,
+    ibp: Later[NonNegative] = 0.0,
+    alpha: Later[Share] = 0.5,
 ) -> nn.Module:
-    """A small ReLU network for images: two strided convolutions, then two dense layers."""
-    channels, height, width = shape = _image_shape(training.shape)
+    """A small ReLU network for images: two strided convolutions of `width` channels, then two dense layers."""
+    channels, rows, columns = shape = _image_shape(training.shape)
     layers = [
         nn.Unflatten(1, shape),
-        nn.Conv2d(channels, 16, 4, stride=2, padding=1),
+        nn.Conv2d(channels, width, 4, stride=2, padding=1),
         nn.ReLU(),
-        nn.Conv2d(16, 16, 4, stride=2, padding=1),
+        nn.Conv2d(width, width, 4, stride=2, padding=1),
         nn.ReLU(),
         nn.Flatten(),
-        nn.Linear(16 * (height // 4) * (width // 4), 128),
+        nn.Linear(width * (rows // 4) * (columns // 4), 8 * width),
         nn.ReLU(),
-        nn.Linear(128, training.classes),
+        nn.Linear(8 * width, training.classes),
     ]
-    recipe = Recipe(_steps(training, epochs, 3 if pgd else 18 if noise else 6), 0.005, noise, pgd, float(norm))
+    usual = 20 if ibp else 3 if pgd or trades else 18 if noise else 6
+    recipe = Recipe(_steps(training, epochs, usual), 0.005, noise, pgd, float(norm), trades, beta, ibp, alpha)
     # Convolutions this small are more than twice as fast with the channels last in memory.
     return _fitted([layer.to(memory_format=torch.channels_last) for layer in layers], training, recipe)  # type: ignore[call-overload]
 

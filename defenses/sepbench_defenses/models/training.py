@@ -1,29 +1,43 @@
-"""Training by cross-entropy: plain, under Gaussian noise (Cohen et al. 2019), or against PGD (Madry et al. 2018)."""
+"""Training by cross-entropy: plain, under Gaussian noise, against an attack, or against interval bounds."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 import sepbench
+from sepbench_defenses.models.intervals import worst_logits
 
 BATCH = 128
 PGD_STEPS = 5
 WARM_UP = 0.3
-"""The share of training over which the learning rate and PGD's ε rise from zero."""
+"""The share of training over which the learning rate and ε rise from zero."""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`steps` batches of AdamW, at a learning rate that peaks at `rate`. Noise and `pgd` are in input units."""
+    """`steps` batches of AdamW, at a learning rate that peaks at `rate`. Noise and radii are in input units.
+
+    Attributes:
+        noise: the standard deviation of Gaussian noise on the inputs (Cohen et al. 2019).
+        pgd: the radius of an attack whose inputs replace the clean ones (Madry et al. 2018).
+        trades: the radius within which answers are pulled together, with weight `beta` (Zhang et al. 2019).
+        ibp: the radius of interval bounds. Their loss has the share `alpha`, and that of a one-step attack the rest
+            (MTL-IBP, De Palma et al. 2024).
+    """
 
     steps: int
     rate: float
     noise: float = 0.0
     pgd: float = 0.0
     norm: float = 2.0
+    trades: float = 0.0
+    beta: float = 6.0
+    ibp: float = 0.0
+    alpha: float = 1.0
 
 
 def needs_training_data(task: sepbench.Task, **_: object) -> None:
@@ -34,12 +48,15 @@ def needs_training_data(task: sepbench.Task, **_: object) -> None:
         )
 
 
-def train(module: nn.Module, training: sepbench.Training, recipe: Recipe, generator: torch.Generator) -> None:
-    """Fit `module` to the training split, in place."""
-    optimiser = torch.optim.AdamW(module.parameters(), weight_decay=0.01, fused=True)
+def train(network: nn.Sequential, training: sepbench.Training, recipe: Recipe, generator: torch.Generator) -> None:
+    """Fit `network` to the training split, in place."""
+    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.01, fused=True)
     batches = _batches(training.train, generator)
-    module.train()
+    # Noise leaves the box anyway, and clipping it would train for another distribution.
+    box = None if recipe.noise else training.box
+    network.train()
     for step in range(recipe.steps):
+        sepbench.checkpoint()
         progress = (step + 0.5) / recipe.steps
         rise = min(1.0, progress / WARM_UP)
         optimiser.param_groups[0]["lr"] = recipe.rate * min(rise, (1 - progress) / (1 - WARM_UP))
@@ -48,14 +65,42 @@ def train(module: nn.Module, training: sepbench.Training, recipe: Recipe, genera
         if recipe.noise:
             x = x + recipe.noise * torch.randn(x.shape, generator=generator).to(x.device)
         with torch.enable_grad():
-            if recipe.pgd:
-                # Noise leaves the box anyway, and clipping it would train for another distribution.
-                box = None if recipe.noise else training.box
-                x = _pgd(module, x, batch.y, recipe.pgd * rise, recipe.norm, box)
             optimiser.zero_grad()
-            nn.functional.cross_entropy(module(x), batch.y).backward()
+            _loss(network, x, batch.y, recipe, rise, box, generator).backward()
         optimiser.step()
-    module.eval()
+    network.eval()
+
+
+def _loss(
+    network: nn.Sequential,
+    x: Tensor,
+    y: Tensor,
+    recipe: Recipe,
+    rise: float,
+    box: sepbench.Box | None,
+    generator: torch.Generator,
+) -> Tensor:
+    def errors(moved: Tensor) -> Tensor:
+        return cross_entropy(network(moved), y, reduction="sum")
+
+    if recipe.ibp:
+        eps = recipe.ibp * rise
+        bounded = cross_entropy(worst_logits(network, x, y, eps, recipe.norm, box), y)
+        if recipe.alpha == 1:
+            return bounded
+        attacked = cross_entropy(network(ascend(errors, x, eps, recipe.norm, box, steps=1)), y)
+        return torch.lerp(attacked, bounded, recipe.alpha)
+    if recipe.trades:
+        eps, clean = recipe.trades * rise, network(x).log_softmax(1)
+
+        def divergence(moved: Tensor) -> Tensor:
+            return (clean.exp() * (clean - network(moved).log_softmax(1))).sum()
+
+        # At x itself the divergence is least, and has no gradient to follow.
+        start = x + 0.01 * eps * _ascent(torch.randn(x.shape, generator=generator).to(x.device), recipe.norm)
+        moved = ascend(divergence, x, eps, recipe.norm, box, start=start)
+        return nn.functional.nll_loss(clean, y) + recipe.beta * divergence(moved) / len(x)
+    return cross_entropy(network(ascend(errors, x, recipe.pgd * rise, recipe.norm, box) if recipe.pgd else x), y)
 
 
 def _batches(data: sepbench.Split, generator: torch.Generator) -> Iterator[sepbench.Split]:
@@ -65,15 +110,24 @@ def _batches(data: sepbench.Split, generator: torch.Generator) -> Iterator[sepbe
             yield data[rows]
 
 
-def _pgd(module: nn.Module, x: Tensor, y: Tensor, eps: float, norm: float, box: sepbench.Box | None) -> Tensor:
-    """Inputs within `eps` of `x` with a high loss."""
-    moved, (low, high) = x, sepbench.limits(x, box)
-    for _ in range(PGD_STEPS):
+def ascend(
+    loss: Callable[[Tensor], Tensor],
+    x: Tensor,
+    eps: float,
+    norm: float,
+    box: sepbench.Box | None,
+    *,
+    steps: int = PGD_STEPS,
+    start: Tensor | None = None,
+) -> Tensor:
+    """Valid inputs within `eps` of `x` with a high `loss`, by projected gradient ascent."""
+    moved, (low, high) = x if start is None else start, sepbench.limits(x, box)
+    for _ in range(steps):
         moved = moved.detach().requires_grad_()
-        (gradient,) = torch.autograd.grad(nn.functional.cross_entropy(module(moved), y, reduction="sum"), moved)
+        (gradient,) = torch.autograd.grad(loss(moved), moved)
         moved = moved.detach()
         gradient = gradient.masked_fill(torch.where(gradient > 0, moved >= high, moved <= low), 0)
-        delta = moved - x + 2 * eps / PGD_STEPS * _ascent(gradient, norm)
+        delta = moved - x + 2 * eps / steps * _ascent(gradient, norm)
         moved = (x + _project(delta, eps, norm)).clamp(low, high)
     return moved
 

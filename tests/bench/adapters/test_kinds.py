@@ -55,6 +55,7 @@ def save_resnet(folder):
         weight.mul_(weight.ndim == 1)
     resnet.resnet.embedder.embedder.convolution.weight[:, 0, 3:5, 3:5] = kinds.layer().weight.data.view(2, 2, 2)
     resnet.classifier[1].weight.copy_(torch.eye(2))
+    resnet.classifier[1].bias.zero_()
     resnet.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(
         '{"image_processor_type": "ViTImageProcessor", "size": 2, "image_mean": [0.5], "image_std": [0.2]}'

@@ -6,7 +6,7 @@ from sklearn.datasets import load_breast_cancer
 
 import sepbench
 from sepbench.plugins.building import build_model
-from sepbench_defenses.models import networks, training
+from sepbench_defenses.models import intervals, networks, training
 from support.baselines import NORMS, blobs
 
 
@@ -36,7 +36,7 @@ def test_stored_weights_are_the_whole_model(spec, monkeypatch):
     assert torch.equal(first(task.test.x), second(task.test.x))
 
 
-@pytest.mark.parametrize("how", ["noise=0.5", "pgd=0.3,norm=1", "pgd=0.3", "pgd=0.3,norm=inf"])
+@pytest.mark.parametrize("how", ["noise=0.5", "pgd=0.3,norm=1", "pgd=0.3", "pgd=0.3,norm=inf", "trades=0.3", "ibp=0.3"])
 def test_robust_training_ignores_a_perfect_but_fragile_feature(how):
     y = torch.arange(1000) % 2
     spread = torch.randn(1000, generator=torch.Generator().manual_seed(0))
@@ -50,10 +50,10 @@ def test_robust_training_ignores_a_perfect_but_fragile_feature(how):
 def test_training_attack_keeps_its_budget_and_the_box(norm):
     built = sepbench.build(blobs(10, box=True), model="linear:epochs=20")
     x, y, module = built.task.train.x, built.task.train.y, built.setting.base.source
-    moved = training._pgd(module, x, y, 0.2, norm, built.task.box)
+    loss = torch.nn.functional.cross_entropy
+    moved = training.ascend(lambda moved: loss(module(moved), y), x, 0.2, norm, built.task.box)
     assert built.task.box.holds(moved).all()
     assert 0.19 < sepbench.distance(moved, x, norm).max() <= 0.2 + 1e-6
-    loss = torch.nn.functional.cross_entropy
     assert loss(module(moved), y) > loss(module(x), y)
 
 
@@ -80,3 +80,46 @@ def test_brittle_candidates_stay_in_the_box():
     found = built.classifier.candidates(test.x, test.y, built.setting.threat).flatten(0, 1)
     assert built.task.box.holds(found).all()
     assert (brittle(found) != brittle.base(found)).all()
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("model", ["linear", "mlp", "cnn"])
+def test_interval_bounds_hold_under_attack_and_are_exact_for_a_linear_model(model, norm):
+    built = sepbench.build("digits", model=f"{model}:epochs=1")
+    network, test = built.setting.base.source, built.task.test[:20]
+    rival = (test.y[:, None] + 1) % 10
+
+    def lead(x):
+        scores = network(x)
+        return (scores.gather(1, rival) - scores.gather(1, test.y[:, None]))[:, 0]
+
+    x = test.x.clone().requires_grad_()
+    (gradient,) = torch.autograd.grad(lead(x).sum(), x)
+    found = lead(test.x + sepbench.steepest(test.x, gradient, 0.1, norm, None))
+    bound = intervals.worst_logits(network, test.x, test.y, 0.1, norm, None).gather(1, rival)[:, 0]
+    assert bound == pytest.approx(found, abs=1e-4) if model == "linear" else (bound >= found).all()
+
+
+def test_interval_training_makes_the_bounds_prove_something():
+    def proved(spec):
+        built = sepbench.build("digits", model=spec)
+        test = built.task.test
+        bounds = intervals.worst_logits(built.setting.base.source, test.x, test.y, 0.1, math.inf, built.task.box)
+        return float((bounds.amax(1) <= 0).double().mean())
+
+    assert proved("mlp:epochs=30") < 0.1 < 0.6 < proved("mlp:epochs=30,ibp=0.1,norm=inf")
+
+
+def test_a_parameter_that_was_added_later_leaves_the_weights_of_older_specs_alone():
+    """The name of a stored tensor starts with its model's seed. These were all the parameters in 0.1.0."""
+    registry, weights = sepbench.Registry(), {}
+    build_model(registry, registry.bind("model", "linear:epochs=1"), blobs(2), weights)
+    assert next(iter(weights)).startswith(f"{sepbench.seed_of('linear', 'noise=0,pgd=0,norm=2,epochs=1'):x}.")
+
+
+@pytest.mark.parametrize("model", ["forest:trees=10", "boosted:rounds=10"])
+def test_ensembles_learn_and_come_out_the_same_each_time(model):
+    first, second = (sepbench.build("wine", model=model) for _ in range(2))
+    anywhere = torch.rand(300, 13, generator=torch.Generator().manual_seed(0))
+    assert risk(first.classifier, first.task.test) < 0.1
+    assert torch.equal(first.classifier(anywhere), second.classifier(anywhere))
