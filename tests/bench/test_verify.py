@@ -1,13 +1,16 @@
 """`verify` catches edits, even by someone who mends the checksum and regenerates the tables."""
 
 import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from sepbench import load_task
 from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.running.publish import publish
+from sepbench.verify import sharing
 from support.command import sepbench
 
 PLUGIN = """
@@ -16,7 +19,25 @@ pathlib.Path(__file__).with_name("ran").touch()
 
 @sepbench.defense("noisy")
 def noisy(setting):
-    return lambda x: setting.base(x + 0.02 * torch.randn_like(x))
+    return lambda x: setting.base(x + 0.1 * torch.randn_like(x))
+
+class Boastful:
+    def __init__(self, base):
+        self.base = base
+
+    def __call__(self, x):
+        return self.base(x)
+
+    def certify(self, x, y, threat):
+        return sepbench.Certificate(torch.full((len(x),), 0.06, dtype=torch.float64), 0.001)
+
+@sepbench.defense("boastful")
+def boastful(setting):
+    return Boastful(setting.base)
+
+@sepbench.defense("plain")
+def plain(setting):
+    return lambda x: setting.base(x)
 """
 
 
@@ -35,13 +56,13 @@ def folder(honest, tmp_path):
 
 
 def forge(folder, edit, *, defense="undefended", adversary="strong"):
+    """Leave one record in the folder, edited, with its checksum and tables made again."""
     store = Store(folder)
-    (record,) = (
-        record
-        for record in store.read().records
-        if (record.header.job.identity.defense, record.header.job.identity.adversary) == (defense, adversary)
-    )
-    store.write(Record(edit(record.header, record.arrays) or record.header, record.arrays))
+    for record in store.read().records:
+        store.path_of(record.header.job).unlink()
+        if (record.header.job.identity.defense, record.header.job.identity.adversary) == (defense, adversary):
+            arrays = {name: array.copy() for name, array in record.arrays.items()}
+            store.write(Record(edit(record.header, arrays) or record.header, arrays))
     publish(store, [])
 
 
@@ -82,6 +103,53 @@ def raise_the_floor(header, arrays):
     return header.model_copy(update={"score": header.score.model_copy(update={"levels": levels})})
 
 
+def changed(model, path, **fields):
+    """A copy of a header with other values in the part at `path`."""
+    if not path:
+        return model.model_copy(update=fields)
+    name, _, rest = path.partition(".")
+    return model.model_copy(update={name: changed(getattr(model, name), rest, **fields)})
+
+
+def store_certificates_as_numbers(header, arrays):
+    hide_the_witnesses(header, arrays)
+    arrays["certified"] = np.ones_like(arrays["certified"], np.int16)
+
+
+def stretch_the_radii(header, arrays):
+    arrays["radius"] *= 100
+
+
+def stretch_the_radii_beyond_the_grid(header, arrays):
+    arrays["radius"][arrays["certified"][-1]] *= 100
+
+
+def edit_the_parameters(header, arrays):
+    return changed(header, "job.identity", params="strength=9")
+
+
+def relabel_the_adversary(header, arrays):
+    return changed(header, "job.identity", adversary_params="effort=100")
+
+
+def relabel_the_adversary_everywhere(header, arrays):
+    attack = header.job.attacks[0].model_copy(update={"params": {"effort": "100"}})
+    return changed(relabel_the_adversary(header, arrays), "job", attacks=(attack,))
+
+
+def invent_a_version(header, arrays):
+    return changed(header, "job", adversary_version="99")
+
+
+def renumber_the_points(header, arrays):
+    arrays["index"] += 1
+
+
+def excuse_abstentions(header, arrays):
+    arrays["abstention"] = np.full_like(arrays["upper"], np.inf)
+    return changed(header, "score", sampled=True)
+
+
 @pytest.mark.parametrize(
     ("edit", "complaint"),
     [
@@ -92,6 +160,15 @@ def raise_the_floor(header, arrays):
         (certify_everything, "cannot be proven again"),
         (change_an_answer, "answers otherwise"),
         (raise_the_floor, "separation is"),
+        (store_certificates_as_numbers, "certified is int16"),
+        (stretch_the_radii, "cannot be proven again"),
+        (stretch_the_radii_beyond_the_grid, "cannot be proven again"),
+        (edit_the_parameters, "has the parameters"),
+        (relabel_the_adversary, "another adversary"),
+        (relabel_the_adversary_everywhere, "budgets"),
+        (invent_a_version, "version"),
+        (renumber_the_points, "other numbers"),
+        (excuse_abstentions, "wrong rule"),
     ],
 )
 def test_a_forged_record(folder, edit, complaint):
@@ -99,7 +176,6 @@ def test_a_forged_record(folder, edit, complaint):
     outcome = sepbench("verify", folder)
     assert outcome.code == 1
     assert complaint in outcome.out and "iris / linear / undefended / strong" in outcome.out
-    assert "lipschitz" not in outcome.out
 
 
 def test_a_forged_oblivious_record(folder):
@@ -132,16 +208,78 @@ def test_a_deleted_record(folder):
     assert "has no record" in sepbench("verify", folder).out
 
 
-def test_a_strangers_plugin_runs_only_when_asked(tmp_path, monkeypatch):
-    plugin, out = tmp_path / "noisy.py", tmp_path / "out"
-    plugin.write_text(PLUGIN)
-    flags = ["--dataset", "iris", "--model", "linear", "--eps", 0.2, "--attack", "random-search", "--jobs", 1]
-    assert sepbench("run", "--plugin", plugin, "--defense", "noisy", *flags, "--out", out).code == 0
-    assert sepbench("verify", out).code == 0
+@pytest.fixture(scope="module")
+def outsiders(tmp_path_factory):
+    out = tmp_path_factory.mktemp("outsiders")
+    (out / "mine.py").write_text(PLUGIN)
+    flags = ["--dataset", "iris", "--model", "linear", "--eps", 0.05, "--eps", 0.2, "--attack", "pgd", "--jobs", 1]
+    flags += ["--defense", "noisy", "--defense", "boastful", "--defense", "plain"]
+    assert sepbench("run", "--plugin", out / "mine.py", *flags, "--out", out / "run").code == 0
+    return out
 
+
+def unflag(header, arrays):
+    assert "certificate-broken" in header.score.flags
+    return changed(header, "score", flags=())
+
+
+def pass_a_claim_off_as_ours(header, arrays):
+    return changed(header, "score", claimed=False)
+
+
+def lower_alpha(header, arrays):
+    return changed(header, "score", alpha=1e-9)
+
+
+def halve_the_errors(header, arrays):
+    arrays["errors"] //= 2
+
+
+def withhold_some_witnesses(header, arrays):
+    """And mend all that follows from them."""
+    kept = arrays["witness_level"] != 1
+    arrays["upper"][arrays["witness_point"][~kept]] = np.inf
+    for name in ("witness", "witness_point", "witness_level", "witness_step", "witness_label"):
+        arrays[name] = arrays[name][kept]
+
+
+@pytest.mark.parametrize(
+    ("defense", "edit", "complaint"),
+    [
+        ("boastful", unflag, "lacks the flag certificate-broken"),
+        ("boastful", pass_a_claim_off_as_ours, "only claimed"),
+        ("boastful", lower_alpha, "no such certificate"),
+        ("noisy", halve_the_errors, "mean error"),
+        ("plain", withhold_some_witnesses, "more points than it records"),
+    ],
+)
+def test_a_forged_record_of_an_outside_defense(outsiders, tmp_path, defense, edit, complaint):
+    folder = shutil.copytree(outsiders / "run", tmp_path / "copy")
+    forge(folder, edit, defense=defense, adversary="pgd")
+    outcome = sepbench("verify", folder)
+    assert outcome.code == 1 and complaint in outcome.out
+
+
+@pytest.mark.parametrize(
+    "edit", [store_certificates_as_numbers, stretch_the_radii, edit_the_parameters, relabel_the_adversary]
+)
+def test_a_forged_record_of_the_first_format(tmp_path, edit):
+    folder = shutil.copytree(Path(__file__).parent / "stored" / "format-1", tmp_path / "copy")
+    forge(folder, edit)
+    assert "iris / linear / undefended / strong" in sepbench("verify", folder).out
+
+
+def test_processes_share_the_records(folder, monkeypatch):
+    monkeypatch.setattr(sharing, "_FEW", 1)
+    next(folder.glob("models/*")).write_bytes(b"")
+    assert sepbench("verify", folder, "--jobs", 2).out.count("is damaged") == 4
+
+
+def test_a_strangers_plugin_runs_only_when_asked(outsiders, tmp_path, monkeypatch):
+    assert (outcome := sepbench("verify", outsiders / "run")).code == 0, outcome.out
     monkeypatch.setenv("SEPBENCH_CACHE", str(tmp_path / "another user"))
-    (tmp_path / "ran").unlink()
-    outcome = sepbench("verify", out)
-    assert outcome.code == 1 and "--plugin noisy.py" in outcome.out
-    assert not (tmp_path / "ran").exists()
-    assert sepbench("verify", out, "--plugin", plugin).code == 0
+    (outsiders / "ran").unlink()
+    outcome = sepbench("verify", outsiders / "run")
+    assert outcome.code == 1 and "--plugin mine.py" in outcome.out
+    assert not (outsiders / "ran").exists()
+    assert sepbench("verify", outsiders / "run", "--plugin", outsiders / "mine.py").code == 0

@@ -14,8 +14,9 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 Plugins = Annotated[list[Path] | None, Option("--plugin", metavar="FILE.py", help="Load plugins from a file. Repeats.")]
 Norm = Annotated[str | None, Option(metavar="1|2|inf", help="The norm in which ε is measured.  [default: 2]")]
 Label = Annotated[str | None, Option(metavar="COLUMN", help="A table's labels.  [default: label, else the last]")]
-Scale = Annotated[str | None, Option(metavar="none|minmax|standard", help="Rescale a table's features.")]
+Scale = Annotated[str | None, Option(metavar="none|minmax|standard|pixels", help="Rescale a file's features.")]
 Device = Annotated[str, Option(metavar="D", help="cpu, cuda or cuda:N.")]
+Jobs = Annotated[int | None, Option(min=1, metavar="N", help="Processes.  [default: one a core, up to 8]")]
 Out = Annotated[Path, Option(metavar="DIR", help="Where to write.")]
 
 
@@ -37,7 +38,7 @@ def _root(_: Annotated[bool, Option("--version", callback=_version, help="Show t
 def run(
     out: Out,
     suite: Annotated[str | None, Argument(help="A built-in suite or a TOML file.  [default: quick]")] = None,
-    dataset: Annotated[list[str] | None, Option(metavar="SPEC", help="A dataset, or a .npz, .csv or .tsv.")] = None,
+    dataset: Annotated[list[str] | None, Option(metavar="SPEC", help="A dataset, a data file or image folder.")] = None,
     model: Annotated[list[str] | None, Option(metavar="SPEC", help="A base model.  [default: the task's]")] = None,
     defense: Annotated[list[str] | None, Option(metavar="SPEC", help="A defense. Repeats; adds to a suite's.")] = None,
     attack: Annotated[list[str] | None, Option(metavar="SPEC", help="An attack. Repeats.  [default: strong]")] = None,
@@ -52,7 +53,7 @@ def run(
     label: Label = None,
     scale: Scale = None,
     plugin: Plugins = None,
-    jobs: Annotated[int | None, Option(min=1, metavar="N", help="Processes.  [default: one a core, up to 8]")] = None,
+    jobs: Jobs = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")] = None,
     device: Device = "cpu",
     time_limit: Annotated[float, Option(metavar="SECONDS", help="For each job and each training.")] = 3600,
@@ -69,7 +70,7 @@ def run(
 
 @app.command()
 def separation(
-    dataset: Annotated[str, Argument(help="A dataset's SPEC, or a .npz, .csv or .tsv file.")],
+    dataset: Annotated[str, Argument(help="A dataset's SPEC, a data file, or a folder of images.")],
     eps: Annotated[list[str], Option(metavar="E", help="An attack budget, as 0.1 or 4/255. Repeats.")],
     norm: Norm = None,
     as_json: Annotated[bool, Option("--json", help="Print a list of {eps, n, lower, upper}.")] = False,
@@ -107,12 +108,13 @@ def verify(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run's folder.")],
     plugin: Plugins = None,
     trust: Annotated[bool, Option("--trust", help="Run the plugin and model files that the records name.")] = False,
+    jobs: Jobs = None,
     device: Device = "cpu",
 ) -> None:
     """Rebuild each defense, recheck its witnesses and certificates, and recompute the tables."""
     from sepbench.cli.verify import verify_command
 
-    raise typer.Exit(verify_command(folder, plugin or [], device, trust=trust))
+    raise typer.Exit(verify_command(folder, plugin or [], device, trust=trust, processes=jobs))
 
 
 @app.command()

@@ -7,18 +7,17 @@ from rich.progress import track
 
 from sepbench import __version__
 from sepbench.cli.request import checked_device
+from sepbench.host import provenance
 from sepbench.results.store import Store
 from sepbench.results.tables import row_owners, tables_of
-from sepbench.running.work import configure
-from sepbench.verify.rebuild import Rebuilder
 from sepbench.verify.reports import table_discrepancies
+from sepbench.verify.sharing import Checker
 
 
-def verify_command(folder: Path, plugins: list[Path], device: str, *, trust: bool) -> int:
+def verify_command(folder: Path, plugins: list[Path], device: str, *, trust: bool, processes: int | None = None) -> int:
     store, console = Store(folder), Console(stderr=True)
     contents = store.read_existing()
-    configure(checked_device(device))
-    rebuilder = Rebuilder(store, plugins, device, trust=trust)
+    checker = Checker(folder, tuple(plugins), checked_device(device), trust)
     shown = {id(record): record for record, _ in row_owners(contents.records).values() if record.header.score}
     records = sorted(
         shown.values(), key=lambda record: (record.header.job.identity.dataset, record.header.job.model_key)
@@ -32,8 +31,11 @@ def verify_command(folder: Path, plugins: list[Path], device: str, *, trust: boo
 
     for message in contents.damaged:
         report(message)
-    for record in track(records, "records", console=console, transient=True, disable=not console.is_terminal):
-        for message in rebuilder.check(record):
+    found = zip(records, checker.complaints(records, processes or min(provenance.cores(), 8)), strict=True)
+    for record, complaints in track(
+        found, "records", len(records), console=console, transient=True, disable=not console.is_terminal
+    ):
+        for message in complaints:
             report(f"{record.header.job.title} ({store.path_of(record.header.job).name}): {message}")
     same_release = all(record.header.origin.version == __version__ for record in contents.records)
     try:

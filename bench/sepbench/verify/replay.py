@@ -4,6 +4,7 @@ A witness speaks for itself, but one that was withheld does not, and neither doe
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -47,7 +48,7 @@ def unearned(
     rows = np.sort(doubtful[order[: max(1, affordable(SURVIVORS, contestant.setting))]])
     if not len(rows):
         return
-    found = face(contestant, attacks, (), points[torch.from_numpy(rows).to(points.x.device)])
+    found = face(replace(contestant, ambush=None), attacks, (), points[torch.from_numpy(rows).to(points.x.device)])
     again = _broken(found, score, contestant)
     if score.alpha == 0 and (again & proved[:, rows]).any():
         yield f"its certificate is false: an attack breaks point {rows[(again & proved[:, rows]).any(0)][0]}"
