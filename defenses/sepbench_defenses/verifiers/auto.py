@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import sepbench
-from sepbench_defenses.verifiers import estimators, trees
+from sepbench_defenses.verifiers import estimators, euclidean, trees
 from sepbench_defenses.verifiers.linear.network import SECOND
 from sepbench_defenses.verifiers.linear.proof import linear_bounds
 from sepbench_defenses.verifiers.reading import network_of
@@ -27,5 +27,6 @@ def auto(setting: sepbench.Setting, *, effort: sepbench.Positive = 1.0) -> Seque
         sepbench.Method("linear-bounds", bounded, "cheap proof", budget=effort * SECOND / 4),
         *estimators.methods(effort),
         *trees.methods(effort),
+        *euclidean.methods(effort),
         sepbench.Method("branch-and-bound", branched, budget=effort * SECOND),
     ]

@@ -3,8 +3,8 @@
 import sepbench
 from sepbench_defenses.verifiers.trees.stage import tree_search
 
-WORK = 4e7
-"""For each point at `effort=1`: about a second."""
+WORK = 1e8
+"""For each point at `effort=1`: three seconds at most. Few points need a tenth of it."""
 
 
 def methods(effort: float) -> list[sepbench.Method]:

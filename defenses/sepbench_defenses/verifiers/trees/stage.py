@@ -18,8 +18,6 @@ from sepbench_defenses.verifiers.trees.search import OutOfWork, Work, climbed, s
 
 CLOSE = 1e-3
 """An error this near to a radius, relatively, is searched on to its exact distance. Data on a grid puts many there."""
-SURPLUS = 30
-"""The most budgets that one point may inherit from points that needed less."""
 
 
 @dataclass
@@ -107,7 +105,7 @@ class Case:
 
 
 def tree_search(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evidence:
-    """Each point gets the query's budget, and what some leave over goes to those that ran out."""
+    """A proof or an error for each point and radius, unless the point's budget runs out first."""
     fitted = fitted_of(target, is_known, "an ensemble of trees")
     model = target.model
     assert model is not None
@@ -122,19 +120,9 @@ def tree_search(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evid
         Case(ensemble, fitted.labels, judge, x[row], y, low[row], high[row], query.norm, lower, upper)
         for row, (y, lower, upper) in enumerate(known)
     ]
-    waiting, pool, share = cases, query.budget * len(cases), query.budget
-    while waiting:
-        unfinished = []
-        for case in waiting:
-            work = Work(min(share, pool))
-            pool -= work.left
-            with contextlib.suppress(OutOfWork):
-                case.settle(query.radii, work)
-            pool += max(0, work.left)
-            if work.left <= 0 and case.next_radius(query.radii) is not None:
-                unfinished.append(case)
-        last, share = share, min(SURPLUS * query.budget, pool / math.sqrt(max(1, len(unfinished))))
-        waiting = unfinished if share > 2 * last else []
+    for case in cases:
+        with contextlib.suppress(OutOfWork):
+            case.settle(query.radii, Work(query.budget))
     errors = np.stack([np.full_like(case.x, math.nan) if case.error is None else case.error for case in cases])
     radius = query.lower.new_tensor([case.lower for case in cases])
     return sepbench.Evidence(radius.where(radius > query.lower, 0), candidates=torch.from_numpy(errors).to(query.x))
