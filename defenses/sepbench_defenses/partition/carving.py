@@ -65,4 +65,4 @@ class BallCarving:
         points, ranks = np.divmod(np.sort((points * size + ranks)[ranks <= last[points]]), size)
         keys, balls = np.unique(ranks, return_inverse=True)
         centres = self.net.centres[self.order[keys]].astype(np.float64)
-        return Nearby(points, balls, keys[:, None], centres, np.zeros(len(z), dtype=bool))
+        return Nearby(points, balls, keys[:, None], centres, np.zeros(len(z), dtype=bool), complete=True)

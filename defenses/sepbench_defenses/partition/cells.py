@@ -50,6 +50,8 @@ class Nearby:
     centres: Floats
     crowded: Mask
     """The points with too many balls to list. They have no pairs."""
+    complete: bool = False
+    """Whether a point in none of its listed balls is in no cell."""
 
 
 @runtime_checkable

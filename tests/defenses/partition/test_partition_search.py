@@ -91,6 +91,24 @@ def test_the_search_for_many_dimensions_never_contradicts_the_exact_one(spec, bo
     assert (certified | broken).float().mean() > 0.8
 
 
+@pytest.mark.parametrize("dimensions_split", [0, 3])
+@pytest.mark.parametrize("spec", SIX[::2])
+def test_a_detector_is_certified_up_to_its_wrong_answers(spec, dimensions_split, monkeypatch):
+    monkeypatch.setattr("sepbench_defenses.partition.search.searcher._SUBDIVIDE_FIRST", dimensions_split)
+    x = uniform(40, 2)
+    g, setting = defend(f"{spec},diameter=0.25", x, eps=EPS)
+    x, y, threat = x[g(x) >= 0], g(x)[g(x) >= 0], sepbench.Threat(2, EPS, rejection="allowed")
+    certified, broken = bracket(g, x, y, threat, None)
+
+    def accepted(moved):
+        return g(moved).where(g(moved) >= 0, y.repeat(len(moved) // len(y)))
+
+    assert not (certified & brute_force(accepted, x, y, threat, None)).any()
+    assert (g(g.candidates(x, y, threat)[broken[:, -1]]) >= 0).all()
+    assert (certified | broken).all()
+    assert certified.sum() > bracket(g, x, y, setting.threat, None)[0].sum()
+
+
 def test_the_distance_to_a_lune_matches_a_grid():
     rng = np.random.default_rng(0)
     grid = np.stack(np.meshgrid(*[np.linspace(-1, 1, 301)] * 2), -1).reshape(-1, 2)

@@ -37,7 +37,7 @@ def search_cubes(inquiry: Inquiry, cubes: Cubes, labels: CellLabels) -> None:
         groups=np.arange(len(rows)),
         limit=cell_limit(reach.dimension, thorough=inquiry.thorough),
     )
-    wrong = labels(keys) != inquiry.y[rows[found]]
+    wrong = inquiry.wrong(labels(keys), rows[found])
     points = rows[found[wrong]]
     corners = cubes.corner(keys[wrong]) - reach.z[points]
     if reach.frame.axes is not None:

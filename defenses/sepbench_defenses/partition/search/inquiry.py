@@ -99,8 +99,10 @@ class Reach:
 class Inquiry:
     """The state of the question. Searches mark points `safe`, and `offer` moves that may break them."""
 
-    def __init__(self, reach: Reach, y: Ints, predict: Callable[[Floats], Ints], *, thorough: bool) -> None:
-        self.reach, self.y, self.thorough = reach, y, thorough
+    def __init__(
+        self, reach: Reach, y: Ints, predict: Callable[[Floats], Ints], *, thorough: bool, may_abstain: bool
+    ) -> None:
+        self.reach, self.y, self.thorough, self.may_abstain = reach, y, thorough, may_abstain
         self._predict = predict
         self.safe = np.zeros(len(y), dtype=bool)
         self.broken = np.zeros(len(y), dtype=bool)
@@ -110,6 +112,11 @@ class Inquiry:
     def undecided(self) -> Mask:
         return ~(self.safe | self.broken)
 
+    def wrong(self, labels: Ints, rows: Ints | int) -> Mask:
+        """Whether each label is an error for its row. A detector's abstention is none."""
+        wrong: Mask = (labels != self.y[rows]) & ((labels != sepbench.ABSTAIN) | (not self.may_abstain))
+        return wrong
+
     def offer(self, rows: Ints, moves: Floats) -> None:
         """Keep the moves that get another label from the classifier itself, once in budget and in float32."""
         if not len(rows):
@@ -118,5 +125,5 @@ class Inquiry:
         x = torch.from_numpy(reach.x[rows])
         moved = sepbench.shrink(x.float(), x + torch.from_numpy(moves), reach.eps * INSIDE, reach.norm, reach.box)
         inputs = moved.double().numpy()
-        wrong = np.flatnonzero((self._predict(inputs) != self.y[rows]) & np.isfinite(inputs).all(1))[::-1]
+        wrong = np.flatnonzero(self.wrong(self._predict(inputs), rows) & np.isfinite(inputs).all(1))[::-1]
         self.witness[rows[wrong]], self.broken[rows[wrong]] = inputs[wrong], True

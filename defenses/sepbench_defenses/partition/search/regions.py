@@ -65,10 +65,10 @@ def search_regions(inquiry: Inquiry, partition: Carved, near: Nearby, labels: Ce
 
     left = []
     for row, balls, enclosed in affordable:
-        own = known[balls] == inquiry.y[row]
+        own = ~inquiry.wrong(known[balls], row)
         centres = near.centres[balls] - reach.z[row]
         targets = _targets(reach, row, centres, own, partition)
-        if not enclosed:
+        if not (enclosed or (inquiry.may_abstain and near.complete)):
             targets = np.append(targets, _OUTSIDE)
         inquiry.safe[row] = not len(targets)
         if len(targets) and inquiry.thorough:

@@ -45,7 +45,9 @@ class Searcher:
             for part in blocks(len(todo), 4096 if self.frame.dimension <= 128 else 16384):
                 rows = todo[part]
                 reach = Reach(x[rows], min(eps, everywhere), threat.norm, self.box, self.frame)
-                inquiry = Inquiry(reach, y[rows], self.predict, thorough=thorough)
+                inquiry = Inquiry(
+                    reach, y[rows], self.predict, thorough=thorough, may_abstain=threat.rejection == "allowed"
+                )
                 self._decide(inquiry)
                 radius[rows[inquiry.safe]], witness[rows] = eps, inquiry.witness
                 standing[rows] = ~inquiry.broken if thorough else inquiry.safe

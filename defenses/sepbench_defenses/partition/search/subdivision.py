@@ -94,6 +94,8 @@ def subdivide(inquiry: Inquiry, partition: Carved, near: Nearby, labels: CellLab
         rounds, limit = 8 * dimension, 2**14 if dimension <= 3 and outline.exact else 2**11
     radius, p, tolerance = partition.radius, partition.p, reach.tolerance + 1e-11 * partition.radius
 
+    outside_errs = not (inquiry.may_abstain and near.complete)
+
     def learn(balls: Ints) -> None:
         fresh = np.unique(balls[known[balls] == UNKNOWN])
         known[fresh] = labels(near.keys[fresh])
@@ -114,15 +116,15 @@ def subdivide(inquiry: Inquiry, partition: Carved, near: Nearby, labels: CellLab
         # Most balls are wholly hidden by earlier ones, so at first only those that a probe lands in vote.
         fine = (length(boxes.half, p) < radius / 8) & (depth >= dimension)
         learn(np.concatenate([boxes.ball[owner[held]], boxes.ball[matters & fine[boxes.box]]]))
-        differs = known[boxes.ball] != inquiry.y[boxes.point[boxes.box]]
+        differs = inquiry.wrong(known[boxes.ball], boxes.point[boxes.box])
         spent = outline.spent(boxes.point, probes)
-        wrong = np.flatnonzero(np.append(differs, True)[owner] & (spent < INSIDE))
+        wrong = np.flatnonzero(np.append(differs, outside_errs)[owner] & (spent < INSIDE))
         wrong = wrong[least_of_each(boxes.point[wrong], spent[wrong])]
         if inquiry.thorough:
             inquiry.offer(boxes.point[wrong], reach.toward(boxes.point[wrong], probes[wrong]))
         else:
             failed[boxes.point[wrong]] = True
-        doubtful = (cover == len(matters)) | (boxes.first(matters & differs) < len(matters))
+        doubtful = ((cover == len(matters)) & outside_errs) | (boxes.first(matters & differs) < len(matters))
         failed[np.bincount(boxes.point[doubtful], minlength=len(failed)) > limit] = True
         return boxes.keep(doubtful & ~(failed | inquiry.broken)[boxes.point], matters)
 
