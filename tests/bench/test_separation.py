@@ -51,12 +51,25 @@ def test_against_brute_force(norm, classes):
 
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize(("offset", "scale"), [(0, 1), (1e7, 1), (0, 1e25), (0, 1e-25)])
-@pytest.mark.parametrize(("d", "share"), [(3, 0.01), (150, 0.01), (150, 0.5)])
+@pytest.mark.parametrize(("d", "share"), [(3, 0.01), (150, 0.01), (150, 0.5), (300, 0.0055)])
 def test_trees_and_blocks_survive_any_offset_or_scale(norm, offset, scale, d, share, monkeypatch):
     monkeypatch.setattr(pairs, "BLOCK", 64)
     rng = np.random.default_rng(0)
-    x, y = offset + scale * rng.random((200, d)), rng.choice(4, 200, p=[0.5, 0.35, 0.1, 0.05])
+    x = rng.random((200, d)) if d < 300 else rng.random((200, 3)) @ rng.random((3, d))
+    x, y = offset + scale * x, rng.choice(4, 200, p=[0.5, 0.35, 0.1, 0.05])
     eps = np.quantile(cdist(x, x, "minkowski", p=norm), share + 1e-5) / 2 * (1 + 1e-6)
+    found = conflicts(torch.tensor(x), torch.tensor(y), eps, norm)
+    assert sorted(map(tuple, found.tolist())) == sorted(all_conflicts(x, y, eps, norm)) != []
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("eps", [0, 0.01, 1.7e308])
+def test_a_tree_survives_outliers_duplicates_and_any_eps(norm, eps, monkeypatch):
+    monkeypatch.setattr(pairs, "BLOCK", 64)
+    monkeypatch.setattr(pairs, "_PAIRS", 500)
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(30, size=(150, 2)) * 0.0071, rng.integers(3, size=150)
+    x[:4] = 3e38
     found = conflicts(torch.tensor(x), torch.tensor(y), eps, norm)
     assert sorted(map(tuple, found.tolist())) == sorted(all_conflicts(x, y, eps, norm)) != []
 

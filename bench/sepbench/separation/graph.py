@@ -1,6 +1,7 @@
 """The conflict graph: two points of different classes are joined when an adversary can move both to one input."""
 
 import math
+import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -86,16 +87,12 @@ def _edge_blocks(points: Points, eps: float, norm: float, box: Box | None) -> It
     if not len(points):
         return
     widths, centre, scale = _survey(points, eps, norm)
-    near, far = 2 * eps / scale, 2 * (eps + float(widths.max())) / scale
+    far = min(2 * (eps + float(widths.max())), sys.float_info.max)
     groups, free = points.groups(box), movable(points.dimension, box)
     if suits_a_tree(len(points), len(free)):
-        x = torch.cat([(piece[:, free].double() - centre[free]) / scale for piece in points.pieces()])
-        reach = min(far, 2.0 * len(free)) + 1e-14
-        if groups is not None:
-            x = torch.column_stack([x, groups.double() * 2 * reach])
-        listed = by_tree(x, points.y, reach, norm)
+        listed = by_tree(torch.cat([piece[:, free].double() for piece in points.pieces()]), points.y, groups, far, norm)
     else:
-        listed = by_blocks(points, centre, scale, near, far, norm)
+        listed = by_blocks(points, centre, scale, 2 * eps / scale, far / scale, norm)
     for pairs, sure in listed:
         checkpoint()
         if groups is not None:

@@ -14,13 +14,18 @@ from scipy.spatial import KDTree
 from torch import Tensor
 
 from sepbench.contracts.geometry import length, norm_ratio
+from sepbench.contracts.task import Split
 from sepbench.separation.points import Points
 
 BLOCK = 2048
 SPARSE = 1 / 8
 """Measuring this share of a block's pairs one by one costs about as much as measuring them all together."""
+SKETCH = 64
+SKETCHED = range(4 * SKETCH, 8193)
+"""In these dimensions, many points are first compared along their `SKETCH` principal axes."""
 _UNIT = 2.0**-24
-_QUERIES = 1024
+_QUERIES = 4096
+_PAIRS = 2**20
 
 Pairs = Iterator[tuple[Tensor, Tensor]]
 
@@ -30,9 +35,16 @@ def suits_a_tree(n: int, dimension: int) -> bool:
     return n > BLOCK and dimension <= math.log2(n) - 2
 
 
-def by_tree(x: Tensor, y: Tensor, far: float, norm: float) -> Pairs:
-    """Search k-d trees on `x` (n, d) float64. Classes are halved again and again, so no class meets itself."""
-    values, labels = x.cpu().numpy(), y.cpu().numpy()
+def by_tree(x: Tensor, y: Tensor, groups: Tensor | None, far: float, norm: float) -> Pairs:
+    """Search k-d trees on `x` (n, d) float64. Classes are halved again and again, so no class meets itself.
+
+    One more axis keeps different `groups` apart.
+    """
+    # Scaling by a power of two is exact, and clipping brings no two points apart, so neither loses a pair.
+    unit = 2.0 ** min(1000, -math.frexp(far)[1])
+    axes = [x.mul_(unit).clamp_(-1e150, 1e150), *([] if groups is None else [groups.double() * 2])]
+    values, labels = torch.column_stack(axes).cpu().numpy(), y.cpu().numpy()
+    reach = far * unit * (1 + 1e-9) + 1e-100
     pending = [np.arange(len(labels))]
     while pending:
         rows = pending.pop()
@@ -47,12 +59,12 @@ def by_tree(x: Tensor, y: Tensor, far: float, norm: float) -> Pairs:
         tree = KDTree(values[second], 32)
         for start in range(0, len(first), _QUERIES):
             asked = first[start : start + _QUERIES]
-            nearest = tree.query(values[asked], p=norm, distance_upper_bound=far * (1 + 1e-9) + 1e-150)[0]
-            asked = asked[np.isfinite(nearest)]
-            lists = tree.query_ball_point(values[asked], far * (1 + 1e-9), p=norm, return_sorted=False)
-            if len(lists):
-                found = np.stack([asked.repeat([len(each) for each in lists]), second[np.concatenate(lists)]], 1)
-                yield torch.from_numpy(found).to(y.device), torch.zeros(len(found), dtype=torch.bool, device=y.device)
+            asked = asked[np.isfinite(tree.query(values[asked], p=norm, distance_upper_bound=reach)[0])]
+            counts = tree.query_ball_point(values[asked], reach, p=norm, return_length=True)
+            for some in filter(len, np.split(asked, np.flatnonzero(np.diff(counts.cumsum() // _PAIRS)) + 1)):
+                lists = tree.query_ball_point(values[some], reach, p=norm, return_sorted=False)
+                found = [some.repeat([len(each) for each in lists]), second[np.concatenate(lists).astype(np.intp)]]
+                yield _unsure(torch.from_numpy(np.stack(found, 1)).to(y.device))
 
 
 def by_blocks(points: Points, centre: Tensor, scale: float, near: float, far: float, norm: float) -> Pairs:
@@ -63,12 +75,32 @@ def by_blocks(points: Points, centre: Tensor, scale: float, near: float, far: fl
     order = points.y.argsort(stable=True)
     points = points[order]
     screen = _Screen(centre, scale, near, far, norm)
+    sketch = _sketch(points, centre, scale) if len(points) > 2 * BLOCK and points.dimension in SKETCHED else None
+    rough = _Screen(centre.new_zeros(SKETCH), 1.0, 0.0, far * norm_ratio(norm, 2, points.dimension) + 1e-9, 2)
     last = int(torch.searchsorted(points.y, points.y[-1]))
     for i in range(0, last, BLOCK):
-        a = points[i : min(i + BLOCK, last)]
-        for j in range(int(torch.searchsorted(points.y, a.y[0], right=True)), len(points), BLOCK):
-            pairs, sure = screen(a, points[j : j + BLOCK])
+        a = slice(i, min(i + BLOCK, last))
+        for j in range(int(torch.searchsorted(points.y, points.y[i], right=True)), len(points), BLOCK):
+            b = slice(j, j + BLOCK)
+            if sketch is not None:
+                pairs, sure = _unsure(rough(sketch[a], sketch[b])[0])
+            if sketch is None or len(pairs) > BLOCK**2 // 200:
+                pairs, sure = screen(points[a], points[b])
             yield order[pairs + pairs.new_tensor([i, j])], sure
+
+
+def _sketch(points: Points, centre: Tensor, scale: float) -> Points:
+    """The points' coordinates on orthonormal axes along which they vary most. No distance is longer there."""
+    sample = (points.sample(8 * SKETCH).read().double() - centre) / scale
+    axes = sample[:SKETCH].T
+    for _ in range(2):
+        axes = torch.linalg.qr(sample.T @ (sample @ axes)).Q
+    coordinates = torch.cat([(piece.double() - centre) / scale @ axes for piece in points.pieces()])
+    return Points.of([Split(coordinates, points.y)])
+
+
+def _unsure(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    return pairs, torch.zeros(len(pairs), dtype=torch.bool, device=pairs.device)
 
 
 @dataclass(frozen=True)
@@ -89,7 +121,7 @@ class _Screen:
         pairs = _within(measured, far * (1 + rounding) + error, a.y, b.y)
         if self.norm != 2:
             if len(pairs) <= SPARSE * measured.numel():
-                return pairs, torch.zeros(len(pairs), dtype=torch.bool, device=pairs.device)
+                return _unsure(pairs)
             measured, extent = self._distances(a, b)
             near, far, error = min(self.near, 2 * extent), min(self.far, 2 * extent), rounding * extent
             pairs = _within(measured, far * (1 + rounding) + error, a.y, b.y)

@@ -22,7 +22,7 @@ from sepbench.separation.points import Points
 MAX_EDGES = 2_000_000
 """Enough for every pair of 2,000 points, and matched in about a second."""
 MAX_WORK = 3e12
-"""Multiply-adds, or their cost in other steps: about a minute of one core, and enough for all of Fashion-MNIST."""
+"""Multiply-adds, or their cost in other steps: at most two minutes of one core, and enough for Fashion-MNIST."""
 MAX_TREE_POINTS = 1_000_000
 _PAIR_OVERHEAD = 50
 _ONE_BY_ONE = 100
@@ -89,10 +89,12 @@ def _affordable(points: Points, eps: float, norm: float, box: Box | None) -> int
         return n
     edges = pilot_edges(points, eps, norm, box)
     n = min(n, int(PILOT * math.sqrt(MAX_EDGES / edges)) if edges > 100 else n)
-    if suits_a_tree(min(n, MAX_TREE_POINTS), len(movable(d, box))):
-        return min(n, MAX_TREE_POINTS)
     per_pair = float(d + _PAIR_OVERHEAD)
     if norm != 2:
         sieved = pilot_edges(points, eps * norm_ratio(norm, 2, d), 2, None) / (PILOT**2 / 2)
         per_pair += min(sieved, SPARSE) * _ONE_BY_ONE * d
-    return min(n, max(PILOT, int(math.sqrt(2 * MAX_WORK / per_pair))))
+    affordable = max(PILOT, int(math.sqrt(2 * MAX_WORK / per_pair)))
+    free = len(movable(d, box))
+    if suits_a_tree(min(n, affordable), free):  # A query then visits about 4·2^d points.
+        affordable = max(affordable, int(min(MAX_TREE_POINTS, 2 * MAX_WORK / (_ONE_BY_ONE * (free + 1) * 2**free))))
+    return min(n, affordable)
