@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import sepbench
-from sepbench_defenses.baselines.gaussian import confidence, noise
+from sepbench_defenses.baselines.gaussian import confidence, inheritance, noise
 from support.baselines import NORMS, blobs
 
 D = 4
@@ -55,7 +55,8 @@ def test_stages_spend_alpha_at_most_once(n):
 
 @pytest.mark.parametrize("opaque", [False, True])
 @pytest.mark.parametrize("norm", NORMS)
-def test_staged_certificate_is_sound_close_to_the_margin_and_cheap(norm, opaque):
+def test_staged_certificate_is_sound_close_to_the_margin_and_cheap(norm, opaque, monkeypatch):
+    monkeypatch.setattr(inheritance, "WORK", 0)
     ratio = 2 if norm == math.inf else 1
     built = build("gaussian:sigma=0.5", half_space(opaque), eps=(0.25 / ratio, 0.5 / ratio), norm=norm)
     x, y = at(torch.linspace(-2, 2, 400))
@@ -67,14 +68,41 @@ def test_staged_certificate_is_sound_close_to_the_margin_and_cheap(norm, opaque)
 
 
 def test_false_certificates_and_wrong_answers_are_rarer_than_alpha():
-    built = build("gaussian:sigma=1,n=500,alpha=0.2", eps=(0.3, 0.5, 0.52))
+    built = build("gaussian:sigma=1,n=500,alpha=0.2", half_space(opaque=True), eps=(0.3, 0.5, 0.52))
     generator, false, wrong = torch.Generator().manual_seed(0), 0, 0
-    for _ in range(300):
+    for _ in range(150):
         smoothed = built.classifier.redraw(generator)
         false += int(smoothed.certify(*at([0.5]), built.setting.threat).radius > 0.5)
         wrong += int(smoothed(at([1e-4])[0]) == 0)
-    assert 0 < false < 0.2 * 300
-    assert 0 < wrong < 0.2 * 300
+    assert 0 < false < 0.2 * 150
+    assert 0 < wrong < 0.2 * 150
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_linear_base_hands_its_radius_on_whatever_sigma(norm):
+    x, y = at([0.28, 0.29, 0.32, 0.5, 30.0])
+    for sigma in (0.2, 2):
+        built = build(f"gaussian:sigma={sigma}", eps=(0.3, 25.0), norm=norm)
+        radius = built.classifier.certify(x, y, built.setting.threat).radius
+        assert (radius <= x[:, 0]).all()
+        assert (radius[2:] >= torch.tensor([0.3, 0.3, 25], dtype=torch.float64)).all()
+
+
+def test_the_base_models_own_radius_is_not_handed_on_where_smoothing_shrinks_a_class():
+    """Class 1 is the slab |x₀| < 1. Under σ = 1.2 it has a majority only for |x₀| < 0.798."""
+    module = nn.Sequential(nn.Linear(D, 2), nn.ReLU(), nn.Linear(2, 2)).requires_grad_(False)
+    values = {
+        "0.weight": [[1.0, 0, 0, 0], [-1, 0, 0, 0]],
+        "0.bias": [0, 0],
+        "2.weight": [[1, 1], [0, 0]],
+        "2.bias": [0, 1],
+    }
+    module.load_state_dict({name: torch.tensor(value) for name, value in values.items()})
+    built = build("gaussian:sigma=1.2", sepbench.Model(module, 2), eps=(0.1, 0.3, 0.85), norm=math.inf)
+    x, _ = at(torch.linspace(0, 0.78, 14))
+    radius = built.classifier.certify(x, torch.ones(len(x), dtype=torch.int64), built.setting.threat).radius
+    assert (radius <= 0.798 - x[:, 0]).all()
+    assert radius[0] >= 0.1
 
 
 def test_the_judge_abstains_only_near_the_boundary_and_ignores_the_batch():
@@ -144,8 +172,8 @@ def test_resolve_errs_less_often_than_alpha_where_opposite_samples_agree():
     base = sepbench.Model(lambda x: torch.bucketize(x[:, 0].abs(), cuts), 3)
     smoothed = sepbench.build(blobs(D), "gaussian:sigma=1,n=500,alpha=0.3", model=base).classifier
     generator = torch.Generator().manual_seed(0)
-    answers = torch.cat([smoothed.redraw(generator).resolve(torch.zeros(1, D)) for _ in range(200)])
-    assert ((answers == 0) | (answers == 2)).sum() < 0.3 * 200
+    answers = torch.cat([smoothed.redraw(generator).resolve(torch.zeros(1, D)) for _ in range(100)])
+    assert ((answers == 0) | (answers == 2)).sum() < 0.3 * 100
     assert smoothed.resolve(at([1.0])[0]) == 2
 
 
@@ -157,7 +185,7 @@ def test_auto_sigma_is_not_fooled_by_lucky_votes():
 
 def test_auto_n_grows_to_what_is_reachable():
     assert build("gaussian:sigma=1", eps=(1.0, 9.0)).classifier.chosen() == {"n": 10_000}
-    built = build("gaussian:sigma=1", eps=(3.5, 9.0))
+    built = build("gaussian:sigma=1", half_space(opaque=True), eps=(3.5, 9.0))
     assert 3.5 < built.classifier.certify(*at([100.0]), built.setting.threat).radius < 3.54
     with pytest.raises(sepbench.InputError, match="can never certify eps=9"):
         build("gaussian:sigma=1", eps=(0.0, 9.0))

@@ -95,12 +95,13 @@ def _tune(setting: sepbench.Setting, trial: Smoothed, goals: list[float], least:
     if not goals:
         return _rounded(0.1 * float(setting.train.x[:4096].var(0).mean().sqrt()) or 1.0)
     points, threat = objective.points, replace(setting.threat, eps=(0.0, *setting.threat.eps))
+    stages = confidence.stages(trial.n, trial.alpha)
     scores: dict[float, float] = {}
 
     def best_of(sigmas: list[float]) -> float:
         for sigma in map(_rounded, sigmas):
             if sigma >= least and sigma not in scores:
-                radius = replace(trial, sigma=sigma).certify(points.x, points.y, threat).radius
+                radius = replace(trial, sigma=sigma).voted_radius(points.x, points.y, threat, stages)
                 scores[sigma] = objective(radius > 0, radius)
         return min(sorted(scores), key=scores.__getitem__)
 

@@ -1,24 +1,20 @@
 """A sharp test for the ideal smoothed classifier's answer, for inputs on which PREDICT abstains. This project's own.
 
-For opposite samples x ± z, let D be the votes for class c less those for class r, halved. Its mean is p_c − p_r. Where
-that is at most 0, a gambler who stakes a share λ of their wealth on each D has a fair game at best, and reaches 1/δ
-with chance at most δ, however often they look (Ville's inequality). Class c is answered once that has happened against
-every r. A wrong answer must have beaten the true class, so δ = α / (number of other answers) serves.
+For opposite samples x ± z, let D be the votes for class c less those for class r, halved. Its mean is p_c − p_r. Class
+c is answered once the betting test shows that mean to be positive against every r. A wrong answer must have beaten the
+true class, so δ = α / (number of other answers) serves.
 
 Where the base model is nearly linear, opposite samples nearly always cancel, and the few that do not all point one
 way. The test then tells a lead of order 1/n, where independent samples tell one of order 1/√n.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
 import sepbench
+from sepbench_defenses.baselines.gaussian import betting
 from sepbench_defenses.baselines.gaussian.noise import Bank
 
-STAKES = (0.95, 0.6, 0.3, 0.15, 0.07, 0.035)
-"""The wealth is spread evenly over these λ."""
 FIRST_LOOK = 256
 HOPE = 1.5
 """Sampling stops where a lead this many standard errors above the one seen would still not decide in time."""
@@ -34,7 +30,7 @@ def resolve(bank: Bank, x: Tensor, pairs: int, alpha: float) -> Tensor:
 def _resolve(bank: Bank, h: Tensor, pairs: int, alpha: float) -> Tensor:
     """Answers are numbered from 0, which is the base model's own abstention."""
     voter, rows = bank.voter, torch.arange(len(h), device=h.device)
-    goal = math.log(voter.base.classes / alpha)
+    delta = alpha / voter.base.classes
     answers, votes, done = torch.zeros_like(rows), rows.new_empty(2, len(h), 0), 0
     while len(rows) and done < pairs:
         stop = min(pairs, max(FIRST_LOOK, 2 * done))
@@ -43,12 +39,11 @@ def _resolve(bank: Bank, h: Tensor, pairs: int, alpha: float) -> Tensor:
         votes, done = torch.cat([votes, *fresh], 2), stop
         leader, counts = _differences(votes, voter.base.classes + 1)
         values = counts.new_tensor([1, 0.5, -0.5, -1])
-        gains = torch.log1p(values[:, None] * counts.new_tensor(STAKES))
-        wealth = (counts @ gains).logsumexp(2) - math.log(len(STAKES))
-        decided = wealth.scatter(1, leader, math.inf).amin(1) >= goal
+        beaten = betting.is_positive(counts, values, delta).scatter(1, leader, True)
+        hopeful = betting.is_worth_going_on(counts, values, delta, pairs / done, HOPE)
+        decided = beaten.all(1)
         answers[rows[decided]] = leader[decided, 0]
-        lead = (counts @ values / (counts @ values.square()).clamp(min=1e-9).sqrt()).scatter(1, leader, math.inf)
-        going = ~decided & ((lead.amin(1) + HOPE) * math.sqrt(pairs / done) > math.sqrt(2 * goal))
+        going = ~decided & (beaten | hopeful).all(1)
         rows, votes = rows[going], votes[:, going]
     return answers
 

@@ -10,12 +10,15 @@ from torch import Tensor
 
 import sepbench
 from sepbench_defenses.baselines.gaussian import confidence
+from sepbench_defenses.baselines.gaussian.inheritance import Inheritance
 from sepbench_defenses.baselines.gaussian.noise import Bank, Voter
 from sepbench_defenses.baselines.gaussian.resolution import resolve
 from sepbench_defenses.baselines.gaussian.search import ascend
 
 GIVE_UP = 0.01
 """The chance, at each stage, of dropping a radius that the remaining samples could have certified."""
+INHERITED = 0.1
+"""The share of α that goes to the certificate inherited from the base model."""
 
 
 @dataclass(frozen=True)
@@ -56,13 +59,27 @@ class Smoothed:
 
     @torch.no_grad()
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
+        """The larger of Cohen's radius and, for a small network, the one inherited from the base model."""
+        stages = [(self.n, self.alpha)] if self.full else confidence.stages(self.n, self.alpha)
+        inheritance = Inheritance.of(self.voter.base, x) if len(x) and not self.full else None
+        if inheritance is None:
+            return sepbench.Certificate(self.voted_radius(x, y, threat, stages), self.alpha)
+        # The early looks hold half of α, and give up the share.
+        stages[:-1] = [(size, alpha * (1 - 2 * INHERITED)) for size, alpha in stages[:-1]]
+        noise = Bank(replace(self.voter, affine=None, tail=None), self.sigma, sepbench.seed_of(self.seed, "inherit"))
+        radius = self.voted_radius(x, y, threat, stages)
+        return sepbench.Certificate(
+            inheritance.extend(radius, noise, x, y, threat, self.box, INHERITED * self.alpha), self.alpha
+        )
+
+    @torch.no_grad()
+    def voted_radius(self, x: Tensor, y: Tensor, threat: sepbench.Threat, stages: list[tuple[int, float]]) -> Tensor:
         """σ·Φ⁻¹(p), for a lower bound p on the chance that f answers y, converted from ℓ2 to the threat's norm.
 
-        The bounds of all stages hold together, so one `alpha` covers every ε. As y is known beforehand, no samples go
-        to guessing the class. A point stops once no ε lies between its lower and upper bound.
+        The bounds of all `stages` hold together, so their chances cover every ε. As y is known beforehand, no samples
+        go to guessing the class. A point stops once no ε lies between its lower and upper bound.
         """
         unit = self.sigma / sepbench.norm_ratio(threat.norm, 2, self.voter.dimension)
-        stages = [(self.n, self.alpha)] if self.full else confidence.stages(self.n, self.alpha)
         # Even ε = 0 needs a positive radius, since the answer at the point itself is only a test's.
         goals = np.array([max(eps / unit, 1e-12) for eps in threat.eps])
         goals = goals[goals <= confidence.largest_radius(*stages[-1])]
@@ -76,7 +93,7 @@ class Smoothed:
             radius[rows] = np.maximum(radius[rows], confidence.lower_radius(hits[rows], size, alpha))
             hope = confidence.upper_radius(hits[rows], size, GIVE_UP)
             rows = rows[((radius[rows, None] < goals) & (goals <= hope[:, None])).any(1)]
-        return sepbench.Certificate(torch.from_numpy(radius * unit).to(x.device), self.alpha)
+        return torch.from_numpy(radius * unit).to(x.device)
 
     def stand_in(self) -> sepbench.Classifier:
         return self._frozen

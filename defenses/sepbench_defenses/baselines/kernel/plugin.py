@@ -10,7 +10,7 @@ import sepbench
 from sepbench import Auto, Count, Positive
 from sepbench_defenses.baselines.kernel.tilting import tilt
 from sepbench_defenses.baselines.kernel.vote import Kernel
-from sepbench_defenses.baselines.splitting import MAX_DIMENSION, by_radius, split_and_bound
+from sepbench_defenses.baselines.splitting import by_radius, sharpen
 from sepbench_defenses.bracket import Bracket, Searched
 from sepbench_defenses.objective import POINTS, Objective, require_data, subsample
 
@@ -76,7 +76,4 @@ def _tuned(smoothed: Kernel, objective: Objective, norm: float) -> Kernel:
 
 
 def _search(vote: Kernel, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
-    found = tilt(vote, x, y, threat)
-    if x.shape[1] - len(vote.box.fixed if vote.box else ()) > MAX_DIMENSION:
-        return found
-    return split_and_bound(by_radius(vote.radius), vote, x, y, threat, vote.box, found)
+    return sharpen(tilt(vote, x, y, threat), partial(by_radius, vote.radius), vote, x, y, threat, vote.box)

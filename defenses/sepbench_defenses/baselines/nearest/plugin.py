@@ -10,11 +10,12 @@ from torch import Tensor
 import sepbench
 from sepbench import Auto, Count, NonNegative
 from sepbench_defenses.baselines.nearest.approach import approach
-from sepbench_defenses.baselines.splitting import MAX_DIMENSION, Regions, by_radius, split_and_bound
+from sepbench_defenses.baselines.splitting import by_radius, sharpen
 from sepbench_defenses.bracket import Bracket, Searched
 from sepbench_defenses.neighbours.euclidean import Voronoi
 from sepbench_defenses.neighbours.sites import Sites
 from sepbench_defenses.objective import Objective, require_data, subsample
+from sepbench_defenses.verifiers.linear.regions import Regions
 
 AUTO_POINTS = 4000
 AUTO_EDGES = 500_000
@@ -103,16 +104,11 @@ def _tune(prune: Callable[[float], tuple[Sites, int]], setting: sepbench.Setting
 
 
 def _bracket(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
-    found = approach(sites, box, x, y, threat)
-    fixed = len(box.fixed) if box else 0
-    if x.shape[1] - fixed > MAX_DIMENSION:
-        return found
-
-    def bound(regions: Regions) -> tuple[Tensor, Tensor]:
-        safe, middle = by_radius(sites.radius)(regions)
-        if fixed:  # The triangle inequality cannot see that a step leaves most of each distance as it is.
+    def check(regions: Regions) -> Tensor:
+        safe = by_radius(sites.radius, regions)
+        if box is not None and box.fixed:  # The triangle inequality cannot see that most of each distance stays.
             left = regions[~safe]
             safe[~safe] = sites.holds(left.x + left.low, left.x + left.high, left.y)
-        return safe, middle
+        return safe
 
-    return split_and_bound(bound, sites, x, y, threat, box, found)
+    return sharpen(approach(sites, box, x, y, threat), check, sites, x, y, threat, box)
