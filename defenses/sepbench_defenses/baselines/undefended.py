@@ -16,7 +16,6 @@ from sepbench_defenses.verifiers.linear.proof import linear_bounds
 from sepbench_defenses.verifiers.linear.splitting import can_split
 from sepbench_defenses.verifiers.search.proof import give_up, search_network
 
-BOXES = 400
 WORK = SECOND / 2
 """For one point at one ε."""
 
@@ -70,7 +69,7 @@ def _search(network: Network, setting: sepbench.Setting, x: Tensor, y: Tensor, t
     if not radii:
         return known
     query = sepbench.Query(x, y, threat.norm, setting.box, known.radius, known.radius + math.inf, radii, WORK)
-    found = linear_bounds(network, setting.base, query, BOXES)
+    found = linear_bounds(network, setting.base, query)
     assert found.radius is not None and found.candidates is not None
     radius = found.radius
     if network.is_piecewise_linear and not can_split(setting.dimension, setting.box):

@@ -176,24 +176,27 @@ class Conv(Linear):
         """Only the rectangle of the image that holds `support` is worked on."""
         count = columns.shape[1]
         columns, corner, (height, width) = self._cropped(columns, support)
-        taps = self.weight.unflatten(0, (self.groups, -1)).permute(3, 4, 0, 2, 1).contiguous()
         (down, right), channels = self.stride, self.shape[0]
         sides = ((height - 1) * down + self.span[0], (width - 1) * right + self.span[1])
         pulled = columns.new_zeros(channels, *sides, count)
-        grouped = columns.reshape(self.groups, -1, height * width * count)
-        for row, line in enumerate(taps):
-            parts = (line.transpose(0, 1).flatten(1, 2) @ grouped).view(
-                self.groups, len(line), -1, height, width, count
-            )
-            for column in range(len(line)):
-                window = pulled[:, row * self.dilation[0] :: down, column * self.dilation[1] :: right]
-                window[:, :height, :width].unflatten(0, (self.groups, -1)).add_(parts[:, column])
+        parts = self._taps @ columns.reshape(self.groups, -1, height * width * count)
+        grouped = pulled.unflatten(0, (self.groups, -1))
+        for tap, part in enumerate(
+            parts.view(self.groups, -1, channels // self.groups, height, width, count).unbind(1)
+        ):
+            top, left = (at * gap for at, gap in zip(divmod(tap, self.weight.shape[3]), self.dilation, strict=True))
+            grouped[:, :, top : top + height * down : down, left : left + width * right : right].add_(part)
         starts = [at * step - pad for at, step, pad in zip(corner, self.stride, self.padding, strict=True)]
         inside = [slice(max(0, at), max(0, at + side)) for at, side in zip(starts, sides, strict=True)]
         reached = self._positions[:, inside[0], inside[1]]
         top, left = (max(0, -at) for at in starts)
         pulled = pulled[:, top : top + reached.shape[1], left : left + reached.shape[2]].reshape(-1, count)
         return pulled, None if reached.numel() == self.inputs else reached.flatten()
+
+    @cached_property
+    def _taps(self) -> Tensor:
+        """(groups, kernel positions × a group's input channels, a group's output channels)."""
+        return self.weight.unflatten(0, (self.groups, -1)).permute(0, 3, 4, 2, 1).flatten(1, 3).contiguous()
 
     @cached_property
     def _positions(self) -> Tensor:

@@ -9,14 +9,15 @@ from functools import cached_property
 
 import torch
 
+import sepbench
 from sepbench_defenses.verifiers.graph.maps import Conv, Dense, Gather, Linear, Support
 from sepbench_defenses.verifiers.graph.nodes import Activation, Affine, Graph, Node
 from sepbench_defenses.verifiers.linear.lowering import lowered
 
 SECOND = 1e9
-PRODUCT = 0.08
+PRODUCT = 0.15
 """The work of one multiplication and addition inside a float64 matrix product."""
-ENTRY = 4.0
+ENTRY = 6.0
 """The work of taking one coefficient through one node."""
 
 
@@ -79,6 +80,10 @@ class Network:
     def least_work(self) -> float:
         """For one region: intervals, and a linear bound on each margin."""
         return (self.graph.classes + 4) * self.row_work[len(self.nodes) - 1]
+
+    def check_size(self, budget: float) -> None:
+        if self.least_work > budget:
+            raise sepbench.NotApplicable("the network is too large for this effort")
 
     def _work(self, start: int) -> float:
         """Follows the part of each node that one neuron, near the middle of its image, depends on."""

@@ -9,15 +9,14 @@ from sepbench_defenses.verifiers.linear.splitting import can_split, split_and_bo
 
 
 def linear_bounds(
-    network: Network, model: sepbench.Classifier, query: sepbench.Query, boxes: int = 64
+    network: Network, model: sepbench.Classifier, query: sepbench.Query, boxes: float = 400
 ) -> sepbench.Evidence:
     """Exact for a linear model. Otherwise one bound at each radius, or in few dimensions one for each of `boxes`.
 
     `query.budget` is the work for one bound. Without enough of it, some layers have only intervals.
     """
-    if network.least_work > query.budget:
-        raise sepbench.NotApplicable("the network is too large for this effort")
+    network.check_size(query.budget)
     if network.graph.is_linear:
         return solve_linear(network, query)
-    boxes = boxes if can_split(network.graph.dimension, query.box) else 1
-    return split_and_bound(partial(bound_regions, network, query.budget), model, query, boxes)
+    most = min(boxes, query.budget / network.least_work) if can_split(network.graph.dimension, query.box) else 1
+    return split_and_bound(partial(bound_regions, network, query.budget), model, query, max(1, int(most)))

@@ -1,14 +1,14 @@
 """Improves the multipliers of a batch of domains, with Adam."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from sepbench_defenses.verifiers.search.dual import Domains, Dual
+from sepbench_defenses.verifiers.search.dual import Domains, Dual, columns
 from sepbench_defenses.verifiers.search.program import Goals, Program
 
+DEEPEST = 64
 CHORD = 0.1
 """The weight in a score of the widest gap that a neuron could have."""
 
@@ -37,11 +37,16 @@ class Solved:
     """(neurons, k): the coefficient of each h, where it is positive."""
     scores: Tensor
     """(neurons, k): what splitting each neuron should add to the bound. Only those that are free score above 0."""
+    shortfall: Tensor
+    """(k,): how far the relaxation's least value seems to be below 0."""
 
-    @cached_property
-    def depth(self) -> Tensor:
-        """(k,): how many splits would make each bound positive, if each added its score."""
-        return (self.scores.sort(0, descending=True).values.cumsum(0) < -self.bound).sum(0) + 1
+    def leaves(self, chosen: Tensor) -> Tensor:
+        """A guess at how many domains the proof of each `chosen` one will take.
+
+        The deepest branch splits until the scores add up to the shortfall. About every other split doubles the tree.
+        """
+        gains = columns(self.scores, chosen).topk(min(DEEPEST, len(self.scores)), 0).values.cumsum(0)
+        return 2 ** ((gains < self.shortfall[chosen]).sum(0) / 2)
 
 
 def ascend(program: Program, goals: Goals, domains: Domains, schedule: Schedule) -> Solved:
@@ -74,10 +79,12 @@ def ascend(program: Program, goals: Goals, domains: Domains, schedule: Schedule)
                 dual.aim.addcmul_(dual.moved, scale, value=rate * schedule.aim * schedule.every)
                 dual.take_aim()
         dual.backward()
+    bound = dual.bound()
+    shortfall = -bound.maximum((dual.weight * values).sum(0) + dual.constant)
     # A split removes the gap between a neuron's mean output and its ReLU, at the price that the bound puts on it.
     gap = values[program.dimension :].sub_(z.relu_()).clamp_(min=0).add_(dual.lift, alpha=CHORD)
     scores = gap.mul_(negative).neg_().add_(dual.lift, alpha=1e-9).add_(1e-30).mul_(dual.free)
-    return Solved(dual.kept(domains), dual.bound(), values[: program.dimension], dual.positive, scores)
+    return Solved(dual.kept(domains), bound, values[: program.dimension], dual.positive, scores, shortfall)
 
 
 def proved(program: Program, goals: Goals, domains: Domains) -> Tensor:

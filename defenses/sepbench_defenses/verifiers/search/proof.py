@@ -13,19 +13,19 @@ from sepbench_defenses.verifiers.linear.regions import Regions
 from sepbench_defenses.verifiers.search.ascent import Schedule
 from sepbench_defenses.verifiers.search.dual import Domains
 from sepbench_defenses.verifiers.search.program import Goals, Program, TooLarge, reduce
-from sepbench_defenses.verifiers.search.search import Search
+from sepbench_defenses.verifiers.search.search import Search, Waiting
 
 ROOT = Schedule(16, 0.35, 0.05)
 SMALL = 256
 """Points share a program, and so every batch, where the network has at most this many ReLUs."""
 GROUP = 64
 
-Finish = Callable[[Search, Program, Goals, Domains], None]
+Finish = Callable[[Search, Program, Goals, Waiting], None]
 """Decides the domains that optimised bounds leave open. A region that it does not prove must end up not alive."""
 
 
-def give_up(search: Search, program: Program, goals: Goals, domains: Domains) -> None:
-    search.alive[goals.owner[domains.goal]] = False
+def give_up(search: Search, program: Program, goals: Goals, roots: Waiting) -> None:
+    search.alive[goals.owner[roots.domains.goal]] = False
 
 
 def search_network(
@@ -37,6 +37,7 @@ def search_network(
     """
     if not network.is_piecewise_linear:
         raise sepbench.NotApplicable("the network has a sigmoid or a tanh, and only ReLUs are branched on")
+    network.check_size(query.budget / 4)
     radius, candidates = query.lower.clone(), torch.full_like(query.x, math.nan)
     left, going = torch.full_like(radius, query.budget), torch.ones_like(query.y, dtype=torch.bool)
     shared = sum(node.size for node in network.activations.values()) <= SMALL
@@ -70,6 +71,6 @@ def _decide(network: Network, search: Search, finish: Finish, most: float) -> No
         return
     # Cuts need the corners of the box to be valid inputs.
     domains = Domains.whole(program, goals, cuts=search.regions.norm == math.inf)
-    domains = search.narrow(program, goals, domains, ROOT)
-    if len(domains):
-        finish(search, program, goals, domains)
+    roots = search.narrow(program, goals, domains, ROOT)
+    if len(roots.domains):
+        finish(search, program, goals, roots)

@@ -16,10 +16,18 @@ from sepbench_defenses.verifiers.search.program import Goals, Program
 
 BATCH = 2**18
 """Variables, over all the domains that are bounded together."""
-LAYER_WORK = 1e5
+LAYER_WORK = 1.5e5
 """What one step costs for each layer, however few its domains."""
 TIE = 1e-11
 """A margin must exceed this, which is more than float64 loses in working it out."""
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Open domains, and for each a guess at how many its proof will take."""
+
+    domains: Domains
+    leaves: Tensor
 
 
 @dataclass(eq=False)
@@ -44,13 +52,13 @@ class Search:
         return ~self.candidates[:, 0].isnan()
 
     def count(self, owner: Tensor, weights: Tensor | None = None) -> Tensor:
-        return self.left.new_zeros(len(self.left)).index_add_(
-            0, owner, self.left.new_ones(()).expand(len(owner)) if weights is None else weights.double()
-        )
+        """(n,): how often each region is an `owner`, or the sum of its `weights`."""
+        weights = torch.ones_like(owner) if weights is None else weights
+        return torch.zeros_like(self.left).index_add_(0, owner, weights.double())
 
     def solve(self, program: Program, goals: Goals, domains: Domains, schedule: Schedule) -> Iterator[Solved]:
         """Bound `domains` in batches, and charge for it."""
-        batches = math.ceil(len(domains) / max(32, BATCH // len(goals.weight)))
+        batches = math.ceil(len(domains) / batch_size(goals))
         for chosen in torch.arange(len(domains), device=self.left.device).tensor_split(max(1, batches)):
             batch = domains[chosen] if batches > 1 else domains
             if len(batch):
@@ -70,12 +78,14 @@ class Search:
         self.probe(owner[worst], program.origin + inputs[worst])
         return chosen[self.alive[owner]]
 
-    def narrow(self, program: Program, goals: Goals, domains: Domains, schedule: Schedule) -> Domains:
+    def narrow(self, program: Program, goals: Goals, domains: Domains, schedule: Schedule) -> Waiting:
         """Those of `domains` that `schedule` does not prove, with better multipliers."""
-        parts = [domains[domains.goal[:0]]]
+        parts, leaves = [], []
         for solved in self.solve(program, goals, domains, schedule):
-            parts.append(solved.domains[self.unproved(program, goals, solved)])
-        return Domains.joined(parts)
+            chosen = self.unproved(program, goals, solved)
+            parts.append(solved.domains[chosen])
+            leaves.append(solved.leaves(chosen))
+        return Waiting(Domains.joined(parts), torch.cat(leaves))
 
     def probe(self, owner: Tensor, inputs: Tensor) -> None:
         """Try the model at one input for each `owner`."""
@@ -86,13 +96,12 @@ class Search:
         self.candidates[owner[wrong]], self.alive[owner[wrong]] = probes[wrong], False
 
 
+def batch_size(goals: Goals) -> int:
+    return max(32, BATCH // len(goals.weight))
+
+
 def domain_work(program: Program, cuts: bool, schedule: Schedule) -> float:
     """For one domain: the steps of `schedule`, and as much as four more to set it up and to check it."""
     entries = sum(layer.weight.entries for layer in program.layers)
     inputs = program.dimension * (1 if program.regions.norm == math.inf else 4)
-    step = (
-        0.11 * entries + 12 * program.neurons + 3 * inputs
-        if cuts
-        else 0.05 * entries + 6 * program.neurons + 1.5 * inputs
-    )
-    return step * (schedule.steps + 4)
+    return (0.06 * entries + 7 * program.neurons + 2 * inputs) * (2.2 if cuts else 1) * (schedule.steps + 4)
