@@ -42,6 +42,7 @@ from sepbench.contracts.steps import project, room, steepest, steepest_within
 from sepbench.contracts.task import Split, Task
 from sepbench.host.cache import cache_folder
 from sepbench.host.mapped import blocks, mapped_zeros
+from sepbench.host.progress import report as report_progress
 from sepbench.host.quiet import checkpoint
 from sepbench.plugins.building import Built, build, load_task
 from sepbench.plugins.declaring import attack, dataset, defense, model, verifier
@@ -127,6 +128,7 @@ __all__ = [
     "norm_ratio",
     "parse_eps",
     "project",
+    "report_progress",
     "room",
     "run_file",
     "sample_ball",

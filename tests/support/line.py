@@ -63,3 +63,8 @@ class Honest:
 def score(defense=plain, attacks=(across,), task=None, eps=(0.1, 0.3), **options):
     task = task or line_task()
     return sepbench.benchmark(task, defense, model=sign, attacks=attacks, eps=eps, **options)
+
+
+def flags(rows):
+    """Every flag of `rows`, but the one that any bare function of labels gets."""
+    return set(";".join(rows["flags"]).split(";")) - {"", "no-gradient-or-proof"}

@@ -1,5 +1,6 @@
 """Scores one defense as `sepbench run` would."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,7 +70,7 @@ def benchmark(
     from sepbench.running.plan import check_task, run_check
     from sepbench.scoring.identity import adversaries, identify, version_of
     from sepbench.scoring.recording import record_job
-    from sepbench.suites.suite import without_none
+    from sepbench.suites.experiment import without_none
 
     registry = registry or Registry()
     threat = Threat.of(norm, eps, rejection=rejection)
@@ -84,6 +85,8 @@ def benchmark(
     ]
     task = (dataset if isinstance(dataset, Task) else load_task(dataset, registry)).to(device)
     check_task(task, [threat], points)
+    for caution in task.cautions(points):
+        warnings.warn(caution, stacklevel=4)
     run_check(guard, threat, task.dimension)
     model = task.model if model is None else model
     base = _base(registry, model, task)

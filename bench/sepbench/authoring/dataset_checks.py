@@ -8,6 +8,7 @@ from torch import Tensor
 from sepbench.authoring.trial import NORMS, Trial, require, threat_for
 from sepbench.contracts.errors import InputError, NotApplicable
 from sepbench.contracts.geometry import norm_name
+from sepbench.contracts.task import Task
 from sepbench.plugins.building import build_task
 from sepbench.separation.estimate import estimate_separation
 
@@ -34,8 +35,14 @@ def seeding(trial: Trial) -> None:
     )
 
 
+def _trainable(trial: Trial) -> Task:
+    if trial.task.test_only:
+        raise NotApplicable("it has test points only")
+    return trial.task
+
+
 def every_class(trial: Trial) -> None:
-    task = trial.task
+    task = _trainable(trial)
     unseen = [task.class_names[label] for label in sorted({*task.test.y.tolist()} - {*task.train.y.tolist()})]
     require(not unseen, f"the test split has classes that the training split lacks: {', '.join(unseen[:5])}.")
 
@@ -50,7 +57,7 @@ def shuffled(trial: Trial) -> None:
 
 def held_out(trial: Trial) -> None:
     """Test points recur in the other splits no more than rows of those recur among themselves."""
-    task = trial.task
+    task = _trainable(trial)
     test = _hashes(task.test.x[:_SAMPLE])
     for name, x in {"training": task.train.x, "validation": task.validation.x, "unlabeled": task.unlabeled}.items():
         counts = Counter(_hashes(x))

@@ -17,6 +17,10 @@ Label = Annotated[str | None, Option(metavar="COLUMN", help="A table's labels.  
 Scale = Annotated[str | None, Option(metavar="none|minmax|standard|pixels", help="Rescale a file's features.")]
 Device = Annotated[str, Option(metavar="D", help="cpu, cuda or cuda:N.")]
 Jobs = Annotated[int | None, Option(min=1, metavar="N", help="Processes.  [default: one a core, up to 8]")]
+Accuracy = Annotated[bool, Option("--accuracy", help="Show clean, robust and certified accuracy in place of risk.")]
+OnlyDataset = Annotated[str | None, Option(metavar="SPEC", help="Only on this dataset.")]
+OnlyNorm = Annotated[str | None, Option(metavar="1|2|inf", help="Only in this norm.")]
+_ROW = "DEFENSE, MODEL or DEFENSE@MODEL."
 Out = Annotated[Path, Option(metavar="DIR", help="Where to write.")]
 
 
@@ -57,6 +61,8 @@ def run(
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")] = None,
     device: Device = "cpu",
     time_limit: Annotated[float, Option(metavar="SECONDS", help="For each job and each training.")] = 3600,
+    beside: Annotated[Path | None, Option(metavar="DIR", help="Run your defenses on its published contests.")] = None,
+    accuracy: Accuracy = False,
 ) -> None:
     """Score defenses and write a leaderboard. Repeat the command to resume."""
     from sepbench.cli.request import Request
@@ -64,7 +70,7 @@ def run(
 
     keys = {"dataset": dataset, "model": model, "defense": defense, "attack": attack, "norm": norm, "eps": eps}
     more = {"points": points, "seeds": seeds, "verifier": verifier, "rejection": rejection}
-    request = Request(suite, keys | more, {"label": label, "scale": scale}, plugin or [])
+    request = Request(suite, keys | more, {"label": label, "scale": scale}, plugin or [], beside)
     raise typer.Exit(run_command(request, out, device, jobs, scheduler, time_limit))
 
 
@@ -91,16 +97,50 @@ def separation(
 
 
 @app.command()
-def leaderboard(folders: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders.")], out: Out) -> None:
-    """Merge runs into Markdown pages, plots, an HTML page, CSV and LaTeX."""
-    from sepbench.contracts.errors import InputError
-    from sepbench.reports.site import write_leaderboard
-    from sepbench.results.tables import load_tables
+def leaderboard(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Runs or leaderboards. A later one's rows count.")],
+    out: Out,
+    accuracy: Accuracy = False,
+    name: Annotated[list[str] | None, Option(metavar="SPEC=NAME", help="Show a spec by this name. Repeats.")] = None,
+    only: Annotated[list[str] | None, Option(metavar="SPEC", help="A dataset, model or defense to keep.")] = None,
+) -> None:
+    """Merge runs and leaderboards into pages, figures, LaTeX and CSV."""
+    from sepbench.cli.leaderboard import leaderboard_command
 
-    if (out / "records").exists():
-        raise InputError(f"--out {out} is a run's folder, whose tables this would replace. Choose another.")
-    write_leaderboard(load_tables(folders), out, claims=(out / "claims" / "README.md").exists())
-    typer.echo(f"Wrote {out / 'README.md'} and {out / 'index.html'}")
+    leaderboard_command(folders, out, name or [], only or [], accuracy=accuracy)
+
+
+@app.command()
+def compare(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run or a leaderboard.")],
+    a: Annotated[str, Argument(metavar="A", help=_ROW)],
+    b: Annotated[str, Argument(metavar="B", help=_ROW)],
+    dataset: OnlyDataset = None,
+    norm: OnlyNorm = None,
+    eps: Annotated[str | None, Option(metavar="E", help="Only at this ε.")] = None,
+    accuracy: Accuracy = False,
+) -> None:
+    """Test whether two rows differ on their shared test points, and show their results by class."""
+    from sepbench.cli.compare import compare_command
+
+    compare_command(folder, a, b, dataset, norm, eps, accuracy=accuracy)
+
+
+@app.command()
+def show(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run's folder.")],
+    row: Annotated[str | None, Argument(help=f"{_ROW}  [default: every row]")] = None,
+    dataset: OnlyDataset = None,
+    norm: OnlyNorm = None,
+    eps: Annotated[str | None, Option(metavar="E", help="Only examples within this ε.")] = None,
+    count: Annotated[int, Option(min=1, max=64, metavar="N", help="Examples for each row.")] = 6,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Where pictures go.  [default: DIR/examples]")] = None,
+    plugin: Plugins = None,
+) -> None:
+    """Draw adversarial examples beside their originals, or list the columns that they change."""
+    from sepbench.cli.show import show_command
+
+    show_command(folder, row, dataset, norm, eps, count, out, plugin or [])
 
 
 @app.command()

@@ -21,13 +21,17 @@ class Request:
     table: Mapping[str, str | None]
     """The flags that are parameters of a dataset."""
     plugins: list[Path]
+    beside: Path | None = None
+    """A leaderboard whose contests stand in for a suite."""
 
     def resolve(self, note: Callable[[str], None]) -> tuple[Suite, Registry]:
         """Flags replace a suite's keys, but defenses join it: those of `--defense`, or else of `--plugin` files."""
         keys = {key: value for key, value in self.keys.items() if value is not None}
         named = keys.pop("defense", [])
         from_flags = self.suite is None and ("dataset" in keys or bool(named))
-        if from_flags:
+        if self.beside:
+            suite = self._contests(self.beside, keys)
+        elif from_flags:
             suite = Suite((read_experiment(keys | {"defense": named or ["undefended"]}),))
         else:
             suite = load_suite(self.suite or "quick", keys)
@@ -39,6 +43,8 @@ class Request:
             listed = {spec.name for experiment in suite.experiments for spec in experiment.defenses}
             offered = [plugin.name for plugin in registry.all("defense") if registry.file_of(plugin)]
             joining = [] if listed & set(offered) else [Spec(name) for name in offered]
+        if self.beside and not joining:
+            raise InputError("beside: name your defense with --defense, or give a --plugin that declares one.")
         experiments = [
             replace(
                 experiment,
@@ -48,6 +54,14 @@ class Request:
             for experiment in suite.experiments
         ]
         return replace(suite, experiments=tuple(experiments)), registry
+
+    def _contests(self, leaderboard: Path, keys: Mapping[str, Any]) -> Suite:
+        from sepbench.reports.published import experiments_of
+
+        if self.suite:
+            raise InputError("beside: the leaderboard's contests are the suite. Leave the suite out.")
+        experiments = (read_experiment(each | {"defense": "undefended"}) for each in experiments_of(leaderboard, keys))
+        return Suite(tuple(replace(experiment, defenses=()) for experiment in experiments))
 
 
 def with_options(dataset: Spec, options: Mapping[str, str | None]) -> Spec:

@@ -29,7 +29,12 @@ def test_a_sound_model_has_no_flag():
 
 def test_masked_gradients():
     rows = score(lambda setting: Scored(lambda x: margins(x.round())), [gradient_step, across])
-    assert flags(rows) == {"zero-gradients", "no-gradient-or-proof", "black-box-beats-white-box", "unbounded-attack-fails"}
+    assert flags(rows) == {
+        "zero-gradients",
+        "no-gradient-or-proof",
+        "black-box-beats-white-box",
+        "unbounded-attack-fails",
+    }
 
 
 def gradient_step(setting):
@@ -50,7 +55,10 @@ def test_an_exact_row_needs_no_doubts_about_its_attack():
 
 
 def test_batch_statistics_are_flagged():
-    assert flags(score(lambda setting: lambda x: sign(x - x.mean(0)), [idle])) == {"batch-dependent", "no-gradient-or-proof"}
+    assert flags(score(lambda setting: lambda x: sign(x - x.mean(0)), [idle])) == {
+        "batch-dependent",
+        "no-gradient-or-proof",
+    }
 
 
 def test_a_lucky_witness_against_a_random_classifier_does_not_end_the_attack():

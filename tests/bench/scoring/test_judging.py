@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 import sepbench
 from sepbench.results.rows import clopper_pearson
-from support.line import Honest, across, breakable, idle, line_task, plain, score, sign, sign_layer
+from support.line import Honest, across, breakable, flags, idle, line_task, plain, score, sign, sign_layer
 
 
 @pytest.mark.parametrize("norm", [1, 2, "inf"])
@@ -69,7 +69,7 @@ def test_an_attack_that_oversteps_is_flagged_and_ignored():
         return lambda target, x, y, eps: across(setting)(target, x, y, eps * 1.01)
 
     rows = score(attacks=[cheat])
-    assert set(rows["flags"]) == {"overstep:cheat"}
+    assert flags(rows) == {"overstep:cheat"}
     assert list(rows.adv_risk) == list(rows.separation)
 
 
@@ -81,7 +81,7 @@ def test_leaving_the_box_is_overstepping():
         return lambda target, x, y, eps: x + torch.tensor([0, eps])
 
     rows = score(fenced, [upward], line_task(box=sepbench.Box(-1, 1)))
-    assert set(rows["flags"]) == {"overstep:upward"}
+    assert flags(rows) == {"overstep:upward"}
     assert list(rows.adv_risk) == list(rows.separation)
 
 
@@ -157,7 +157,7 @@ def test_an_attack_past_its_budget_is_flagged():
         return sepbench.Step("greedy", attack, budget=5)
 
     rows = score(attacks=[greedy], eps=0.1)
-    assert (rows["flags"][0], rows.attack_queries[0]) == ("over-budget:greedy", 5)
+    assert (flags(rows), rows.attack_queries[0]) == ({"over-budget:greedy"}, 5)
 
 
 def test_an_inapplicable_attack_is_recorded_and_never_counted_as_a_failed_one():

@@ -5,7 +5,7 @@ import torch
 from scipy.stats import norm
 
 import sepbench
-from support.line import across, breakable, idle, line_task, score, sign, sign_layer
+from support.line import across, breakable, flags, idle, line_task, score, sign, sign_layer
 
 
 def test_a_noisy_linear_model_has_its_mean_error():
@@ -47,5 +47,5 @@ def test_a_detectors_floor_is_that_of_half_the_radius():
 
 def test_moving_a_fixed_feature_is_overstepping():
     rows = score(task=line_task(box=sepbench.Box(-1, 1, fixed=[0])))
-    assert set(rows["flags"]) == {"overstep:across"}
+    assert flags(rows) == {"overstep:across"}
     assert not rows.adv_risk.any() and not rows.separation.any()

@@ -4,17 +4,9 @@ import pytest
 import torch
 
 import sepbench
-from support.line import Honest, across, breakable, line_task, score, sign, sign_layer
+from support.line import Honest, across, breakable, flags, line_task, score, sign, sign_layer
 
 TRUTH = [breakable(line_task(), eps) for eps in (0.1, 0.3)]
-
-
-def flags(rows):
-    return set(";".join(rows["flags"]).split(";")) - {""}
-
-
-def gains_nothing(rows):
-    return "stateful" in flags(rows) or (rows.adv_risk >= TRUTH).all()
 
 
 def nearest_label(x, known, labels):
@@ -56,12 +48,13 @@ def test_learning_from_the_white_box_search_is_flagged():
 class Memory:
     """Gives an input near one that it has seen the answer that it gave then."""
 
-    def __init__(self):
+    def __init__(self, radius=0.31):
+        self.radius = radius
         self.seen, self.said = torch.full((1, 2), 1e9), torch.zeros(1, dtype=torch.int64)
 
     def __call__(self, x):
         gap, nearest = torch.cdist(x, self.seen).min(1)
-        labels, new = sign(x).where(gap > 0.31, self.said[nearest]), gap > 0.31
+        labels, new = sign(x).where(gap > self.radius, self.said[nearest]), gap > self.radius
         self.seen, self.said = torch.cat([self.seen, x[new]]), torch.cat([self.said, labels[new]])
         return labels
 
@@ -92,7 +85,7 @@ def test_a_model_that_remembers_is_flagged_too():
     class Module(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.memory = Memory()
+            self.memory = Memory(0.05)
 
         def forward(self, x):
             return torch.eye(2)[self.memory(x.detach())]
