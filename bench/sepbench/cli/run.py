@@ -16,8 +16,8 @@ from sepbench.plugins.loading import PluginFile
 from sepbench.reports.terminal import print_table
 from sepbench.results.store import Store
 from sepbench.results.tables import COLUMNS
+from sepbench.running.forkserver import local_server
 from sepbench.running.plan import Plan
-from sepbench.running.pools import local_server
 from sepbench.running.publish import publish
 from sepbench.running.runner import Resources, Runner, refuse_fatal
 

@@ -49,9 +49,6 @@ class Registry:
         """The file that declared `plugin`; None for an installed one."""
         return self._files.get(plugin)
 
-    def is_built_in(self, plugin: Plugin) -> bool:
-        return plugin not in self._files and _package(plugin) in built_in_packages()
-
     def origin(self, plugin: Plugin) -> str:
         file = self.file_of(plugin)
         return file.path.name if file else _package(plugin)
@@ -109,12 +106,6 @@ def describe(error: BaseException) -> str:
         else f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})"
     )
     return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}{place}"
-
-
-@cache
-def built_in_packages() -> set[str]:
-    own = (entry for entry in entry_points(group="sepbench") if entry.dist and entry.dist.name == "sepbench")
-    return {entry.module.partition(".")[0] for entry in own}
 
 
 def _homes(plugin: Plugin) -> set[str]:

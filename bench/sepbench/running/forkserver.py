@@ -4,6 +4,7 @@ Workers then start in milliseconds, and share the memory of those imports. The s
 is always free to kill a worker whose owner has let go or died, even one that hangs in C code.
 """
 
+import atexit
 import ctypes
 import gc
 import os
@@ -81,6 +82,10 @@ class ForkServer:
                 control.close()
                 process.kill()
                 process.wait()
+
+
+local_server = ForkServer()
+atexit.register(local_server.close)
 
 
 def _serve(control: Connection) -> Connection | None:

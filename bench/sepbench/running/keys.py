@@ -12,6 +12,7 @@ from sepbench.contracts.task import Task
 from sepbench.plugins.declaring import Plugin
 from sepbench.plugins.digests import code_digest, file_digest, is_python, modules_away_from
 from sepbench.plugins.loading import PluginFile
+from sepbench.plugins.origin import is_built_in
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Bound
 from sepbench.results.header import FileNote, Job
@@ -73,7 +74,7 @@ class Keys:
         plugin = bound.plugin
         found = {f"{note.role} {note.given}": note.digest for note in self.notes(bound)}
         found |= {f"imports of {given}": self._away(path) for given, path in bound.files.values() if is_python(path)}
-        if plugin.kind == "defense" or not self._registry.is_built_in(plugin):
+        if plugin.kind == "defense" or not is_built_in(plugin.factory):
             found[f"code {plugin.kind} {plugin.name}"] = _hash(self.code(plugin))
         return found
 

@@ -1,21 +1,17 @@
 """Where orders run. Every pool puts each in a sandbox."""
 
-import atexit
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import Protocol, TypeAlias
 
 from sepbench.host.progress import Status
-from sepbench.running.forkserver import ForkServer
+from sepbench.running.forkserver import local_server
 from sepbench.running.parcels import Parcel
 from sepbench.running.sandbox import Sandboxes, Sendable
 
 Listener: TypeAlias = Callable[[int, Status], None]
 """Is told an order's number and where it stands, on another thread."""
-
-local_server = ForkServer()
-atexit.register(local_server.close)
 
 
 class Pool(Protocol):

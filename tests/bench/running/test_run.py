@@ -133,3 +133,122 @@ def test_keys_follow_the_data(tmp_path):
     first, again, changed = keys(0), keys(0), keys(1)
     assert first == again
     assert set(first) == set(changed) and not set(first.values()) & set(changed.values())
+
+
+FITTED = """
+import pathlib, time, torch, sepbench
+
+@sepbench.defense("fitted")
+def fitted(setting):
+    module = torch.nn.Linear(setting.dimension, setting.classes)
+
+    def train(generator):
+        with pathlib.Path(__file__).with_name("trainings").open("a") as log:
+            log.write(".")
+        time.sleep(0.2)
+        module.weight.data = torch.randn(module.weight.shape, generator=torch.Generator().manual_seed(time.time_ns()))
+
+    setting.fit(module, train)
+    return lambda x: module(x).argmax(1)
+
+sepbench.attack("idle", standalone=True)(lambda setting: lambda target, x, y, eps: x)
+"""
+
+
+def test_a_defense_is_fitted_once_for_all_adversaries_later_runs_and_verify(tmp_path):
+    (tmp_path / "fitted.py").write_text(FITTED)
+    command = ["run", *SMALL, "--plugin", tmp_path / "fitted.py", "--defense", "fitted", "--attack", "idle"]
+    command += ["--eps", 0.1, "--jobs", 2, "--out", tmp_path / "out"]
+    assert sepbench(*command).code == sepbench(*command, "--points", 30).code == 0
+    checked = sepbench("verify", tmp_path / "out")
+    assert checked.code == 0, checked.out
+    rows = results(tmp_path / "out")
+    assert (tmp_path / "trainings").read_text() == "."
+    assert len(rows) == 2 and rows.risk.nunique() == 1 and (rows.fit_s >= 0.2).all()
+    assert sepbench(*command, "--seeds", 2).code == 0
+    assert (tmp_path / "trainings").read_text() == ".."
+
+
+BOASTS = """
+import torch, sepbench
+
+class Boasts:
+    def __init__(self, setting):
+        self.base = setting.base
+
+    def __call__(self, x):
+        return self.base(x)
+
+    def certify(self, x, norm, cap):
+        return sepbench.Certificate(torch.full((len(x),), 9.0))
+
+sepbench.defense("boasts")(lambda setting: Boasts(setting))
+"""
+
+
+def test_a_false_certificate_keeps_its_row_and_fails_the_command_each_time(tmp_path):
+    (tmp_path / "boasts.py").write_text(BOASTS)
+    command = ["run", *SMALL, "--plugin", tmp_path / "boasts.py", "--defense", "boasts", "--eps", 1, "--out", tmp_path]
+    for planned in ("1 jobs to run", "0 jobs to run"):
+        outcome = sepbench(*command)
+        assert outcome.code == 1 and planned in outcome.err and "failed: iris / linear / boasts" in outcome.err
+        assert list(results(tmp_path).defense) == ["boasts"]
+
+
+UNTRAVELLED = """
+import os, threading, torch, sepbench
+
+def only_in(pid):
+    assert pid == os.getpid()
+
+class Homesick:
+    def __reduce__(self):
+        return only_in, (os.getpid(),)
+
+class Sign:
+    def __init__(self, burden):
+        self.burden = Homesick() if burden == "homesick" else threading.Lock()
+
+    def __call__(self, x):
+        return (x[:, 0] > 0).long()
+
+@sepbench.dataset("line")
+def line(generator, *, burden: str):
+    x = torch.randn(100, 1, generator=generator)
+    return sepbench.Task.from_arrays(x, x[:, 0] > 0, own_model=Sign(burden), model="own")
+"""
+
+
+@pytest.mark.parametrize("burden", ["homesick", "lock"])
+def test_no_job_is_lost_to_a_task_or_a_model_that_does_not_survive_pickling(tmp_path, burden):
+    (tmp_path / "line.py").write_text(UNTRAVELLED)
+    flags = ["--plugin", tmp_path / "line.py", "--dataset", f"line:burden={burden}", "--attack", "random-search"]
+    outcome = sepbench("run", *flags, "--eps", 0.1, "--seeds", 4, "--jobs", 2, "--out", tmp_path / "out")
+    assert outcome.code == 0, outcome.err
+    assert list(results(tmp_path / "out").risk) == [0] * 4
+
+
+def test_a_refused_model_ends_the_command_before_any_job(tmp_path):
+    (tmp_path / "net.py").write_text("import torch\n\ndef build():\n    return torch.nn.Linear(7, 3)")
+    outcome = sepbench("run", *SMALL, "--model", tmp_path / "net.py", "--eps", 0.1, "--out", tmp_path / "out")
+    assert outcome.code == 2 and "net.py" in outcome.err.splitlines()[-1]
+    assert not stamps(tmp_path / "out")
+
+
+SLOW = """
+import sepbench
+from sepbench.host import progress
+
+@sepbench.defense("slow")
+def slow(setting):
+    job = progress._job.get()
+    job.start, job.next_word = job.start - 100, 0
+    progress.report("sorting", 3, 7)
+    return setting.base
+"""
+
+
+def test_a_long_job_says_where_it_is(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW)
+    outcome = sepbench("run", *SMALL, "--plugin", tmp_path / "slow.py", "--eps", 0.1, "--out", tmp_path / "out")
+    assert "slow / random-search / norm 2 / seed 0: sorting 3/7, 10" in outcome.err
