@@ -102,18 +102,18 @@ def _names(module: Module, roots: Roots) -> Iterator[str]:
         if not name.endswith("*"):
             yield name
         elif not (package := name.rpartition(".")[0]):
-            yield from _modules_in(module.path.parent, module.package, roots)
+            yield from (*_modules_in(module.path.parent, ""), *_modules_in(module.path.parent, module.package))
         elif found := find(package, roots):
-            yield from [package, *(_modules_in(found.folder, package, roots) if found.folder else ())]
+            yield from [package, *(_modules_in(found.folder, package) if found.folder else ())]
 
 
-def _modules_in(folder: Path, package: str, roots: Roots) -> Iterator[str]:
+def _modules_in(folder: Path, package: str) -> Iterator[str]:
     for path in sorted(folder.iterdir()):
         name = f"{package}.{path.stem}".lstrip(".")
         if path.stem.isidentifier() and path.suffix == ".py" and path.stem != "__init__":
             yield name
         elif path.name.isidentifier() and (path / "__init__.py").is_file():
-            yield from [name, *_modules_in(path, name, roots)]
+            yield from [name, *_modules_in(path, name)]
 
 
 @lru_cache(1024)

@@ -87,7 +87,8 @@ def _outermost(folder: Path) -> Path | None:
     """The folder of the top-level package that `folder` is in, or that it could be."""
     while (folder.parent / "__init__.py").is_file() and folder.name.isidentifier():
         folder = folder.parent
-    return folder if folder.name.isidentifier() and not _is_taken(folder.name) else None
+    taken = not folder.name.isidentifier() or _is_elsewhere(folder.name, folder.parent)
+    return None if taken else folder
 
 
 def _roots(file: Path, top: Path | None, name: str) -> list[Path]:
@@ -102,12 +103,10 @@ def _roots(file: Path, top: Path | None, name: str) -> list[Path]:
     return [file.parent] if (here.is_dir() or name == file.stem) and not _is_elsewhere(name, file.parent) else []
 
 
-def _is_taken(name: str) -> bool:
-    return is_library(name) or name == "sepbench"
-
-
 def _is_elsewhere(name: str, folder: Path) -> bool:
-    return any(place != folder for place in importable(name))
+    """Whether a library has the name, or a module in another folder. A plain folder there is no module."""
+    others = [place / name for place in importable(name) if place != folder]
+    return is_library(name) or any(not other.is_dir() or (other / "__init__.py").is_file() for other in others)
 
 
 class _Folder:

@@ -21,6 +21,7 @@ from importlib.metadata import entry_points
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
 
 SLOW_IMPORTS = ("pandas", "scipy.optimize", "scipy.stats", "sklearn.base", "torch._dynamo", "foolbox")
 """Libraries that only some jobs need. Once a worker has imported one, later workers start with it."""
@@ -65,7 +66,7 @@ class ForkServer:
         with self._lock, theirs, held:
             control = self.start()
             with suppress(OSError):  # The server has just died, which the lifeline will show.
-                control.send((os.environ | _ONE_THREAD, os.getcwd(), sorted(self._imports)))  # noqa: PTH109
+                control.send((os.environ | _ONE_THREAD, Path.cwd(), sys.path, sorted(self._imports)))
                 for descriptor in (theirs.fileno(), held.fileno(), 1, 2):
                     send_handle(control, descriptor, 0)
         return connection, lifeline
@@ -107,7 +108,7 @@ def _serve(control: Connection) -> Connection | None:
                 _kill(key.data)
             else:
                 try:
-                    environment, folder, imports = control.recv()
+                    environment, folder, path, imports = control.recv()
                     theirs, held, *outputs = (recv_handle(control) for _ in range(4))
                 except (EOFError, OSError):
                     for pid in workers:
@@ -122,7 +123,7 @@ def _serve(control: Connection) -> Connection | None:
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     for each in (control, lifeline, woken, waker, *workers.values()):
                         each.close()
-                    _settle(server, folder, outputs)
+                    _settle(server, folder, path, outputs)
                     os.set_inheritable(theirs, False)
                     return Connection(theirs)
                 for descriptor in (theirs, *outputs):
@@ -140,14 +141,15 @@ def _serve(control: Connection) -> Connection | None:
                         lifeline.send(os.waitstatus_to_exitcode(ended[1]))
 
 
-def _settle(server: int, folder: str, outputs: list[int]) -> None:
-    """Give a new worker its own process group, and its owner's folder and output."""
+def _settle(server: int, folder: Path, path: list[str], outputs: list[int]) -> None:
+    """Give a new worker its own process group, and its owner's folder, module path and output."""
     os.setsid()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     if os.getppid() != server:
         os._exit(1)
     os.chdir(folder)
+    sys.path[:] = path
     for number, descriptor in enumerate(outputs, 1):
         os.dup2(descriptor, number)
         os.close(descriptor)

@@ -179,7 +179,7 @@ class Boasts:
     def __call__(self, x):
         return self.base(x)
 
-    def certify(self, x, norm, cap):
+    def certify(self, x, y, threat):
         return sepbench.Certificate(torch.full((len(x),), 9.0))
 
 sepbench.defense("boasts")(lambda setting: Boasts(setting))
