@@ -14,7 +14,7 @@ from sepbench.reports.merging import Source
 from sepbench.reports.originals import Originals
 from sepbench.reports.plain import plain
 from sepbench.reports.site import write_leaderboard
-from sepbench.reports.standings import Contest
+from sepbench.reports.standings import Board, Contest
 from sepbench.reports.terminal import print_contests
 from sepbench.results.record import Record
 from sepbench.results.store import Store
@@ -39,11 +39,14 @@ def leaderboard_command(
     )
     every = [contest for chapter in chapters for contest in chapter.contests]
     entered = [contest for contest in every if any(entry.record in newcomers for entry in contest.entries)]
-    joined = [contest for contest in entered if any(entry.record not in newcomers for entry in contest.entries)]
+    joined = [contest for contest in entered if any(_is_mixed(board, newcomers) for board in contest.boards)]
     print_contests(joined, Console(), display, headlines=True)
     for contest in entered:
-        if contest not in joined and (reason := _why_apart(contest, every)):
-            notices.print(plain(f"warning: {folders[-1]}'s rows on {contest.dataset} stand apart: {reason}"))
+        if contest not in joined and (reason := _why_apart(contest, every, newcomers)):
+            where = f"{contest.dataset} in {wording.norm_symbol(contest.norm)}"
+            notices.print(
+                plain(f"warning: {folders[-1]} stands apart on {where}: {reason}. See `sepbench run --beside`.")
+            )
     print(f"Wrote {out / 'README.md'}, {out / 'index.html'}, {out / 'leaderboard.tex'} and {out / 'figures'}")
 
 
@@ -84,13 +87,20 @@ def _names(given: Sequence[str], tables: Tables) -> dict[str, str]:
     return names
 
 
-def _why_apart(contest: Contest, every: Sequence[Contest]) -> str:
+def _is_mixed(board: Board, newcomers: set[str]) -> bool:
+    return len({entry.record in newcomers for entry in board.entries}) > 1
+
+
+def _why_apart(contest: Contest, every: Sequence[Contest], newcomers: set[str]) -> str:
+    """Why the newcomers meet no other row in `contest`, if there are any that they might have met."""
+
     def threat(each: Contest) -> tuple[object, ...]:
         return each.dataset, each.norm, each.adversary, each.rejection
 
-    others = [other for other in every if other is not contest and threat(other) == threat(contest)]
-    if not others:
-        return ""
-    return (
-        f"their {contest.n:,} test points are not the {others[0].n:,} of the other rows. See `sepbench run --beside`."
-    )
+    for other in every:
+        radii = {entry.rows[0]["eps"] for entry in other.entries if entry.record not in newcomers}
+        if radii and other is contest:
+            return f"the other rows have ε = {', '.join(f'{eps:g}' for eps in sorted(radii))}"
+        if radii and threat(other) == threat(contest):
+            return f"its {contest.n:,} test points are not the {other.n:,} of the other rows"
+    return ""

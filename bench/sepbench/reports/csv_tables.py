@@ -85,7 +85,8 @@ def _upgraded(texts: pd.DataFrame, columns: Mapping[str, Any]) -> pd.DataFrame:
         certified = texts["adv_risk_certified"] != ""
         claimed = certified & ~texts["defense"].isin(_BUILT_IN_FORMAT_1)
         proof = texts["defense"].mask(claimed, "claimed: " + texts["defense"]).where(certified, "")
-        texts = texts.assign(proof=proof, claimed=claimed.astype(str))
+        grids = texts.groupby("record")["eps"].transform(lambda eps: "+".join(sorted(eps, key=float)))
+        texts = texts.assign(proof=proof, claimed=claimed.astype(str), grid=grids)
     blanks = {name: {int: "0", bool: "false"}.get(kind, "") for name, kind in columns.items() if name not in texts}
     return texts.assign(**{name: _MEANT_BY_ABSENCE.get(name, blank) for name, blank in blanks.items()})
 

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sepbench.reports.series import Series
+from sepbench.reports.series import Series, grouped
 from sepbench.reports.standings import Contest, Entry
 
-LEADERS = 4
-"""How many defenses a figure compares, unless they are chosen."""
+_FEWEST_CURVES, _MOST_CURVES = 4, 7
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ def curve(by_eps: Mapping[float, Entry], samples: int = 100) -> Curve:
     for eps, entry in by_eps.items():
         for between in dense[(previous < dense) & (dense < eps)].tolist():
             broken = np.mean([(each.upper <= between).mean() for each in entry.brackets])
-            unproven = np.mean([((each.lower < between) | (each.upper <= between)).mean() for each in entry.brackets])
+            unproven = np.mean([((each.lower < between) | each.wrong).mean() for each in entry.brackets])
             rows.append((between, float(broken), float(unproven) if entry.proven else math.nan))
         measured.append(len(rows))
         rows.append((eps, entry.attacked.mean, entry.proven.mean if entry.proven else math.nan))
@@ -44,9 +43,11 @@ def is_whole(by_eps: Mapping[float, Entry]) -> bool:
 
 
 def leaders(contest: Contest, newcomers: Collection[str] = ()) -> list[Series]:
-    """The best row of each of the leading defenses, after those of the defenses with a record in `newcomers`."""
-    new = [s for s, own in contest.series.items() if any(entry.record in newcomers for entry in own.values())]
-    best: dict[str, Series] = {}
-    for series in (*new, *contest.series):
-        best.setdefault(series.label if series in new else series.defense, series)
-    return list(dict.fromkeys(best.values()))[: max(LEADERS, min(len(new) + 2, 7))]
+    """Every row, if they are few. Otherwise those with a record in `newcomers`, and each leading defense's best."""
+    every = list(contest.series)
+    if len(every) <= _MOST_CURVES:
+        return every
+    new = [series for series in every if any(entry.record in newcomers for entry in contest.series[series].values())]
+    best = [own[0] for own in grouped((series for series in every if series not in new), lambda s: s.defense).values()]
+    new = new[: _MOST_CURVES - 2] if best else new
+    return list(dict.fromkeys([*new, *best, *every]))[: min(max(_FEWEST_CURVES, len(new) + 2), _MOST_CURVES)]

@@ -29,7 +29,8 @@ COLUMNS: dict[str, Any] = {
 
 _ON_THE_PAGE = 4
 _CHANGES_ON_THE_PAGE = 6
-_THUMBNAIL = 96
+_THUMBNAIL = 80
+"""Pixels a side. Even noise then fits a field of a CSV file."""
 
 
 @dataclass(frozen=True)
@@ -51,17 +52,20 @@ class Example:
 def examples_of(record: Record, task: Task, count: int, within: float = np.inf) -> list[Example]:
     """Of points that are correct when clean: `count` examples, spread from the nearest to the farthest."""
     arrays = record.arrays
-    points, witnesses = arrays["witness_point"], arrays["witness"].astype(np.float64)
-    x = task.test.x[: len(arrays["y"])].double().numpy()
-    distances = np.linalg.norm(witnesses - x[points], parse_norm(record.header.job.identity.norm), axis=1)
-    order = np.argsort(distances, kind="stable")
+    points, witnesses, norm = arrays["witness_point"], arrays["witness"], parse_norm(record.header.job.identity.norm)
+    x, y = task.test.x[: len(arrays["y"])].numpy(), arrays["y"][points]
+    changes = (
+        np.subtract(witness, x[point], dtype=np.float64) for witness, point in zip(witnesses, points, strict=True)
+    )
+    distances = np.array([np.linalg.norm(change, norm) for change in changes])
     # Rounding may leave an example of the grid's ε a hair beyond it.
-    order = order[(arrays["clean"] == arrays["y"])[points[order]] & (distances[order] <= within * (1 + 1e-5))]
+    fit = (arrays["clean"][points] == y) & (arrays.get("witness_label", -1) != y) & (distances <= within * (1 + 1e-5))
+    order = np.flatnonzero(fit)[np.argsort(distances[fit], kind="stable")]
     nearest = order[np.sort(np.unique(points[order], return_index=True)[1])]
     picked = nearest[np.linspace(0, len(nearest) - 1, min(count, len(nearest))).round().astype(int)]
     found = []
     for place in picked.tolist():
-        point, pair = int(points[place]), np.stack([x[points[place]], witnesses[place]])
+        point, pair = int(points[place]), np.stack([x[points[place]], witnesses[place]], dtype=np.float64)
         answer = int(arrays["witness_label"][place]) if "witness_label" in arrays else None
         images = _images(pair, task, x)
         found.append(
@@ -82,7 +86,7 @@ def _class_name(task: Task, answer: int) -> str:
     return "abstains" if answer < 0 else task.class_names[answer] if answer < task.classes else str(answer)
 
 
-def _images(pair: NDArray[np.float64], task: Task, x: NDArray[np.float64]) -> tuple[Any, Any, Any] | None:
+def _images(pair: NDArray[np.float64], task: Task, x: NDArray[np.float32]) -> tuple[Any, Any, Any] | None:
     shape = (1, *task.shape) if task.shape and len(task.shape) == 2 else task.shape or ()
     if len(shape) != 3 or min(shape[1:]) < 2:
         return None

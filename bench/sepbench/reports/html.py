@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,7 +37,7 @@ def html_page(tables: Tables, chapters: Sequence[Chapter], examples: pd.DataFram
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"phrase": _phrase, "shortened": shortened}
+    environment.filters |= {"phrase": _phrase, "breakable": _breakable, "shortened": shortened}
     contests = [contest for chapter in chapters for contest in chapter.contests]
     modes = (replace(display, accuracy=False), replace(display, accuracy=True))
     filters = {
@@ -67,7 +68,11 @@ def html_page(tables: Tables, chapters: Sequence[Chapter], examples: pd.DataFram
 
 
 def _phrase(pieces: Phrase) -> Markup:
-    return Markup().join(Markup("<code>{}</code>").format(plain(p)) if isinstance(p, Name) else p for p in pieces)
+    return Markup().join(Markup("<code>{}</code>").format(_breakable(p)) if isinstance(p, Name) else p for p in pieces)
+
+
+def _breakable(name: str) -> Markup:
+    return Markup("<wbr>").join(re.split("(?<=[:,])", plain(name)))
 
 
 class _Data:

@@ -32,6 +32,7 @@ GLOSSARY = {
     "2ε of each other. Written Ŝ(2ε). The ceiling is 100% minus the floor.",
     "ε": "How far an attacker may move an input, in the norm ℓ1, ℓ2 or ℓ∞.",
     "Contest": "One set of test points, one norm and one adversary. Rows are ranked within a contest, at each ε.",
+    "Headline": "The one ε of a contest that the table of winners shows.",
     "Strong adversary": "sepbench's default ensemble of attacks.",
 }
 

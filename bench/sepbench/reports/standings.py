@@ -149,11 +149,18 @@ class Contest:
         """Contests that share this differ in their adversary alone."""
         return self.dataset, self.points_digest, self.norm, self.rejection
 
+    @property
+    def attended(self) -> list[Board]:
+        """The boards with over half the rows of the fullest. A row must not win by running at an ε of its own."""
+        most = max(len(board.entries) for board in self.boards)
+        return [board for board in self.boards if 2 * len(board.entries) > most]
+
     @cached_property
     def headline(self) -> Board:
-        """Among boards where some row beats a constant answer: the positive floor nearest 10%, else the last."""
-        telling = [board for board in self.boards if board.winners]
-        telling = telling or [board for board in self.boards if board.least_broken] or [self.boards[0]]
+        """Among those where some row beats a constant answer: the positive floor nearest 10%, else the last."""
+        boards = self.attended
+        telling = [board for board in boards if board.winners]
+        telling = telling or [board for board in boards if board.least_broken] or boards[:1]
         return min(telling, key=lambda board: (board.floor == 0, abs(board.floor - HEADLINE_FLOOR), -board.eps))
 
     @cached_property

@@ -42,8 +42,8 @@ def _about_winners(display: Display) -> str:
     return (
         f"The gap is from the winner's {certified} to the {floor}, in points. A row that attacks broke clearly less "
         "often than the winner's certificate allows, but whose own is loose or missing, is named as unproven. Of "
-        "the ε at which some row beats a constant answer, the one shown has the positive floor nearest 10%, or "
-        "else is the largest."
+        "the ε at which most rows ran and one beats a constant answer, the one shown has the positive floor "
+        "nearest 10%, or else is the largest."
     )
 
 
@@ -121,7 +121,7 @@ def tally(contests: Sequence[Contest], display: Display) -> list[tuple[Phrase, t
         return *display.defense(entry.series), *[" (claimed)"] * entry.claimed
 
     entered, shared, alone = (Counter[tuple[str, ...]]() for _ in range(3))
-    for board in (board for contest in contests for board in contest.boards if board.winners):
+    for board in (board for contest in contests for board in contest.attended if board.winners):
         first = set(map(name, board.first))
         entered.update(set(map(name, board.entries)))
         (shared if len(first) > 1 else alone).update(first)

@@ -51,6 +51,10 @@ def print_contests(every: Sequence[Contest], console: Console, display: Display,
             console.print(Text(wording.text(phrase)), soft_wrap=True)
     if every:
         console.print(Text(f"\nRates are in percent. {notes.how_to_read(display)} {notes.ties(every)}", style="dim"))
+    explained = {"proof": any(entry.claimed for entry in entries), "ratio_all": True}
+    for column in columns.used(display, [board for boards in shown.values() for board in boards]):
+        if explained.get(column.key):
+            console.print(Text(f"{column.title}: {column.meaning}", style="dim"))
     for number, flag in enumerate(flags, 1):
         console.print(Text(plain(f"!{number} {flag}: {meanings[wording.Name(kind_of(flag))]}")))
 

@@ -2,6 +2,7 @@
 
 import io
 import re
+from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -11,6 +12,7 @@ from sepbench.reports.run import run_report_files
 from sepbench.reports.site import write_leaderboard
 from sepbench.reports.terminal import print_table
 from sepbench.reports.wording import Display
+from sepbench.results import flags
 from support.report_tables import job, result, tables
 
 EVERYWHERE = {"separation": 0.0, "separation_all": 0.02, "n_all": 5000}
@@ -79,3 +81,11 @@ def test_accuracy_and_names_change_what_is_shown_and_nothing_else(site, tmp_path
     assert "| 2 | `Ours` | `mlp` | 100.0% | 75.0% <sub>68.4–80.8</sub> | 70.0%" in texts["datasets/data.md"]
     assert "Ours & mlp & 100.0 & 75.0 & 70.0 & crown" in texts["leaderboard.tex"]
     assert (tmp_path / "results.csv").read_bytes() == (site[0] / "results.csv").read_bytes()
+
+
+def test_the_manual_says_what_each_flag_costs():
+    manual = (Path(__file__).parents[3] / "docs" / "leaderboard.md").read_text()
+    rows = re.findall(r"^\| (`.*`) \|.*\| (by attack|both|neither) \|$", manual, re.MULTILINE)
+    costs = dict.fromkeys(flags.MEANINGS, "by attack") | dict.fromkeys(flags.AGAINST_PROOF, "both")
+    listed = {flag: cost for names, cost in rows for flag in re.findall("`([a-z-]+)", names)}
+    assert listed == costs | dict.fromkeys(flags.HARMLESS, "neither")

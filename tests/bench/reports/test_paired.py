@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from sepbench.reports.curves import curve
+from sepbench.reports.curves import curve, leaders
 from sepbench.reports.outcomes import Losses
 from sepbench.reports.paired import holm, p_value
 from sepbench.reports.ranks import Rate, ranks
@@ -88,3 +88,10 @@ def test_without_points_a_curve_has_the_grid_alone():
     (by_eps,) = contest(([result("a", 10, eps=0.1), result("a", 30, eps=0.3)], [])).series.values()
     line = curve(by_eps)
     assert (line.eps, line.attacked) == ([0.1, 0.3], [0.05, 0.15]) and all(map(math.isnan, line.proven))
+
+
+def test_a_figure_has_every_row_of_a_few_and_the_newcomers_among_many():
+    rows = [result(name, i, i, model=model) for i, name in enumerate("abcde") for model in ("mlp", "other")]
+    assert len(leaders(contest((rows[:6], [])))) == 6
+    shown = leaders(contest((rows, [])), {rows[-1]["record"]})
+    assert [(series.label, series.model) for series in shown] == [("e", "other"), *((name, "mlp") for name in "abc")]

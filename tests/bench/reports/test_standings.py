@@ -179,3 +179,10 @@ def tuned(grid, seed, sigma):
 def test_different_classifiers_never_share_a_name(rows, tags):
     (contest,) = contests(tables(rows).results)
     assert sorted(series.tags for series in contest.series) == tags
+
+
+def test_a_row_does_not_win_by_running_at_an_eps_of_its_own():
+    rows = [result("a", 9, 9), result("b", 60, 60), result("alone", 70, 70, eps=0.2, separation=0.1)]
+    every = contests(tables(rows).results)
+    assert every[0].headline.eps == 0.1
+    assert [who for who, _ in summary.tally(every, Display())] == [("a",), ("b",)]
