@@ -71,7 +71,7 @@ def run(
     keys = {"dataset": dataset, "model": model, "defense": defense, "attack": attack, "norm": norm, "eps": eps}
     more = {"points": points, "seeds": seeds, "verifier": verifier, "rejection": rejection}
     request = Request(suite, keys | more, {"label": label, "scale": scale}, plugin or [], beside)
-    raise typer.Exit(run_command(request, out, device, jobs, scheduler, time_limit))
+    raise typer.Exit(run_command(request, out, device, jobs, scheduler, time_limit, accuracy=accuracy))
 
 
 @app.command()

@@ -25,7 +25,14 @@ _MOST_PROCESSES = 8
 
 
 def run_command(
-    request: Request, out: Path, device: str, processes: int | None, scheduler: str | None, time_limit_s: float
+    request: Request,
+    out: Path,
+    device: str,
+    processes: int | None,
+    scheduler: str | None,
+    time_limit_s: float,
+    *,
+    accuracy: bool = False,
 ) -> int:
     if not 0 < time_limit_s < math.inf:
         raise InputError(f"time-limit: expected a positive number of seconds, got {time_limit_s}.")
@@ -65,7 +72,7 @@ def run_command(
         cause = error.strerror or error
         display.console.print(f"error: cannot write to {out}: {cause}. Finished jobs are kept: repeat the command.")
         return 1
-    print_table(tables, Console())
+    print_table(tables, Console(), accuracy=accuracy)
     display.console.print(f"Wrote {out / 'README.md'} and {out / 'results.csv'}")
     if display.failed:
         display.console.print(f"{display.failed} of {len(plan.jobs)} jobs failed. The others' results are kept.")
