@@ -1,8 +1,11 @@
 """The verifier on networks that others trained, beside their published figures. docs/verifiers.md names the files."""
 
+import re
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from sepbench.api import evaluate
-from sepbench.contracts.errors import InputError
+from sepbench.contracts.errors import InputError, suggest
 
-HEADER = ("network", "points", "threat", "effort", "certified", "after attacks", "best published", "time", "in proofs")
+HEADER = (
+    *("network", "points", "threat", "effort", "certified", "after attacks", "best published"),
+    *("processor time", "a point", "in proofs"),
+)
 
 
 class _Normalise(nn.Module):
@@ -42,8 +48,10 @@ class Published:
     points: str
     norm: str
     eps: str
-    efforts: tuple[int, ...]
     best: str
+    effort: int = 10
+    block: int = 50
+    """Points between two reports of progress."""
 
     def load(self, folder: Path) -> tuple[nn.Module, Tensor, Tensor]:
         """The network, its images in [0, 1], and their labels."""
@@ -54,48 +62,64 @@ class Published:
             return module.eval(), torch.from_numpy(arrays["x"]) / 255, torch.from_numpy(arrays["y"]).long()
 
 
-NETWORKS = (
-    Published(
-        "Wong–Kolter",
-        "wong-kolter-mnist.pth",
-        lambda: _cnn(1, 1568),
-        "mnist-test.npz",
-        "inf",
-        "0.1",
-        (10,),
-        "95.62%, exact",
+_MNIST, _CIFAR = partial(_cnn, 1, 1568), partial(_cnn, 3, 2048, _Normalise())
+_spectral = partial(Published, "spectral MLP", "spectral_NOR_MLP_B.pth", _mlp, "mnist-200.npz", "2", "1.0", "41%")
+ROWS = {
+    "wong-kolter": Published(
+        "Wong–Kolter", "wong-kolter-mnist.pth", _MNIST, "mnist-test.npz", "inf", "0.1", "95.62%, exact", block=2000
     ),
-    Published(
-        "MNIST CNN-A-Adv", "mnist_cnn_a_adv.model", lambda: _cnn(1, 1568), "mnist-200.npz", "inf", "0.3", (10,), "76.0%"
+    "mnist-cnn": Published("MNIST CNN-A-Adv", "mnist_cnn_a_adv.model", _MNIST, "mnist-200.npz", "inf", "0.3", "76.0%"),
+    "cifar-cnn": Published(
+        "CIFAR CNN-A-Mix", "cifar_cnn_a_mix.model", _CIFAR, "cifar-200.npz", "inf", "2/255", "48.0%"
     ),
-    Published(
-        "CIFAR CNN-A-Mix",
-        "cifar_cnn_a_mix.model",
-        lambda: _cnn(3, 2048, _Normalise()),
-        "cifar-200.npz",
-        "inf",
-        "2/255",
-        (10,),
-        "48.0%",
-    ),
-    Published("spectral MLP", "spectral_NOR_MLP_B.pth", _mlp, "mnist-200.npz", "2", "1.0", (1, 10), "41%"),
-)
+    "spectral-1": _spectral(effort=1),
+    "spectral-10": _spectral(),
+}
 
 
-def networks(folder: Path | None, device: str) -> Iterator[tuple[str, ...]]:
-    """A row under `HEADER` for each network and effort, with the default attacks. Times are of the whole row."""
-    if folder is None:
-        raise InputError("give the folder of their files as --networks DIR.")
-    present = [each for each in NETWORKS if (folder / each.weights).is_file() and (folder / each.points).is_file()]
-    if not present:
-        pairs = "; ".join(f"{each.weights} and {each.points}" for each in NETWORKS)
-        raise InputError(f"{folder} holds none of these: {pairs}.")
-    for each in present:
-        module, x, y = each.load(folder)
-        for effort in each.efforts:
-            start, threat = time.perf_counter(), f"ℓ{each.norm.replace('inf', '∞')} {each.eps}"
-            options: dict[str, Any] = {"eps": each.eps, "norm": each.norm, "box": (0, 1), "device": device}
-            row = evaluate(module, x, y, verifiers=[f"auto:effort={effort}"], **options).iloc[0]
-            accuracies = (f"{1 - risk:.2%}" for risk in (row.adv_risk_certified, row.adv_risk))
-            times = (f"{time.perf_counter() - start:,.0f} s", f"{row.proof_s / len(x):.2g} s a point")
-            yield (each.name, f"{len(x):,}", threat, str(effort), *accuracies, each.best, *times)
+@dataclass(frozen=True)
+class Choice:
+    """The `folder` of the files; the `rows` to measure, or all whose files are there; and `points`, as N or A:B."""
+
+    folder: Path | None = None
+    rows: Sequence[str] = ()
+    points: str | None = None
+
+
+def networks(choice: Choice, device: str) -> Iterator[tuple[str, ...]]:
+    """Rows under `HEADER`, with the default attacks. Times are of the whole row, attacks included."""
+    if (folder := choice.folder) is None:
+        raise InputError("networks: give the folder of their files as --networks DIR.")
+    for name in choice.rows:
+        if name not in ROWS:
+            raise InputError(f"row: there is no row {name!r}. {suggest(name, ROWS)}")
+    if not (span := re.fullmatch(r"(?:([0-9]+):)?([0-9]*)", choice.points or "")):
+        raise InputError(f"points: give N for the first N, or A:B for a range, got {choice.points!r}.")
+    points = slice(*(int(end) if end else None for end in span.groups()))
+    asked = [ROWS[name] for name in choice.rows or ROWS]
+    absent = [each for each in asked if not ((folder / each.weights).is_file() and (folder / each.points).is_file())]
+    if absent == asked or (absent and choice.rows):
+        pairs = "; ".join(dict.fromkeys(f"{each.weights} and {each.points}" for each in absent))
+        raise InputError(f"networks: {folder} lacks these pairs of files: {pairs}.")
+    return (_measured(each, folder, points, device) for each in asked if each not in absent)
+
+
+def _measured(each: Published, folder: Path, points: slice, device: str) -> tuple[str, ...]:
+    """The row so far is printed after each block of points, so that a run that is cut short leaves a figure."""
+    module, images, labels = each.load(folder)
+    if not len(labels[points]):
+        raise InputError(f"points: none is chosen of the {len(labels):,} in {each.points}.")
+    options: dict[str, Any] = {"eps": each.eps, "norm": each.norm, "box": (0, 1), "device": device}
+    threat, totals = f"ℓ{each.norm.replace('inf', '∞')} {each.eps}", np.zeros(4)
+    wall, processor = time.perf_counter(), time.process_time()
+    for x, y in zip(images[points].split(each.block), labels[points].split(each.block), strict=True):
+        found = evaluate(module, x, y, verifiers=[f"auto:effort={each.effort}"], **options).iloc[0]
+        totals += (len(y), len(y) * (1 - found.adv_risk_certified), len(y) * (1 - found.adv_risk), found.proof_s)
+        (count, certified, unbroken, proving), seconds = totals, time.process_time() - processor
+        row = (
+            *(each.name, f"{count:,.0f}", threat, str(each.effort)),
+            *(f"{certified / count:.2%}", f"{unbroken / count:.2%}", each.best),
+            *(f"{seconds:,.0f} s", f"{seconds / count:.2g} s", f"{proving / (time.perf_counter() - wall):.0%}"),
+        )
+        print(*row, sep=" | ", file=sys.stderr, flush=True)
+    return row

@@ -7,7 +7,7 @@ from functools import partial
 from sepbench import __version__
 from sepbench.contracts.errors import InputError, NotApplicable, suggest
 from sepbench.host import provenance
-from sepbench.speed import peers, scale
+from sepbench.speed import networks, peers, scale
 from sepbench.speed.accelerator import accelerator
 from sepbench.speed.measure import Comparison, Cost
 
@@ -23,15 +23,19 @@ MEASUREMENTS: dict[str, Callable[[], Iterator[Comparison | Cost]]] = {
 }
 
 
-def print_speed(only: Sequence[str], device: str) -> None:
-    """On a GPU, the default is to compare it with the CPU. Otherwise it is everything else."""
+def print_speed(only: Sequence[str], device: str, choice: networks.Choice | None = None) -> None:
+    """On a GPU, the default is to compare it with the CPU. Otherwise it is everything else that needs no files."""
     known = MEASUREMENTS | ({} if device == "cpu" else {"gpu": partial(accelerator, device)})
     for name in only:
-        if name not in known:
-            raise InputError(f"only: there is no measurement {name!r}. {suggest(name, known)}")
+        if name not in (names := [*known, "networks"]):
+            raise InputError(f"only: there is no measurement {name!r}. {suggest(name, names)}")
+    wanted = "networks" in only or (not only and choice not in (None, networks.Choice()))
+    verified = list(networks.networks(choice or networks.Choice(), device)) if wanted else []
     results: list[Comparison | Cost] = []
     skipped = []
     for name in only or (MEASUREMENTS if device == "cpu" else ["gpu"]):
+        if name == "networks":
+            continue
         print(f"{name} ...", file=sys.stderr, flush=True)
         try:
             results.extend(known[name]())
@@ -42,6 +46,7 @@ def print_speed(only: Sequence[str], device: str) -> None:
     _print_table(("work", "against", "ours", "theirs", "ratio", "target", "answers"), comparisons)
     costs = [(c.work, _duration(c.seconds), f"{c.gigabytes:.2f} GB") for c in results if isinstance(c, Cost)]
     _print_table(("command", "time", "peak memory of one process"), costs)
+    _print_table(networks.HEADER, verified)
     print("", *skipped, sep="\n")
 
 
