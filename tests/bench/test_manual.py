@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import typer
 
-from sepbench import Registry
+from sepbench import Registry, public
 from sepbench.cli.app import app
 from sepbench.results.tables import COLUMNS
 from sepbench.running.plan import Plan
@@ -44,6 +44,11 @@ def test_every_flag_and_column_is_documented():
     formats = (ROOT / "docs" / "formats.md").read_text()
     for column in (*COLUMNS["results"], *COLUMNS["attacks"]):
         assert f"`{column}`" in formats or column.endswith(("_low", "_high"))
+
+
+def test_every_public_name_is_documented():
+    named = re.findall(r"`(\w+)[`(\[]", (ROOT / "docs" / "reference.md").read_text())
+    assert set(public.__all__) - set(named) == set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
