@@ -147,7 +147,8 @@ class Rebuilder:
         path = next((path for path in places if path.exists() and note.digest in _digests(path)), None)
         if path is None:
             raise InputError(
-                f"{name} is missing or has changed, or a module that it imports has. Put the run's files in this folder."
+                f"{name} is missing or has changed, or a module that it imports has. "
+                "Put the run's files in this folder."
             )
         if note.role != "dataset" and not (self._trust or is_trusted(file_digest(path))):
             hint = f"--plugin {name}" if note.role == "plugin" else "--trust"
