@@ -10,11 +10,12 @@ from rich.text import Text
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.geometry import parse_eps
 from sepbench.reports import columns, comparison, notes, selecting, wording
+from sepbench.reports.boards import Board, Contest, Entry
 from sepbench.reports.comparison import MEASURES
 from sepbench.reports.merging import is_run, open_folder
 from sepbench.reports.originals import Originals
 from sepbench.reports.plain import plain
-from sepbench.reports.standings import Board, Contest, Entry, contests
+from sepbench.reports.standings import contests
 from sepbench.reports.terminal import blank_table, print_whole
 from sepbench.reports.wording import Display
 from sepbench.results.store import Store

@@ -9,12 +9,12 @@ from rich.console import Console
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.contracts.task import Task
 from sepbench.reports import merging, wording
+from sepbench.reports.boards import Board, Contest
 from sepbench.reports.examples import examples_table
 from sepbench.reports.merging import Source
 from sepbench.reports.originals import Originals
 from sepbench.reports.plain import plain
 from sepbench.reports.site import write_leaderboard
-from sepbench.reports.standings import Board, Contest
 from sepbench.reports.terminal import print_contests
 from sepbench.results.record import Record
 from sepbench.results.store import Store

@@ -6,9 +6,11 @@ import pandas as pd
 
 from sepbench.reports import markdown as md
 from sepbench.reports import wording
+from sepbench.reports.boards import Contest
 from sepbench.reports.plain import shortened
 from sepbench.reports.series import Row, grouped
-from sepbench.reports.standings import Contest, adversary_of
+from sepbench.reports.standings import adversary_of
+from sepbench.reports.training import title_of
 
 FOOLBOX = frozenset({"pgd", "fmn", "ddn", "carlini-wagner", "deepfool", "ead", "hop-skip-jump", "boundary"})
 ALL_SEEDS = -1
@@ -72,7 +74,7 @@ def _finds(rows: list[Row], display: wording.Display) -> str:
         best = max(foolbox, key=lambda row: (row["alone"], row["queries"]), default=None)
         body.append(
             [
-                md.code(display.name(steps[0]["label"]))
+                md.code(display.name(title_of(steps[0]["defense"], steps[0]["label"], steps[0]["model"])))
                 + ("" if verifier == "auto" else f" (verifier {md.text(verifier)})"),
                 md.code(display.name(steps[0]["model"])),
                 f"{steps[0]['together']:,}",

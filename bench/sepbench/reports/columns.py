@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from sepbench.reports import wording
-from sepbench.reports.standings import Board, Contest, Entry
+from sepbench.reports.boards import Board, Contest, Entry
 from sepbench.reports.wording import NOTHING, Display, Name, Phrase
+
+SEVERAL_PROOFS = "A number after a proof counts the other methods that proved some of the points."
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,9 @@ def columns(display: Display) -> list[Column]:
         Column(
             "proof",
             "Proof",
-            "Who proved the certificate. A claimed one comes from code that is not sepbench's: attacks test it, but "
-            "nothing here proves it.",
-            lambda e, board: (
-                Cell(wording.listed([Name(p)] for p in e.each("proof"))) if e.certified else _absent(board)
-            ),
+            f"Who proved the certificate. {SEVERAL_PROOFS} A claimed one comes from code that is not sepbench's: "
+            "attacks test it, but nothing here proves it.",
+            lambda entry, board: Cell([Name(proof([entry]))]) if entry.certified else _absent(board),
             numeric=False,
         ),
         Column(
@@ -138,6 +138,15 @@ def legend(display: Display, every: Iterable[Contest]) -> dict[str, str]:
 def caveat(entry: Entry) -> str:
     """What must be said wherever the entry's certified rate is."""
     return ", ".join(["claimed"] * entry.claimed + ["not trusted"] * entry.disqualified)
+
+
+def proof(entries: Iterable[Entry]) -> str:
+    """The last method that these rows needed, and how many came before it. A claim is named in full."""
+    proofs = sorted({text for entry in entries for text in entry.each("proof")}, key=lambda text: (-len(text), text))
+    if claims := [text for text in proofs if text.startswith("claimed: ")]:
+        return ", ".join(claims)
+    others = len({method for text in proofs for method in text.split("+")}) - 1
+    return proofs[0].rpartition("+")[2] + (f" +{others}" if others else "") if proofs else ""
 
 
 def status(entry: Entry) -> str:

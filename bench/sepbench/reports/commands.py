@@ -4,7 +4,7 @@ import itertools
 import shlex
 from collections.abc import Mapping
 
-from sepbench.reports.standings import Contest, Entry
+from sepbench.reports.boards import Contest, Entry
 
 
 def command_of(contest: Contest, entry: Entry, runs: Mapping[str, str]) -> str:

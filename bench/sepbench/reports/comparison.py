@@ -7,10 +7,10 @@ import numpy as np
 
 from sepbench.contracts.errors import InputError
 from sepbench.reports import paired, ranks
+from sepbench.reports.boards import Board, Contest, Entry
 from sepbench.reports.ranks import Rate
 from sepbench.reports.selecting import choices, matching
 from sepbench.reports.series import Series
-from sepbench.reports.standings import Board, Contest, Entry
 
 MEASURES = ("clean", "attacked", "certified")
 

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,9 +30,9 @@ _MEANT_BY_ABSENCE = {"verifier": "auto", "rejection": "error", "adversary_versio
 _CHOICES = {"norm": {"1", "2", "inf"}, "status": {"exact", "bracketed", "attack only"}}
 
 
-def csv_files(tables: Tables) -> dict[str, bytes]:
+def csv_files(tables: Tables, *, without: Collection[str] = ()) -> dict[str, bytes]:
     """The contents of `results.csv` and the others. Rates are unrounded; NaN is an empty field."""
-    return {f"{name}.csv": write_table(getattr(tables, name), columns) for name, columns in COLUMNS.items()}
+    return {f"{name}.csv": write_table(getattr(tables, name), COLUMNS[name]) for name in COLUMNS if name not in without}
 
 
 def read_tables(folder: Path | str) -> Tables:
@@ -65,8 +66,8 @@ def read_table(path: Path, columns: Mapping[str, Any], optional: Collection[str]
         texts = _upgraded(texts, columns)
         return pd.DataFrame({name: _values(texts[name], kind) for name, kind in columns.items()}).astype(columns)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    except ValueError as error:
+        raise InputError(f"{path}: {error.strerror or error}.") from None
+    except (ValueError, EOFError, zlib.error) as error:
         raise InputError(f"{path}: not a table of sepbench: {shortened(str(error))}") from None
 
 

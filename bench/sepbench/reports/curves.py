@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from sepbench.reports.boards import Contest, Entry
+from sepbench.reports.outcomes import SLACK
 from sepbench.reports.series import Series, grouped
-from sepbench.reports.standings import Contest, Entry
 
 _FEWEST_CURVES, _MOST_CURVES = 4, 7
+_ENDS = ("upper", "lower", "wrong")
 
 
 @dataclass(frozen=True)
@@ -24,18 +26,37 @@ class Curve:
 
 
 def curve(by_eps: Mapping[float, Entry], samples: int = 100) -> Curve:
-    """From 0 on where the points' own brackets are known, and otherwise at the grid's ε alone."""
+    """From 0 on where the points' own brackets are known, and otherwise at the grid's ε alone.
+
+    A proof that was sought at the grid alone says little in between, and would draw an exact row as a saw. There
+    the band's width is interpolated, and is no bound.
+    """
     rows, measured, previous = [], [], -1.0
     dense = np.linspace(0, max(by_eps), samples if is_whole(by_eps) else 0)
     for eps, entry in by_eps.items():
-        for between in dense[(previous < dense) & (dense < eps)].tolist():
-            broken = np.mean([(each.upper <= between).mean() for each in entry.brackets])
-            unproven = np.mean([((each.lower < between) | each.wrong).mean() for each in entry.brackets])
-            rows.append((between, float(broken), float(unproven) if entry.proven else math.nan))
+        between = dense[(previous < dense) & (dense < eps)]
+        if len(between):
+            upper, lower, wrong = (np.concatenate([getattr(b, name) for b in entry.brackets]) for name in _ENDS)
+            broken = (upper <= between[:, None]).mean(1)
+            unproven = ((lower < between[:, None]) | wrong).mean(1) if entry.proven else np.nan * between
+            rows += zip(between, broken, unproven, strict=True)
         measured.append(len(rows))
         rows.append((eps, entry.attacked.mean, entry.proven.mean if entry.proven else math.nan))
         previous = eps
-    return Curve([row[0] for row in rows], [row[1] for row in rows], [row[2] for row in rows], measured)
+    radii, attacked, proven = np.array(rows).T
+    if _stops_at_the_grid(by_eps):
+        widths = np.interp(radii, radii[measured], (proven - attacked)[measured])
+        guide = np.minimum(proven, attacked + widths)
+        guide[measured] = proven[measured]
+        proven = guide
+    return Curve(radii.tolist(), attacked.tolist(), proven.tolist(), measured)
+
+
+def _stops_at_the_grid(by_eps: Mapping[float, Entry]) -> bool:
+    """Whether over a tenth of the radii proved are an ε of the grid."""
+    lower = np.concatenate([np.zeros(0), *(each.lower for each in by_eps[max(by_eps)].brackets)])
+    at_grid = np.isclose(lower[lower > 0, None], list(by_eps), rtol=SLACK, atol=0).any(1)
+    return bool(10 * at_grid.sum() > len(at_grid))
 
 
 def is_whole(by_eps: Mapping[float, Entry]) -> bool:
@@ -48,6 +69,6 @@ def leaders(contest: Contest, newcomers: Collection[str] = ()) -> list[Series]:
     if len(every) <= _MOST_CURVES:
         return every
     new = [series for series in every if any(entry.record in newcomers for entry in contest.series[series].values())]
-    best = [own[0] for own in grouped((series for series in every if series not in new), lambda s: s.defense).values()]
+    best = [own[0] for own in grouped((series for series in every if series not in new), lambda s: s.method).values()]
     new = new[: _MOST_CURVES - 2] if best else new
     return list(dict.fromkeys([*new, *best, *every]))[: min(max(_FEWEST_CURVES, len(new) + 2), _MOST_CURVES)]

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -124,13 +125,22 @@ def examples_table(jobs: Iterable[tuple[Record, Task]]) -> pd.DataFrame:
     """A few examples of each job, small enough for a page to hold them all."""
     rows = []
     for record, task in jobs:
-        for example in examples_of(record, task, _ON_THE_PAGE):
+        for example in _for_the_page(record, task):
             changes = [f"{name}: {old} → {new}" for name, old, new in example.changes[:_CHANGES_ON_THE_PAGE]]
             changes += [f"and {more} more"] if (more := len(example.changes) - len(changes)) else []
             images = map(_thumbnail, example.images) if example.images else ("", "")
             about = (example.index, example.label, example.answer, example.distance)
             rows.append((record.header.job.slot, *about, "; ".join(changes), *images))
     return pd.DataFrame(rows, columns=list(COLUMNS)).astype(COLUMNS)
+
+
+def _for_the_page(record: Record, task: Task) -> list[Example]:
+    """Spread over the grid, since a row shows only those within its ε."""
+    grid = record.header.job.eps
+    radii = grid[:: -math.ceil(len(grid) / _ON_THE_PAGE)]
+    count = max(2, _ON_THE_PAGE // len(radii))
+    found = {example.index: example for eps in radii for example in examples_of(record, task, count, eps)}
+    return sorted(found.values(), key=lambda example: example.distance)
 
 
 def _thumbnail(pixels: NDArray[np.uint8]) -> str:

@@ -13,13 +13,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from sepbench.reports import columns, notes, wording
+from sepbench.reports.boards import STATUSES, Board, Contest, Entry, kind_of
 from sepbench.reports.commands import command_of
 from sepbench.reports.curves import curve, leaders
 from sepbench.reports.layout import Chapter
 from sepbench.reports.plain import plain, shortened
 from sepbench.reports.series import Row, Series, grouped
-from sepbench.reports.standings import STATUSES, Board, Contest, Entry, adversary_of, kind_of
-from sepbench.reports.summary import summaries
+from sepbench.reports.standings import adversary_of
+from sepbench.reports.summary import meanings, summaries
 from sepbench.reports.wording import Display, Name, Phrase
 from sepbench.results.tables import Tables
 
@@ -54,7 +55,7 @@ def html_page(tables: Tables, chapters: Sequence[Chapter], examples: pd.DataFram
         wording=wording,
         notes=notes,
         adversary_of=adversary_of,
-        modes=[(mode, summaries(contests, mode), columns.legend(mode, contests)) for mode in modes],
+        modes=[(mode, summaries(contests, mode), columns.legend(mode, contests), meanings(mode)) for mode in modes],
         display=display,
         contests=contests,
         filters=filters,
@@ -72,7 +73,7 @@ def _phrase(pieces: Phrase) -> Markup:
 
 
 def _breakable(name: str) -> Markup:
-    return Markup("<wbr>").join(re.split("(?<=[:,])", plain(name)))
+    return Markup("<wbr>").join(re.split("(?<=[:,=+])", plain(name)))
 
 
 class _Data:
@@ -137,7 +138,8 @@ class _Data:
             "name": wording.text(self._display.who(series)) + " (claimed)" * any(entry.claimed for entry in entries),
             "label": plain(series.label),
             "model": plain(series.model),
-            "about": plain(rows[0]["description"]),
+            "about": plain(entries[0].description),
+            "proof": plain("; ".join(dict.fromkeys(p.replace("+", ", ") for e in entries for p in e.each("proof")))),
             "params": plain(series.params.replace(",", ", ")),
             "tuned": {seed: plain(values.replace(",", ", ")) for seed, values in series.chosen},
             "notes": [

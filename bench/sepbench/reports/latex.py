@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from sepbench.reports import columns, notes, wording
+from sepbench.reports.boards import Board, Contest, Entry, kind_of
 from sepbench.reports.layout import Chapter
 from sepbench.reports.plain import plain
-from sepbench.reports.standings import Board, Contest, Entry, kind_of
 from sepbench.reports.wording import Display, Name
 
 _PREAMBLE = r"""% Written by `sepbench leaderboard`. Needs \usepackage{booktabs,graphicx}.
@@ -59,23 +59,27 @@ def latex_tables(chapters: Sequence[Chapter], display: Display) -> bytes:
     for chapter in chapters:
         for contest in chapter.contests:
             title = f"{display.name(contest.dataset)}: {wording.threat(contest, chapter.contests)}."
+            label = f"tab:{chapter.stem(contest)}".replace("_", "-")
             for start in range(0, len(contest.boards), _MOST_EPS):
-                tables.append(_over_eps(contest, contest.boards[start : start + _MOST_EPS], title, display))
-            tables.append(_at_headline(contest, title, display))
+                boards, part = contest.boards[start : start + _MOST_EPS], f".from{start + 1}" if start else ""
+                tables.append(_over_eps(contest, boards, title, label + part, display))
+            tables.append(_at_headline(contest, title, f"{label}.headline", display))
     return "\n".join(tables).encode()
 
 
-def _over_eps(contest: Contest, boards: Sequence[Board], title: str, display: Display) -> str:
+def _over_eps(contest: Contest, boards: Sequence[Board], title: str, label: str, display: Display) -> str:
     entries = [entry for board in boards for entry in board.entries]
     flags = list(notes.flag_meanings(entries))
-    ends = ["Attacked", "Certified"] if any(entry.certified for entry in entries) else ["Attacked"]
+    ends = ["Robust" if display.accuracy else "Adv.", *["Cert."] * any(entry.certified for entry in entries)]
     width, proofs = len(ends), ["Proof"] * (len(ends) - 1)
 
     def spans(texts: Iterable[str]) -> list[str]:
         return [*(rf"\multicolumn{{{width}}}{{c}}{{{escape(text)}}}" for text in texts), *[""] * len(proofs)]
 
     rules = (rf"\cmidrule(lr){{{4 + i * width}-{3 + (i + 1) * width}}}" for i in range(len(boards)))
+    measure = f"{'Accuracy' if display.accuracy else 'Risk'} (%), {display.term('better')} is better"
     lines = [
+        _line(["", "", rf"\multicolumn{{{1 + width * len(boards)}}}{{c}}{{{escape(measure)}}}", *[""] * len(proofs)]),
         _line(["", "", "", *spans(f"ε = {board.eps:g}" for board in boards)]) + " " + "".join(rules),
         _line(["Defense", "Model", "Clean", *ends * len(boards), *proofs]),
         r"\midrule",
@@ -88,7 +92,7 @@ def _over_eps(contest: Contest, boards: Sequence[Board], title: str, display: Di
                 display.rate(own[0].risk.mean, ""),
             )
             rates = (cell for b in boards for cell in _bracket(by_eps.get(b.eps), b, flags, display)[:width])
-            proof = ", ".join(dict.fromkeys(text for entry in own for text in entry.each("proof"))) or wording.NOTHING
+            proof = columns.proof(own) or wording.NOTHING
             lines.append(_line([*map(escape, names), *rates, *[escape(proof)] * len(proofs)]))
     lines.append(r"\midrule")
     floor = display.term("floor").capitalize()
@@ -96,14 +100,17 @@ def _over_eps(contest: Contest, boards: Sequence[Board], title: str, display: Di
         if not all(map(math.isnan, values)):
             lines.append(_line([name, "", "", *spans(display.rate(value, "") for value in values)]))
     caption = (
-        f"{title} Clean, attacked and certified {'accuracy' if display.accuracy else 'risk'} in percent, as means "
-        f"over seeds; {display.term('better')} is better. The truth lies between the attacked and certified figures."
+        f"{title} Means over seeds. The true {display.term('attacked')} lies between the figure from attacks "
+        f"({ends[0]}) and the {display.term('certified')}" + " (Cert.)" * len(proofs) + "."
     )
-    marks = ["Bold: the winners."] if any(board.winners for board in boards) else []
+    marks = (
+        ["Bold: the best certified figure, and those tied with it."] if any(board.winners for board in boards) else []
+    )
     marks += ["In parentheses: not trusted."] if any(e.certified and e.disqualified for e in entries) else []
     marks += [r"$\dagger$: claimed, by code that is not sepbench's."] if any(e.claimed for e in entries) else []
     return _float(
         caption,
+        label,
         "llr" + "r" * width * len(boards) + "l" * len(proofs),
         lines,
         [*marks, *_notes(contest, entries, display)],
@@ -122,7 +129,7 @@ def _bracket(entry: Entry | None, board: Board, flags: list[Name], display: Disp
     return [attacked, certified + (r"\textsuperscript{$\dagger$}" if entry.claimed else "")]
 
 
-def _at_headline(contest: Contest, title: str, display: Display) -> str:
+def _at_headline(contest: Contest, title: str, label: str, display: Display) -> str:
     board = contest.headline
     shown, flags = columns.used(display, [board]), list(notes.flag_meanings(board.entries))
     # What stands beside a rate has a column of its own, so that the rates line up.
@@ -145,7 +152,7 @@ def _at_headline(contest: Contest, title: str, display: Display) -> str:
         f"seeds, with their standard deviation and 95% interval in small type; {display.term('better')} is better."
     )
     layout = "".join("rl" if column.key in doubled else "r" if column.numeric else "l" for column in shown)
-    return _float(caption, layout, lines, _notes(contest, board.entries, display))
+    return _float(caption, label, layout, lines, _notes(contest, board.entries, display))
 
 
 def _marks(entry: Entry, flags: list[Name]) -> str:
@@ -156,18 +163,19 @@ def _marks(entry: Entry, flags: list[Name]) -> str:
 def _notes(contest: Contest, entries: Sequence[Entry], display: Display) -> list[str]:
     flags = (f"!{i} {flag}: {meaning}" for i, (flag, meaning) in enumerate(notes.flag_meanings(entries).items(), 1))
     rows = map(wording.text, notes.about_rows(contest, display))
-    return list(map(escape, (*notes.about_contest(contest), notes.ties([contest]), *rows, *flags)))
+    several = [columns.SEVERAL_PROOFS] * any(" +" in columns.proof([entry]) for entry in entries)
+    return list(map(escape, (*notes.about_contest(contest), notes.ties([contest]), *several, *rows, *flags)))
 
 
 def _line(cells: Iterable[str]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def _float(caption: str, layout: str, body: Sequence[str], footnotes: Sequence[str]) -> str:
+def _float(caption: str, label: str, layout: str, body: Sequence[str], footnotes: Sequence[str]) -> str:
     lines = [
         r"\begin{table}[!htbp]",
         r"\centering\footnotesize\setlength{\tabcolsep}{3pt}",
-        rf"\caption{{{escape(caption)}}}",
+        rf"\caption{{{escape(caption)}}}\label{{{label}}}",
         r"\begin{lrbox}{0}",
         rf"\begin{{tabular}}{{{layout}}}",
         r"\toprule",

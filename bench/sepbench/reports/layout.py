@@ -5,8 +5,9 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from sepbench.reports.boards import Contest
 from sepbench.reports.series import grouped
-from sepbench.reports.standings import Contest, contests, main_contests
+from sepbench.reports.standings import contests, main_contests
 from sepbench.results.tables import Tables
 
 

@@ -8,10 +8,12 @@ from pathlib import Path
 import pandas as pd
 
 from sepbench.contracts.errors import InputError, suggest
-from sepbench.reports import examples as gallery
+from sepbench.reports import examples, points
 from sepbench.reports.breakdown import ROW
 from sepbench.reports.csv_tables import read_table, read_tables
+from sepbench.reports.examples import no_examples
 from sepbench.reports.series import Row, with_grids
+from sepbench.reports.training import title_of
 from sepbench.results.tables import COLUMNS, Tables, load_tables
 
 _JOB = (*ROW, "seed")
@@ -22,7 +24,7 @@ class Source:
     """All that a leaderboard is made from."""
 
     tables: Tables
-    examples: pd.DataFrame = field(default_factory=gallery.no_examples)
+    examples: pd.DataFrame = field(default_factory=no_examples)
 
 
 def is_run(folder: Path) -> bool:
@@ -37,8 +39,10 @@ def open_folder(folder: Path) -> Source:
         raise InputError(
             f"{folder} holds no records and no results.csv. Give the --out folder of a run or leaderboard."
         )
-    path = folder / gallery.FILE
-    return Source(read_tables(folder), read_table(path, gallery.COLUMNS) if path.exists() else gallery.no_examples())
+    tables, path = read_tables(folder), folder / examples.FILE
+    if (folder / points.FILE).exists():
+        tables = replace(tables, points=points.unpacked(folder / points.FILE, tables.results))
+    return Source(tables, read_table(path, examples.COLUMNS) if path.exists() else no_examples())
 
 
 def merge(sources: Sequence[Source]) -> Source:
@@ -86,15 +90,23 @@ def only(source: Source, specs: Sequence[str]) -> Source:
     known = specs_of(source.tables)
     if unknown := [spec for spec in specs if spec not in known]:
         raise InputError(f"only: no dataset, model or defense is called {unknown[0]!r}. {suggest(unknown[0], known)}")
-    for kind in (["dataset"], ["model"], ["defense", "label"]):
-        if any(frame[kind].isin(specs).any(axis=None) for frame in (source.tables.results, source.tables.skipped)):
-            results, skipped = (frame[frame[kind].isin(specs).any(axis=1)] for frame in (results, skipped))
+    named = [_names(frame).isin(specs) for frame in (results, skipped)]
+    for kind in (["dataset"], ["model"], ["defense", "label", "title"]):
+        if any(each[kind].any(axis=None) for each in named):
+            results, skipped = (
+                frame[each.loc[frame.index, kind].any(axis=1)]
+                for frame, each in zip((results, skipped), named, strict=True)
+            )
     return _narrowed(replace(source, tables=replace(source.tables, skipped=skipped)), results)
 
 
 def specs_of(tables: Tables) -> set[str]:
-    kinds = ("dataset", "model", "defense", "label")
-    return {spec for frame in (tables.results, tables.skipped) for kind in kinds for spec in frame[kind]}
+    return {spec for frame in (tables.results, tables.skipped) for spec in _names(frame).to_numpy().flat}
+
+
+def _names(frame: pd.DataFrame) -> pd.DataFrame:
+    titles = list(map(title_of, frame["defense"], frame["label"], frame["model"]))
+    return frame[["dataset", "model", "defense", "label"]].assign(title=titles)
 
 
 def _narrowed(source: Source, results: pd.DataFrame) -> Source:

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from sepbench.reports import wording
+from sepbench.reports.boards import Board, Contest, Entry, kind_of
 from sepbench.reports.plain import shortened
 from sepbench.reports.series import Row, grouped
-from sepbench.reports.standings import Board, Contest, Entry, is_strong, kind_of
+from sepbench.reports.standings import is_strong
 from sepbench.reports.wording import Display, Name, Phrase, Quoted
 from sepbench.results.flags import MEANINGS
 
@@ -28,6 +29,7 @@ GLOSSARY = {
     "Adversarial example": "An input within ε of a test point that gets a wrong answer. Also called a witness.",
     "Certificate": "A proof that a point has no adversarial example within ε.",
     "Bracket": "The range from what attacks found to what certificates allow. The truth lies inside it.",
+    "Robust accuracy": "100% minus the adversarial risk. Certified accuracy is 100% minus the certified risk.",
     "Floor": "The share of test points that any classifier must lose, because points of different classes are within "
     "2ε of each other. Written Ŝ(2ε). The ceiling is 100% minus the floor.",
     "ε": "How far an attacker may move an input, in the norm ℓ1, ℓ2 or ℓ∞.",
@@ -39,12 +41,11 @@ GLOSSARY = {
 
 def how_to_read(display: Display) -> str:
     attacked, certified, floor, better = (display.term(key) for key in ("attacked", "certified", "floor", "better"))
-    share = "stay correct" if display.accuracy else "an attacker can make it get wrong"
-    what = f"the share of test points that {share} {'under any change' if display.accuracy else 'with a change'}"
+    what = "stay correct under any change" if display.accuracy else "an attacker can turn into errors with a change"
     return (
-        f"A classifier's {attacked} is {what} of size at most ε: {better} is better. Attacks bound it from one side, "
-        f"and proofs from the other, which is the {certified}. No classifier does better than the {floor}. "
-        f"Rows rank by {certified}, so a weak attack never makes a winner."
+        f"{attacked.capitalize()} is the share of test points that {what} of size at most ε: {better} is better. "
+        f"Its true value lies between the figure from attacks and the {certified}, which is proved. No classifier "
+        f"does better than the {floor}. Rows rank by {certified}, so a weak attack never makes a winner."
     )
 
 
@@ -55,9 +56,9 @@ def ties(every: Iterable[Contest]) -> str:
         rate for e in entries for rate, rank in ((e.certified, e.rank), (e.attacked, e.attack_rank)) if rate and rank
     ]
     known = {rate.losses is not None for rate in rates}
-    paired = "Rows tie (=) unless a paired test on their shared points, corrected for the number of rows, parts them."
+    paired = "Rows tie unless a paired test on their points, corrected for the number of rows, tells them apart."
     if known == {False}:
-        return "These rows have no per-point results for a paired test, so they tie (=) if their 95% intervals overlap."
+        return "These rows have no per-point results for a paired test, so they tie if their 95% intervals overlap."
     if known == {True, False}:
         return f"{paired} A row without per-point results ties with any whose 95% interval overlaps its own."
     return paired if known else ""
@@ -84,7 +85,12 @@ def about_board(contest: Contest, board: Board, display: Display) -> str:
         "closed form": board.closed_form,
     }
     known = "; ".join(f"{name} {display.rate(value)}" for name, value in floors.items() if not math.isnan(value))
-    return f"{known}." + (" No row does better than a constant answer, so none is ranked." if board.trivial else "")
+    return f"{known}. {unranked([board])}".strip()
+
+
+def unranked(boards: Iterable[Board]) -> str:
+    radii = ", ".join(f"{board.eps:g}" for board in boards if board.trivial)
+    return radii and f"At ε = {radii} no row does better than a constant answer, so none is ranked."
 
 
 def about_row(entries: Sequence[Entry]) -> list[str]:

@@ -13,7 +13,7 @@ from sepbench.reports.series import Row
 
 Measure = Literal["risk", "adv_risk", "adv_risk_certified"]
 
-_SLACK = 1e-4
+SLACK = 1e-4
 """How far, relative to ε, rounding may put a distance on the wrong side of it."""
 
 
@@ -42,7 +42,7 @@ class Brackets:
         lost = np.zeros(len(distance), dtype=bool)
         lost[np.lexsort((self.upper, ~self.wrong, distance))[: round(count)]] = True
         inside, outside = distance[lost].max(initial=0), distance[~lost].min(initial=math.inf)
-        fits = inside <= row["eps"] * (1 + _SLACK) and outside >= row["eps"] * (1 - _SLACK)
+        fits = inside <= row["eps"] * (1 + SLACK) and outside >= row["eps"] * (1 - SLACK)
         return lost if fits and not row["oblivious"] else None
 
 

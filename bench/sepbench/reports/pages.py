@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from sepbench.reports import markdown as md
 from sepbench.reports import sections, summary, wording
+from sepbench.reports.boards import Contest
 from sepbench.reports.breakdown import Breakdown
 from sepbench.reports.layout import Chapter
-from sepbench.reports.standings import Contest, main_contests
+from sepbench.reports.standings import main_contests
 from sepbench.reports.wording import Display
 from sepbench.results.tables import Tables
 
@@ -21,7 +22,7 @@ def front_page(
     elsewhere = [
         "[Explore every row, and compare curves](index.html)",
         *(["[The paper's claims, tested](claims/README.md)"] if claims else []),
-        "CSV: " + ", ".join(f"[{name.removesuffix('.csv')}]({name})" for name in csv_names),
+        "CSV: " + ", ".join(f"[{name.partition('.')[0]}]({name})" for name in csv_names),
         "[LaTeX](leaderboard.tex)",
     ]
     return md.document(

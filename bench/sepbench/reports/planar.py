@@ -12,9 +12,9 @@ from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
 from sepbench.reports import style, wording
+from sepbench.reports.boards import Contest
 from sepbench.reports.panels import name_panel, panels
 from sepbench.reports.series import commonest_model
-from sepbench.reports.standings import Contest
 from sepbench.results.tables import Picture
 
 # The first two differ in lightness as well as hue.
@@ -44,7 +44,7 @@ def planar_plot(contest: Contest, pictures: Mapping[str, Picture], display: word
     with style.styled():
         figure, axes = panels(len(entries), title, keys, height=1.85)
         for ax, entry in zip(axes, entries, strict=True):
-            name_panel(ax, display.name(entry.label), *entry.series.tags[:1])
+            name_panel(ax, display.name(entry.series.title), *entry.series.tags[:1])
             _draw(ax, pictures[entry.record], board.eps)
         return style.png(figure)
 

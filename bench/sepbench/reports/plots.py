@@ -12,10 +12,10 @@ from matplotlib.patches import Patch
 from numpy.typing import ArrayLike, NDArray
 
 from sepbench.reports import style, wording
+from sepbench.reports.boards import Contest, Entry
 from sepbench.reports.curves import curve, is_whole, leaders
 from sepbench.reports.panels import caption, name_panel, panels
 from sepbench.reports.series import Series, grouped
-from sepbench.reports.standings import Contest, Entry
 from sepbench.reports.wording import Display
 
 _FLOOR_AREA: dict[str, Any] = {"facecolor": "#d4d4d4", "edgecolor": style.FLOOR, "linewidth": 0.6}
@@ -26,7 +26,7 @@ _MARGIN = 0.04
 
 def risk_plot(contest: Contest, display: Display) -> bytes:
     """A panel for each defense and a line for each base model, with its bracket as a band above the floor."""
-    by_defense = grouped(sorted(contest.series), lambda s: (s.defense, s.params, s.tags, _remark(contest.series[s])))
+    by_defense = grouped(sorted(contest.series), lambda s: (s.method, s.params, s.tags, _remark(contest.series[s])))
     models = sorted({series.model for series in contest.series})
     # Later markers are smaller, so that lines which coincide can all be seen.
     looks = {model: style.series(i, markersize=max(3, 6.5 - 2 * i)) for i, model in enumerate(models)}
@@ -36,7 +36,7 @@ def risk_plot(contest: Contest, display: Display) -> bytes:
         labels = ("ε", f"{display.term('attacked')} (%)")
         figure, axes = panels(len(by_defense), _title(contest, display), keys, labels=labels, height=1.6)
         for ax, ((*_, tags, remark), own) in zip(axes, by_defense.items(), strict=True):
-            name_panel(ax, display.name(own[0].label), *filter(None, ["; ".join(filter(None, (*tags, remark)))]))
+            name_panel(ax, display.name(own[0].title), *filter(None, ["; ".join(filter(None, (*tags, remark)))]))
             _frame(ax, contest, list(contest.series), display)
             for series in own:
                 _curve(ax, contest.series[series], looks[series.model], display)
@@ -80,9 +80,10 @@ def _fill(by_eps: Mapping[float, Entry]) -> Literal["full", "none"]:
 def _keys(contest: Contest, shown: Sequence[Series], display: Display) -> list[Any]:
     proven = {entry.proven is not None for series in shown for entry in contest.series[series].values()}
     symbol = ("1 − " if display.accuracy else "") + wording.floor_symbol(contest)
+    band = f"band: to the {display.term('certified')} at the marks"
     keys = [
         (
-            Patch(color=style.COLOURS[0], alpha=0.25, linewidth=0, label=f"band: to the {display.term('certified')}"),
+            Patch(color=style.COLOURS[0], alpha=0.25, linewidth=0, label=band),
             True in proven,
         ),
         (
@@ -117,11 +118,12 @@ def _frame(ax: Axes, contest: Contest, shown: Sequence[Series], display: Display
     )
     rates = [(entry.proven or entry.attacked).mean for series in shown for entry in contest.series[series].values()]
     rates += [board.closed_form for board in boards]
-    top = next((top for top in (0.1, 0.2, 0.3, 0.5) if not any(rate > top for rate in rates)), 1)
-    ax.set(
-        xlim=(-_MARGIN * reach, (1 + _MARGIN) * reach),
-        ylim=sorted(_percent([-_MARGIN * top, (1 + _MARGIN) * top], display)),
-    )
+    ax.set(xlim=(-_MARGIN * reach, (1 + _MARGIN) * reach), ylim=_limits(rates, display))
+
+
+def _limits(risks: Sequence[float], display: Display) -> list[float]:
+    top = next((top for top in (0.1, 0.2, 0.3, 0.5) if not any(risk > top for risk in risks)), 1)
+    return sorted(_percent([-_MARGIN * top, (1 + _MARGIN) * top], display).tolist())
 
 
 def _spanned(eps: list[float]) -> list[float]:
@@ -156,9 +158,10 @@ def cost_plot(contests: Sequence[Contest], display: Display) -> bytes:
             for m in models
         ),
         Line2D([], [], marker="|", markersize=10, label=f"to the {display.term('certified')}", **grey),
-        Line2D([], [], color=style.FLOOR, linestyle=":", label="dotted: unproven"),
+        *[Line2D([], [], color=style.FLOOR, linestyle=":", label="unproven")] * any(not e.proven for e in entries),
         Patch(label=display.term("floor"), **_FLOOR_AREA),
     ]
+    limits = _limits([(entry.proven or entry.attacked).mean for entry in entries], display)
     ticks = _log_ticks([entry.query_us for entry in entries if entry.query_us > 0] or [1.0])
     with style.styled():
         names = ("µs per query, warm and batched", f"{display.term('attacked')} (%)")
@@ -167,7 +170,7 @@ def cost_plot(contests: Sequence[Contest], display: Display) -> bytes:
         for ax, contest in zip(axes, contests, strict=True):
             board = contest.headline
             ax.set_title(caption(f"{wording.threat(contest)}, ε = {board.eps:g}", 56), fontsize=8, pad=3)
-            ax.set(xscale="log", xlim=(ticks[0], ticks[-1]), ylim=(-4, 104))
+            ax.set(xscale="log", xlim=(ticks[0], ticks[-1]), ylim=limits)
             style.plain_log_ticks(ax.xaxis)
             ax.minorticks_off()
             ax.set_xticks(ticks[:-1])

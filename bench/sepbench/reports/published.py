@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from sepbench.contracts.errors import InputError
+from sepbench.reports.boards import Contest
 from sepbench.reports.merging import open_folder
 from sepbench.reports.selecting import narrow
 from sepbench.reports.series import commonest_model
-from sepbench.reports.standings import Contest, contests, is_strong
+from sepbench.reports.standings import contests, is_strong
 
 _FIXED = ("eps", "points", "attack")
 _SELECTING = ("dataset", "norm", "rejection")

@@ -6,10 +6,11 @@ import pandas as pd
 
 from sepbench.reports import columns, notes, wording
 from sepbench.reports import markdown as md
+from sepbench.reports.boards import Board, Contest
 from sepbench.reports.breakdown import Breakdown
 from sepbench.reports.plain import shortened
 from sepbench.reports.series import grouped
-from sepbench.reports.standings import Board, Contest, adversary_of
+from sepbench.reports.standings import adversary_of
 from sepbench.reports.summary import summaries
 from sepbench.reports.wording import Display
 
@@ -77,11 +78,11 @@ def defenses(every: Sequence[Contest], display: Display) -> str:
     entries = [entry for contest in every for entry in contest.entries]
     rows = [
         [
-            md.code(display.name(group[0].label)),
-            md.text(group[0].rows[0]["description"]),
+            md.code(display.name(group[0].series.title)),
+            md.text(group[0].description),
             ", ".join(map(md.code, filter(None, params.split(",")))),
         ]
-        for (_, params), group in sorted(grouped(entries, lambda e: (e.series.defense, e.series.params)).items())
+        for (_, params), group in sorted(grouped(entries, lambda e: (e.series.method, e.series.params)).items())
     ]
     return md.table(["Defense", "What it is", "Parameters"], rows)
 

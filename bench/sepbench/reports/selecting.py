@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.contracts.geometry import norm_name, parse_norm
+from sepbench.reports.boards import Contest
 from sepbench.reports.series import Series
-from sepbench.reports.standings import Contest
 
 
 def narrow(every: Sequence[Contest], dataset: str | None, norm: str | None) -> list[Contest]:
@@ -31,7 +31,7 @@ def matching(name: str, contest: Contest) -> list[Series]:
 
 def require(name: str, every: Sequence[Contest]) -> None:
     if not any(matching(name, contest) for contest in every):
-        known = {each for c in every for s in c.series for each in (s.label, s.model, full_name(s))}
+        known = {each for c in every for s in c.series for each in (s.label, s.title, s.model, full_name(s))}
         raise InputError(f"no row is called {name!r}. {suggest(name, known)}")
 
 
@@ -44,4 +44,4 @@ def choices(rows: Iterable[Series]) -> str:
 
 
 def _names(series: Series) -> tuple[str, ...]:
-    return series.label, series.model, series.verifier, *series.tags
+    return series.label, series.title, series.model, series.verifier, *series.tags

@@ -5,6 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
+from sepbench.reports.training import title_of
+
 Row: TypeAlias = dict[Any, Any]
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -32,6 +34,16 @@ class Series:
     def identity(self) -> tuple[str, str, str, str]:
         """What stays the same from one adversary to another."""
         return self.defense, self.params, self.model, self.verifier
+
+    @property
+    def title(self) -> str:
+        """Its label, unless its defense is the model's training."""
+        return title_of(self.defense, self.label, self.model)
+
+    @property
+    def method(self) -> str:
+        """Its title without parameters. Rows that differ in this are different defenses."""
+        return title_of(self.defense, self.defense, self.model)
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:

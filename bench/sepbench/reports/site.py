@@ -9,6 +9,7 @@ import pandas as pd
 from sepbench.contracts.errors import InputError
 from sepbench.host.files import write_atomic
 from sepbench.reports import examples as gallery
+from sepbench.reports import points
 from sepbench.reports.breakdown import Breakdown, totals
 from sepbench.reports.csv_tables import csv_files, write_table
 from sepbench.reports.html import html_page
@@ -38,11 +39,12 @@ def write_leaderboard(
     """
     out, display = Path(out), display or Display()
     examples = gallery.no_examples() if examples is None else examples
-    tables = replace(tables, attacks=totals(tables.attacks))
+    tables = replace(tables, attacks=totals(tables.attacks), points=points.coarsened(tables.points, tables.results))
     parts, breakdown = chapters(tables), Breakdown(tables.attacks, display)
     claims = (out / "claims" / "README.md").is_file() if claims is None else claims
-    data = csv_files(tables) | {gallery.FILE: write_table(examples, gallery.COLUMNS)}
-    absent = [name for name, frame in (("points.csv", tables.points), (gallery.FILE, examples)) if frame.empty]
+    data = csv_files(tables, without=["points"])
+    data |= {points.FILE: points.packed(tables.points), gallery.FILE: write_table(examples, gallery.COLUMNS)}
+    absent = [name for name, frame in ((points.FILE, tables.points), (gallery.FILE, examples)) if frame.empty]
     # The front page goes first: it marks the folder as a leaderboard, should the writing be interrupted.
     files = {
         "README.md": front_page(tables, parts, display, [name for name in data if name not in absent], claims=claims),

@@ -35,6 +35,7 @@ _RULES: dict[str, Any] = {
     "lines.markersize": 4.5,
     # Conferences refuse the Type 3 fonts that are the default.
     "pdf.fonttype": 42,
+    "svg.fonttype": "none",
     "svg.hashsalt": "sepbench",
     # Names come from plugins and files: a dollar sign in one is a dollar sign.
     "text.parse_math": False,

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sepbench.reports import notes, wording
-from sepbench.reports.standings import Board, Contest, Entry, main_contests
+from sepbench.reports.boards import Board, Contest, Entry
+from sepbench.reports.standings import main_contests
 from sepbench.reports.wording import Display, Name, Phrase, Quoted
 
 
@@ -29,22 +30,32 @@ class Summary:
 def summaries(every: Sequence[Contest], display: Display) -> list[Summary]:
     """The usual contests, and then each kind that must not be read as one of them."""
     main = main_contests(every)
+    about_winners = " ".join(map(meanings(display).__getitem__, ("Winner", "Gap", "Unproven", "ε")))
     kinds = [
-        ("Who wins where", _about_winners(display), [c for c in main if not c.rejection]),
+        ("Who wins where", about_winners, [c for c in main if not c.rejection]),
         ("With rejection allowed", notes.REJECTION, [c for c in main if c.rejection]),
         ("Oblivious adversary", notes.OBLIVIOUS, [c for c in every if c.oblivious]),
     ]
     return [Summary(title, note, {c: _row(c, own, display) for c in own}) for title, note, own in kinds if own]
 
 
-def _about_winners(display: Display) -> str:
+def meanings(display: Display) -> dict[str, str]:
+    """Of the columns that only a summary has."""
     floor, certified = display.term("floor"), display.term("certified")
-    return (
-        f"The gap is from the winner's {certified} to the {floor}, in points. A row that attacks broke clearly less "
-        "often than the winner's certificate allows, but whose own is loose or missing, is named as unproven. Of "
-        "the ε at which most rows ran and one beats a constant answer, the one shown has the positive floor "
-        "nearest 10%, or else is the largest."
-    )
+    return {
+        "Threat": "The norm in which a change is measured, and the adversary unless it is the strong one.",
+        "ε": "The ε shown is the one whose floor is positive and nearest 10%, or else the largest, among those at "
+        "which most rows ran and one beats a constant answer.",
+        floor.capitalize(): notes.GLOSSARY["Floor"],
+        f"{floor.capitalize()}, all data": f"The {floor} of all labelled points: a better estimate of the task's, but "
+        "no bound on the test points.",
+        "Winner": f"The winner has the best {certified}.",
+        "Gap": f"The gap is from the winner's {certified} to the {floor}, in percentage points.",
+        "Next defense": f"The best row of another defense, with its {certified}.",
+        "Unproven": "An unproven row did clearly better under attack than the winner's certificate, but its own is "
+        "loose or missing.",
+        "Least broken": "The row against which attacks did least.",
+    }
 
 
 def _row(contest: Contest, peers: Sequence[Contest], display: Display) -> dict[str, Phrase]:
@@ -77,7 +88,7 @@ def _winner(board: Board, display: Display) -> dict[str, Phrase]:
 def _runner_up(board: Board, display: Display) -> Phrase:
     """The best proven row of another defense, if it ties with the winner or clearly beats a constant answer."""
     for entry in board.entries:
-        rival = board.winners and entry.series.defense != board.winners[0].series.defense
+        rival = board.winners and entry.series.method != board.winners[0].series.method
         if rival and entry.proven and (entry in board.first or entry.proven.high < board.chance):
             return [*_who(entry, display), f", {_bound(entry, display)}"]
     return ()

@@ -9,8 +9,9 @@ from rich.table import Table
 from rich.text import Text
 
 from sepbench.reports import columns, notes, wording
+from sepbench.reports.boards import Board, Contest, Entry, kind_of
 from sepbench.reports.plain import plain
-from sepbench.reports.standings import Board, Contest, Entry, contests, kind_of
+from sepbench.reports.standings import contests
 from sepbench.reports.wording import Display
 from sepbench.results.tables import Tables
 
@@ -47,11 +48,17 @@ def print_contests(every: Sequence[Contest], console: Console, display: Display,
             console.print(Text(note, style="yellow"))
         roomy = console.width >= _ROOMY or not console.is_terminal
         print_whole(_table(contest, boards, flags, display, roomy=roomy), console)
+        if unranked := notes.unranked(boards):
+            console.print(Text(unranked))
         for phrase in notes.about_rows(contest, display):
             console.print(Text(wording.text(phrase)), soft_wrap=True)
     if every:
         console.print(Text(f"\nRates are in percent. {notes.how_to_read(display)} {notes.ties(every)}", style="dim"))
-    explained = {"proof": any(entry.claimed for entry in entries), "ratio_all": True}
+    explained = {
+        "proof": any(e.claimed or "+" in columns.proof([e]) for e in entries),
+        "ratio": True,
+        "ratio_all": True,
+    }
     for column in columns.used(display, [board for boards in shown.values() for board in boards]):
         if explained.get(column.key):
             console.print(Text(f"{column.title}: {column.meaning}", style="dim"))
@@ -114,7 +121,7 @@ def _cell(column: columns.Column, entry: Entry, board: Board, *, roomy: bool) ->
 
 
 def _status(entry: Entry, flags: list[str], *, roomy: bool) -> Text:
-    provers = [proof.removeprefix("claimed: ") for proof in entry.each("proof")]
-    proof = "" if roomy or not entry.certified or not provers else f" by {plain(', '.join(provers))}"
+    prover = columns.proof([entry]).removeprefix("claimed: ")
+    proof = "" if roomy or not entry.certified or not prover else f" by {plain(prover)}"
     marks = "".join(f" !{flags.index(flag) + 1}" for flag in entry.flags)
     return Text.assemble((columns.status(entry), _STATUS_STYLES[entry.status]), proof, (marks, "red"))

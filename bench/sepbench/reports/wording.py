@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from sepbench.reports.boards import Contest
 from sepbench.reports.plain import plain
 from sepbench.reports.ranks import Rate
 from sepbench.reports.series import Series
-from sepbench.reports.standings import Contest
 
 NOTHING = "–"
 
@@ -67,8 +67,8 @@ class Display:
         return Name(self.names.get(spec, spec))
 
     def defense(self, series: Series) -> Phrase:
-        """Its label, and what tells it from others of that label."""
-        return self.name(series.label), *((" (", Quoted("; ".join(series.tags)), ")") if series.tags else ())
+        """Its title, and what tells it from others of that title."""
+        return self.name(series.title), *((" (", Quoted("; ".join(series.tags)), ")") if series.tags else ())
 
     def who(self, series: Series) -> Phrase:
         return *self.defense(series), " on ", self.name(series.model)

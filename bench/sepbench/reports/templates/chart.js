@@ -66,5 +66,5 @@ function chart(contest, boards) {
       html("ul", {},
         shown.map((series, i) => html("li", {}, key(svg("line", { x2: 28, y1: 6, y2: 6, "stroke-width": 2.5, ...look(i) })), html("span", {}, breakable(series.name)))),
         html("li", {}, key(svg("rect", { class: "floor", width: 28, height: 12 })), `the ${terms.floor}`)),
-      html("p", { class: "note" }, `A line is what attacks found, and its band reaches to the ${terms.certified}. Marks are the ε of the tables; a hollow one has no trusted certificate.`)));
+      html("p", { class: "note" }, `A line is what attacks found, and its band reaches to the ${terms.certified}. Marks are the ε of the tables, and a hollow one has no trusted certificate. Between them, the picture only guides the eye.`)));
 }

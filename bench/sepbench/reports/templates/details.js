@@ -32,7 +32,7 @@ function details(board, series, row) {
       html("small", {}, `Made by sepbench ${series.release}`, series.adversary && `, with version ${series.adversary} of the adversary`, ". Another version may give other figures.")),
     pair("Seeds", seeds(series, row)),
     pair("Tuned values", Object.keys(series.tuned).length ? Object.entries(series.tuned).map(([seed, values]) => html("div", {}, `Seed ${seed}: ${values}`)) : "None."),
-    pair("Proof", row.status === "attack only" ? "None. " : `${cell("proof") || "Yes"}. `, series.notes.join(" ")),
+    pair("Proof", row.status === "attack only" ? "None. " : `${series.proof || "Yes"}. `, series.notes.join(" ")),
     (row.flags ?? []).map(([flag, kind]) => pair(flag, data.flags[kind])),
     pair("Adversarial examples", examples(series, board)));
 }

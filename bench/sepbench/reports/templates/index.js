@@ -56,7 +56,8 @@ function line(contest, board, row) {
     return [html("td", { class: classOf(key) }, contents), key === "certified" && bar(board, row)];
   }
 
-  const tick = { id: `tick.${id}`, type: "checkbox", "aria-label": `Draw ${series.name}`, checked: drawn(contest).includes(series) };
+  const place = drawn(contest).indexOf(series);
+  const tick = { id: `tick.${id}`, type: "checkbox", "aria-label": `Draw ${series.name}`, checked: place >= 0, style: place >= 0 && `accent-color:${look(place).stroke}` };
   return [
     html("tr", { class: row.winner ? "row winner" : "row" },
       html("td", { class: "tick" }, html("input", { ...tick, onchange: () => toggleCurve(contest, series) })), board.columns.map(cell)),

@@ -28,4 +28,4 @@ const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 // A spec breaks after its separators, and elsewhere only if it must.
-const breakable = (text) => text.split(/(?<=[:,])(?=\S)/).map((part) => [part, html("wbr")]);
+const breakable = (text) => text.split(/(?<=[:,+])(?=\S)/).map((part) => [part, html("wbr")]);
