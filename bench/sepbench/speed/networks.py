@@ -85,6 +85,11 @@ class Choice:
     rows: Sequence[str] = ()
     points: str | None = None
 
+    def span(self) -> slice:
+        if not (ends := re.fullmatch(r"(?:([0-9]+):)?([0-9]*)", self.points or "")):
+            raise InputError(f"points: give N for the first N, or A:B for a range, got {self.points!r}.")
+        return slice(*(int(end) if end else None for end in ends.groups()))
+
 
 def networks(choice: Choice, device: str) -> Iterator[tuple[str, ...]]:
     """Rows under `HEADER`, with the default attacks. Times are of the whole row, attacks included."""
@@ -93,10 +98,7 @@ def networks(choice: Choice, device: str) -> Iterator[tuple[str, ...]]:
     for name in choice.rows:
         if name not in ROWS:
             raise InputError(f"row: there is no row {name!r}. {suggest(name, ROWS)}")
-    if not (span := re.fullmatch(r"(?:([0-9]+):)?([0-9]*)", choice.points or "")):
-        raise InputError(f"points: give N for the first N, or A:B for a range, got {choice.points!r}.")
-    points = slice(*(int(end) if end else None for end in span.groups()))
-    asked = [ROWS[name] for name in choice.rows or ROWS]
+    points, asked = choice.span(), [ROWS[name] for name in choice.rows or ROWS]
     absent = [each for each in asked if not ((folder / each.weights).is_file() and (folder / each.points).is_file())]
     if absent == asked or (absent and choice.rows):
         pairs = "; ".join(dict.fromkeys(f"{each.weights} and {each.points}" for each in absent))

@@ -54,6 +54,19 @@ def caught(layers, x):
     return layers[0](x)
 
 
+def through_data(layers, x):
+    h = x * 1
+    h.data = h.data.clamp(min=-1e4)
+    return layers[0](h)
+
+
+def into_a_copy(layers, x):
+    """With one row `contiguous` gives a view, and with more a copy."""
+    h = x * 1
+    h[:, :8].contiguous().clamp_(max=3)
+    return layers[0](h)
+
+
 NOISE = torch.Generator()
 
 
@@ -71,7 +84,12 @@ NOISE = torch.Generator()
         (caught, "reads its tensors' values"),
         (lambda f, x: f[0](x + 1e-6 * torch.randn(x.shape, generator=NOISE)), "changes from one call"),
         (lambda f, x: f[0](x + 1e-6 * torch.randn_like(x)), "unsupported operator: randn_like"),
+        (through_data, "reads its tensors' values"),
         (lambda f, x: f[0](x - x.mean(0)), "outputs differ"),
+        (lambda f, x: f[0](x - x.mean(0)) * 1e-9, "outputs differ"),
+        (lambda f, x: f[0](x.clamp(max=3) if len(x) > 1 else x), "outputs differ"),
+        (lambda f, x: f[0](x - (x.amax() - 3).relu()), "outputs differ"),
+        (into_a_copy, "outputs differ"),
         (lambda f, x: f[0](x) - math.inf, "not finite"),
         (lambda f, x: f[0](x[:, None].expand(-1, 2**18, -1).relu()[:, 0]), "too large"),
     ],
@@ -79,3 +97,10 @@ NOISE = torch.Generator()
 def test_what_cannot_be_read_is_refused_with_its_reason(function, reason):
     with pytest.raises(sepbench.NotApplicable, match=reason):
         capture(Net(function, nn.Linear(16, 3)), inputs(4))
+
+
+def test_a_huge_clamp_is_within_its_allowance():
+    x = inputs(20)
+    graph = capture(nn.Hardtanh(-1e12, 1e12), x)
+    allowance = sum(node.absolute for node in graph.nodes if hasattr(node, "absolute"))
+    assert 0 < (graph(x) - x).abs().max() < allowance.min() < 1e-2

@@ -38,3 +38,10 @@ def test_matches_a_general_solver(norm):
     assert length == pytest.approx(expected, abs=1e-5)
     assert ((step * normal).sum(1) >= gap - 1e-12)[np.isfinite(expected)].all()
     assert ((low - 1e-12 <= step) & (step <= high + 1e-12)).all()
+
+
+@pytest.mark.parametrize("flat", [1e-7, 1e-8, 1e-12])
+def test_a_flat_feature_finishes_what_a_steep_one_began(flat):
+    normal, room = torch.tensor([[1, flat], [1, 2 / flat]], dtype=torch.float64)[:, None]
+    _, length = step_into(normal, normal.new_tensor([1.5]), -room, room, 2)
+    assert float(length) == pytest.approx(math.hypot(1, 0.5 / flat), rel=1e-12)

@@ -247,3 +247,16 @@ def test_a_model_that_answers_otherwise_than_its_trees_is_refused():
     source = Shifted(DecisionTreeClassifier().fit(x, y), range(3), range(2))
     with pytest.raises(sepbench.NotApplicable, match="not those of its trees"):
         run(SEARCH, source, torch.tensor(x[:2]).float(), 2.0, (0.1,))
+
+
+def test_a_fixed_column_that_the_model_rounds_is_probed_at_its_own_values():
+    class Rounded(Source):
+        def __call__(self, x):
+            return super().__call__(torch.column_stack([x[:, :2], x[:, 2].round()]))
+
+    random = np.random.default_rng(0)
+    x = np.column_stack([random.normal(size=(200, 2)), random.integers(0, 7, 200)])
+    source = Rounded(DecisionTreeClassifier(random_state=0).fit(x, x.sum(1) > 3), range(3), range(2))
+    box = sepbench.Box([-math.inf] * 3, math.inf, fixed=[2])
+    radius, found = run(SEARCH, source, torch.tensor(x[:20]).float(), 2.0, (0.3,), box)
+    assert ((radius >= 0.3) ^ (found <= 0.3)).all()

@@ -11,6 +11,8 @@ from sepbench_defenses.verifiers.graph.nodes import Graph
 from sepbench_defenses.verifiers.graph.tracing import trace
 
 EXAMPLES = 4
+FAR = (1, 30)
+"""Times the size of the data."""
 TOLERANCE = 1e-3
 """Of the size of the scores. The check is for a misread model; rounding has an allowance of its own."""
 
@@ -25,16 +27,33 @@ def capture(module: nn.Module, x: Tensor) -> Graph:
     again = list(_tensors(trace(module, x.shape[1], x.device)[0]))
     if len(again) != len(numbers) or not all(map(torch.equal, numbers, again)):
         raise sepbench.NotApplicable("the model changes from one call to the next")
-    points = x[:EXAMPLES].float()
-    shuffled = points[:, torch.randperm(x.shape[1], generator=torch.Generator().manual_seed(0))]
-    points = torch.cat([points, (points + shuffled) / 2])
+    probes = _probes(x[:EXAMPLES].float())
     with torch.no_grad():
-        values, answers = graph.values(points), module(points.clone()).double()
+        values, answers = graph.values(probes.flatten(0, 1)), module(probes.flatten(0, 1).clone()).double()
     scores = finish(values[-1]).double()
-    allowed = TOLERANCE * (1 + values[-1].abs().max()) + 1e-6 * max(value.abs().max() for value in values)
-    if scores.shape != answers.shape or not torch.allclose(scores, answers, rtol=0, atol=float(allowed)):
-        raise sepbench.NotApplicable("the model's outputs differ from those of its graph")
-    return graph
+
+    def largest(*parts: Tensor) -> Tensor:
+        """For each probe, among all those of its group."""
+        sizes = [part.nan_to_num(0, 0, 0).abs().reshape(len(probes), -1).amax(1) for part in parts]
+        return torch.stack(sizes).amax(0).repeat_interleave(probes.shape[1])[:, None]
+
+    size = largest(values[-1], scores)
+    allowed = TOLERANCE * size + (1e-6 * largest(*values)).minimum(size / 10)
+    if scores.shape == answers.shape:
+        agree = ((scores - answers).abs() <= allowed) | (scores == answers)
+        # Far from the data, float32 may overflow.
+        agree[probes.shape[1] :] |= ~(answers.isfinite() & scores.isfinite())[probes.shape[1] :]
+        if agree.all():
+            return graph
+    raise sepbench.NotApplicable("the model's outputs differ from those of its graph")
+
+
+def _probes(x: Tensor) -> Tensor:
+    """(groups, n, d): inputs like `x`, then ever farther ones, which reach the clamps that the data never does."""
+    generator = torch.Generator().manual_seed(0)
+    near = torch.cat([x, (x + x[:, torch.randperm(x.shape[1], generator=generator)]) / 2])
+    noise = torch.randn(len(FAR), *near.shape, generator=generator).to(x) * (float(x.abs().max()) or 1.0)
+    return torch.stack([near, *(near + scale * each for scale, each in zip(FAR, noise, strict=True))])
 
 
 def _tensors(part: object) -> Iterator[Tensor]:

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from sepbench_defenses.verifiers.graph.builder import Builder
 from sepbench_defenses.verifiers.graph.maps import Conv, Dense, Linear
-from sepbench_defenses.verifiers.graph.nodes import Activation, MaxPool, exact, summed
+from sepbench_defenses.verifiers.graph.nodes import Activation, Affine, MaxPool, summed
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,10 @@ def _sum(graph: Builder, *parts: tuple[Operand, Tensor | float], rounds: bool = 
     terms = tuple(graph.scaled(each.ids.expand(shape), factor) for each, factor in parts if isinstance(each, Ids))
     fixed = [graph.flat((_constant(each) * by).expand(shape)) for each, by in parts if not isinstance(each, Ids)]
     bias = torch.stack([graph.flat(torch.zeros(shape)), *fixed])
-    node = summed(terms, bias.sum(0), bias.abs().sum(0), len(fixed)) if rounds else exact(terms, bias.sum(0))
-    return graph.add(node, shape)
+    if rounds:
+        return graph.add(summed(terms, bias.sum(0), bias.abs().sum(0), len(fixed)), shape)
+    # The model adds nothing here, but our own float64 loses digits beside a huge constant.
+    return graph.add(Affine(terms, bias.sum(0), 0.0, 2.0**-50 * bias.abs().sum(0)), shape)
 
 
 def _multiply(graph: Builder, left: Operand, right: Operand) -> Tensor:

@@ -49,6 +49,8 @@ class Traced(Tensor):
 
     numpy = tolist = item = data_ptr = untyped_storage = __array__ = __dlpack__ = __bool__ = _leave  # type: ignore[assignment]
 
+    data = property(lambda self: self.detach(), _leave)  # type: ignore[assignment]
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Traced{tuple(self.shape)}"
 

@@ -45,7 +45,9 @@ def _all_at_once(slope: Tensor, room: Tensor, needed: Tensor, speed: Tensor, del
     """
     rate = slope * speed * (room > 0)
     times, order = torch.cat([delay * (room > 0), (delay + room / speed) * (room > 0)], 1).sort()
-    rates = torch.cat([rate, -rate], 1).gather(1, order).cumsum(1).clamp(min=0)
+    # Summed from the end, so that a steep coordinate which has stopped cannot swallow the rate of a flat one.
+    later = torch.cat([-rate, rate], 1).gather(1, order).flip(1).cumsum(1).flip(1)
+    rates = torch.nn.functional.pad(later[:, 1:], (0, 1)).clamp(min=0)
     gains = torch.nn.functional.pad((rates[:, :-1] * times.diff()).cumsum(1), (1, 0))
     last = (torch.searchsorted(gains, needed.contiguous()) - 1).clamp(min=0)
     time = times.gather(1, last) + ((needed - gains.gather(1, last)) / rates.gather(1, last)).nan_to_num()

@@ -70,13 +70,13 @@ class Ensemble:
         return scores
 
 
-def ensemble_of(fitted: Fitted, model: sepbench.Model, x: Tensor) -> Ensemble:
+def ensemble_of(fitted: Fitted, model: sepbench.Model, x: Tensor, box: sepbench.Box | None) -> Ensemble:
     """The estimator's trees, checked against its scores and `model`'s labels at `x` and on both sides of splits."""
     reading = read(fitted.final, len(fitted.labels))
     if not reading.trees:
         raise sepbench.NotApplicable("the ensemble has no trees")
     ensemble = _joined(reading, fitted)
-    probes = _probes(ensemble, x.double().cpu().numpy())
+    probes = _probes(ensemble, x, box)
     ours, theirs = ensemble.scores(probes), reading.scores(fitted.prepared(probes[:, fitted.columns]))
     offset = theirs[0] - ours[0] if reading.boosted else ensemble.offset
     largest = sum(np.abs(tree.value[tree.left < 0]).max(0) for tree in reading.trees) + np.abs(offset) + 1
@@ -172,13 +172,16 @@ def _float32_number(number: Ints) -> Floats:
     return values
 
 
-def _probes(ensemble: Ensemble, x: Floats) -> Floats:
-    """Some of `x`, and pairs of inputs that reach a split and lie on either side of it."""
+def _probes(ensemble: Ensemble, points: Tensor, box: sepbench.Box | None) -> Floats:
+    """Some `points`, and pairs of inputs that reach a split and lie on either side of it. Fixed cells stay."""
+    x = points.double().cpu().numpy()
+    frozen = np.zeros(x.shape, dtype=bool) if box is None else box.frozen(points).cpu().numpy()
     cuts, inner = ensemble.cuts, (ensemble.cut != NONE).nonzero()[0]
     inner = inner[np.abs(cuts.below[ensemble.cut[inner]]) < HUGE / 2]
     splits = inner[np.linspace(0, len(inner) - 1, min(PROBED, len(inner))).astype(np.int64)]
     node = ensemble.children[splits].flatten()
-    probes, rows = x[np.arange(len(node)) // 2 % len(x)], np.arange(len(node))
+    rows = np.arange(len(node))
+    probes = x[origin := rows // 2 % len(x)]
     cut = ensemble.cut[splits]
     probes[rows, cuts.feature[cut].repeat(2)] = np.stack([cuts.below[cut], cuts.above[cut]], 1).flatten()
     while len(rows := rows[(climbing := ensemble.parent[node] != NONE)]):
@@ -188,4 +191,4 @@ def _probes(ensemble: Ensemble, x: Floats) -> Floats:
         right = ensemble.children[node, 1] == child
         moved = np.where(right, np.maximum(values, cuts.above[cut]), np.minimum(values, cuts.below[cut]))
         probes[rows, cuts.feature[cut]] = np.where(np.abs(moved) < HUGE / 2, moved, values)
-    return np.concatenate([x[:PROBED], probes])
+    return np.concatenate([x[:PROBED], np.where(frozen[origin], x[origin], probes)])

@@ -109,7 +109,7 @@ def tree_search(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evid
     fitted = fitted_of(target, is_known, "an ensemble of trees")
     model = target.model
     assert model is not None
-    ensemble = ensemble_of(fitted, model, query.x)
+    ensemble = ensemble_of(fitted, model, query.x, query.box)
 
     def judge(x: Floats) -> int:
         return int(model(torch.from_numpy(x[None]).to(query.x)))
