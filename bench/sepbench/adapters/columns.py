@@ -40,8 +40,8 @@ class Feed:
 
     @property
     def plain(self) -> tuple[int, ...] | None:
-        """The feature in each column, if that is all there is to it."""
-        if self.schema.spread is not None:
+        """The feature in each column, in float64, if that is all there is to it."""
+        if self.schema.spread is not None or self.dtype is not np.float64:
             return None
         if not self.decoded:
             return self.places
@@ -63,10 +63,11 @@ class Feed:
         import pandas as pd
 
         table = self.schema.decode(x).iloc[:, list(self.places)]
+        table = table.astype({name: self.dtype for name, dtype in table.dtypes.items() if dtype.kind == "f"})
         columns = [self.schema.columns[place] for place in self.places]
         texts = {each.name: pd.CategoricalDtype(each.categories) for each in columns if each.kind == "category"}
         if self.names is None:
-            return table.to_numpy() if texts else table.to_numpy(np.float64, na_value=np.nan)
+            return table.to_numpy() if texts else table.to_numpy(self.dtype, na_value=np.nan)
         return (table.astype(texts) if self.categorical else table).set_axis(list(self.names), axis=1)
 
 
@@ -80,7 +81,9 @@ def feeds(estimator: Any, probe: Probe, *, own_units: bool) -> Iterator[tuple[Fe
         getattr(estimator, "n_features_in_", None), names, schema, probe
     ):
         yield feed, excuse
-        yield replace(feed, categorical=True) if feed.decoded else replace(feed, dtype=np.float32), excuse
+        if feed.decoded:
+            yield replace(feed, categorical=True), excuse
+        yield replace(feed, dtype=np.float32), excuse
 
 
 def _by_name(names: list[Hashable], schema: Schema, probe: Probe) -> list[tuple[Feed, str]] | None:

@@ -113,7 +113,9 @@ def test_a_module_sees_its_own_units_and_eps_is_in_the_scaled_ones():
 
 def test_evaluate_moves_only_the_free_numbers_of_a_table():
     fitted, table, y = pipeline().fit(MIXED, Y), MIXED[:30], Y[:30]
-    row = sepbench.evaluate(fitted, table.iloc[:, ::-1], y, eps=0.5, norm="inf", fixed=["age"]).iloc[0]
+    row = sepbench.evaluate(
+        fitted, table.iloc[:, ::-1], y, eps=0.5, norm="inf", fixed=["age"], attacks="square:budget=60"
+    ).iloc[0]
     corners = [
         table.assign(**{"net worth": table["net worth"] + a, "debt": table.debt + b})
         for a in (-0.5, 0.5)
@@ -121,3 +123,26 @@ def test_evaluate_moves_only_the_free_numbers_of_a_table():
     ]
     assert row.risk == pytest.approx(np.mean(fitted.predict(table) != y))
     assert row.adv_risk == pytest.approx(np.any([fitted.predict(corner) != y for corner in corners], 0).mean())
+
+
+def test_a_table_of_float32_is_given_in_float64_and_so_is_certified():
+    table = NUMBERS.assign(age=NUMBERS.age + 1000).astype("float32").assign(owner=MIXED.owner)
+    fitted = LogisticRegression(max_iter=500).fit(table, Y)
+    row = sepbench.evaluate(fitted, table[:40], Y[:40], eps=0.5, attacks="random-search").iloc[0]
+    margins = np.where(Y == "yes", 1, -1) * fitted.decision_function(table) / np.linalg.norm(fitted.coef_[0, :3])
+    assert row.adv_risk_certified == pytest.approx(np.mean(margins[:40] <= 0.5))
+
+
+class Single(LogisticRegression):
+    """It takes float32 only, as a wrapped network does."""
+
+    def predict(self, table):
+        assert table.age.dtype == np.float32
+        return super().predict(table)
+
+
+@pytest.mark.parametrize("table", [NUMBERS, NUMBERS.assign(owner=MIXED.owner)])
+def test_an_estimator_that_needs_float32_gets_it_and_is_not_offered_to_verifiers(table):
+    fitted = Single().fit(table, Y)
+    made = built(table, fitted)
+    assert answers_as(made, fitted.predict(table.astype("float32"))) and made.setting.base.source.columns is None
