@@ -5,6 +5,10 @@ from pathlib import Path
 import pytest
 from pandas.testing import assert_frame_equal
 
+from sepbench.contracts.task import digest_of
+from sepbench.plugins.building import build_task
+from sepbench.plugins.registry import Registry
+from sepbench.plugins.specs import Spec
 from sepbench.reports.csv_tables import read_tables
 from sepbench.reports.merging import open_folder
 from sepbench.reports.published import experiments_of
@@ -33,6 +37,15 @@ def test_every_published_row_is_in_order_and_no_job_failed(source):
     rows = source.tables.results.query("not oblivious")
     assert (rows.separation <= rows.adv_risk).all() and not (rows.adv_risk > rows.adv_risk_certified).any()
     assert set(source.tables.skipped.outcome) == {"not applicable"}
+
+
+def test_todays_datasets_give_the_published_test_points(source):
+    rows, registry = source.tables.results, Registry([])
+    needs_no_download = rows[~rows.dataset.str.contains("mnist|cifar")]
+    for dataset, own in needs_no_download.groupby("dataset"):
+        test = build_task(registry.bind("dataset", Spec.parse(dataset))).test
+        for n, digest in set(zip(own.n, own.points_digest, strict=True)):
+            assert digest_of(test.x[:n], test.y[:n]) == digest, dataset
 
 
 def test_a_new_defense_enters_the_published_contests():

@@ -99,7 +99,7 @@ def separation(
 @app.command()
 def leaderboard(
     folders: Annotated[list[Path], Argument(metavar="DIR...", help="Runs or leaderboards. A later one's rows count.")],
-    out: Out,
+    out: Out = Path("runs/leaderboard"),
     accuracy: Accuracy = False,
     name: Annotated[list[str] | None, Option(metavar="SPEC=NAME", help="Show a spec by this name. Repeats.")] = None,
     only: Annotated[list[str] | None, Option(metavar="SPEC", help="A dataset, model or defense to keep.")] = None,

@@ -75,7 +75,7 @@ def _introduce(contest: Contest, meetings: Sequence[Meeting], console: Console, 
             f"{letter} is {who}, {seeds}.",
             f"Its certificate is {caveat}." if entries[0].certified and (caveat := columns.caveat(entries[0])) else "",
             f"Flagged: {', '.join(flags)}." if flags else "",
-            *notes.about_row(entries),
+            *notes.about_row(contest, entries),
         ]
         console.print(Text(plain(" ".join(said))), soft_wrap=True)
     for note in notes.about_contest(contest):

@@ -1,6 +1,7 @@
 """A ranked row, its table and its contest, and who wins there. `docs/leaderboard.md` states the rules for readers."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -168,6 +169,11 @@ class Contest:
             for entry in board.entries:
                 found.setdefault(entry.series, {})[board.eps] = entry
         return found
+
+    @cached_property
+    def version(self) -> str:
+        """Of the adversary, as most rows met it. The others are marked."""
+        return Counter(series.version for series in self.series).most_common(1)[0][0]
 
     @property
     def entries(self) -> list[Entry]:

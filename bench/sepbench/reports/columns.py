@@ -161,7 +161,7 @@ def _absent(board: Board) -> Cell:
 def _by_attack(entry: Entry, board: Board) -> Cell:
     if entry.attack_rank is None:
         return Cell([NOTHING])
-    version = wording.Quoted(f" in v{entry.series.version}" if entry.series.version else " unversioned")
+    version = wording.Quoted(f" in {wording.version(entry.series.version)}")
     return Cell([str(entry.attack_rank), *([version] if board.versions[1:] else [])])
 
 

@@ -135,7 +135,7 @@ class _Data:
         alpha = max((row["alpha"] for row in rows if row["alpha"] > 0), default=0)
         return {
             "id": _id(series.identity, series.tags),
-            "name": wording.text(self._display.who(series)) + " (claimed)" * any(entry.claimed for entry in entries),
+            "name": wording.text([*self._display.who(series), notes.remarks(contest, entries)]),
             "label": plain(series.label),
             "model": plain(series.model),
             "about": plain(entries[0].description),
@@ -143,7 +143,7 @@ class _Data:
             "params": plain(series.params.replace(",", ", ")),
             "tuned": {seed: plain(values.replace(",", ", ")) for seed, values in series.chosen},
             "notes": [
-                *map(plain, notes.about_row(entries)),
+                *map(plain, notes.about_row(contest, entries)),
                 *([f"The certificate of a point is false with a chance of at most α = {alpha:g}."] if alpha else []),
             ],
             "commands": list(dict.fromkeys(command_of(contest, entry, self._runs) for entry in entries)),

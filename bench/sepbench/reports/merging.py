@@ -65,7 +65,9 @@ def _merge(earlier: Source, later: Source) -> Source:
     for record in sorted(set(old.results["record"]) & set(new.results["record"])):
         names[record] = next(name for n in range(1, len(taken) + 1) if (name := f"{record}-{n}") not in taken)
     settled = _values(new.results, _JOB) | _values(new.skipped, _JOB)
-    old = replace(old, skipped=old.skipped[~_among(old.skipped, _JOB, settled)])
+    # Attacks are shown as sums over a row, which must not count a job twice, or mix two versions of the adversary.
+    attacks = old.attacks[~_among(old.attacks, ROW, _values(new.attacks, ROW))]
+    old = replace(old, attacks=attacks, skipped=old.skipped[~_among(old.skipped, _JOB, settled)])
 
     def joined(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
         if "record" in first and names:

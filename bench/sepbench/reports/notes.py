@@ -1,7 +1,7 @@
 """What a reader must be told beside the numbers. Every format takes its notes from here."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import pandas as pd
 
@@ -93,18 +93,32 @@ def unranked(boards: Iterable[Board]) -> str:
     return radii and f"At ε = {radii} no row does better than a constant answer, so none is ranked."
 
 
-def about_row(entries: Sequence[Entry]) -> list[str]:
+def about_row(contest: Contest, entries: Sequence[Entry]) -> list[str]:
     """Sentences on one series that its cells have no room for. They may quote a plugin."""
     reasons = dict.fromkeys(note for entry in entries if not entry.certified for note in entry.each("proof_note"))
     notes = [f"No certificate: {shortened('; '.join(reasons)).rstrip('.')}."] if reasons else []
     if draws := max(entry.draws for entry in entries):
         notes.append(f"Its answers are random, so its rates are mean errors over {draws:,} fresh draws at each point.")
+    if (version := entries[0].series.version) != contest.version:
+        notes.append(f"Adversary: {wording.version(version)}, where most rows met {wording.version(contest.version)}.")
     return notes
+
+
+def remarks(contest: Contest, entries: Collection[Entry]) -> str:
+    """What a figure must say after the name of these rows, as in ` (claimed, flagged)`."""
+    untagged = (entry.series for entry in entries if not any(t.startswith("adversary ") for t in entry.series.tags))
+    versions = sorted({series.version for series in untagged} - {contest.version})
+    words = [
+        *["claimed"] * any(entry.claimed for entry in entries),
+        *["flagged"] * any(entry.doubts for entry in entries),
+        *(f"adversary {wording.version(version)}" for version in versions),
+    ]
+    return f" ({', '.join(words)})" if words else ""
 
 
 def about_rows(contest: Contest, display: Display) -> list[Phrase]:
     """Each such sentence once, after the rows that it is about."""
-    said = [(note, series) for series, own in contest.series.items() for note in about_row(list(own.values()))]
+    said = [(note, series) for series, own in contest.series.items() for note in about_row(contest, [*own.values()])]
     return [
         [*wording.listed(display.who(series) for _, series in pairs), ". ", Quoted(note)]
         for note, pairs in grouped(said, lambda pair: pair[0]).items()

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import ArrayLike, NDArray
 
-from sepbench.reports import style, wording
+from sepbench.reports import notes, style, wording
 from sepbench.reports.boards import Contest, Entry
 from sepbench.reports.curves import curve, is_whole, leaders
 from sepbench.reports.panels import caption, name_panel, panels
@@ -26,7 +26,7 @@ _MARGIN = 0.04
 
 def risk_plot(contest: Contest, display: Display) -> bytes:
     """A panel for each defense and a line for each base model, with its bracket as a band above the floor."""
-    by_defense = grouped(sorted(contest.series), lambda s: (s.method, s.params, s.tags, _remark(contest.series[s])))
+    by_defense = grouped(sorted(contest.series), lambda series: (series.method, series.params, series.tags))
     models = sorted({series.model for series in contest.series})
     # Later markers are smaller, so that lines which coincide can all be seen.
     looks = {model: style.series(i, markersize=max(3, 6.5 - 2 * i)) for i, model in enumerate(models)}
@@ -35,8 +35,9 @@ def risk_plot(contest: Contest, display: Display) -> bytes:
     with style.styled():
         labels = ("ε", f"{display.term('attacked')} (%)")
         figure, axes = panels(len(by_defense), _title(contest, display), keys, labels=labels, height=1.6)
-        for ax, ((*_, tags, remark), own) in zip(axes, by_defense.items(), strict=True):
-            name_panel(ax, display.name(own[0].title), *filter(None, ["; ".join(filter(None, (*tags, remark)))]))
+        for ax, ((*_, tags), own) in zip(axes, by_defense.items(), strict=True):
+            remarks = notes.remarks(contest, [entry for series in own for entry in contest.series[series].values()])
+            name_panel(ax, display.name(own[0].title), *filter(None, ["; ".join(tags) + remarks]))
             _frame(ax, contest, list(contest.series), display)
             for series in own:
                 _curve(ax, contest.series[series], looks[series.model], display)
@@ -55,9 +56,8 @@ def paper_figure(contest: Contest, display: Display, newcomers: Collection[str] 
         _frame(ax, contest, shown, display)
         for i, series in enumerate(shown):
             _curve(ax, contest.series[series], style.series(i), display)
-            doubts = dict.fromkeys(flag for entry in contest.series[series].values() for flag in entry.doubts)
-            remarks = ", ".join(filter(None, (_remark(contest.series[series]), "flagged" * bool(doubts))))
-            name = caption(wording.text(display.who(series)), 60) + (f" ({remarks})" if remarks else "")
+            remarks = notes.remarks(contest, contest.series[series].values())
+            name = caption(wording.text(display.who(series)), 60) + remarks
             keys.append(Line2D([], [], label=name, fillstyle=_fill(contest.series[series]), **style.series(i)))
         handles = [*keys, *_keys(contest, shown, display)]
         across = 2 if max(len(str(key.get_label())) for key in keys) <= 42 else 1
@@ -67,10 +67,6 @@ def paper_figure(contest: Contest, display: Display, newcomers: Collection[str] 
 
 def _title(contest: Contest, display: Display) -> str:
     return f"{display.name(contest.dataset)}: {wording.threat(contest)}"
-
-
-def _remark(by_eps: Mapping[float, Entry]) -> str:
-    return "claimed" if any(entry.claimed for entry in by_eps.values()) else ""
 
 
 def _fill(by_eps: Mapping[float, Entry]) -> Literal["full", "none"]:
@@ -142,12 +138,12 @@ def _curve(ax: Axes, by_eps: Mapping[float, Entry], look: dict[str, Any], displa
 
 def cost_plot(contests: Sequence[Contest], display: Display) -> bytes:
     """A panel for each contest at its headline ε. The marker tells the defense, and its filling the base model."""
-
-    def label(entry: Entry) -> str:
-        return caption(wording.text(display.defense(entry.series))) + " (claimed)" * entry.claimed
-
-    entries = [entry for contest in contests for entry in contest.headline.entries]
-    labels, models = sorted(set(map(label, entries))), sorted({entry.series.model for entry in entries})
+    entries = {
+        entry: caption(wording.text(display.defense(entry.series))) + notes.remarks(contest, [entry])
+        for contest in contests
+        for entry in contest.headline.entries
+    }
+    labels, models = sorted(set(entries.values())), sorted({entry.series.model for entry in entries})
     looks = {name: style.series(i, linestyle="", markersize=6.5) for i, name in enumerate(labels)}
     fills: dict[str, Any] = {model: _FILLS[i % len(_FILLS)] for i, model in enumerate(models)}
     grey: dict[str, Any] = {"color": style.FLOOR, "linestyle": ""}
@@ -176,7 +172,7 @@ def cost_plot(contests: Sequence[Contest], display: Display) -> bytes:
             ax.set_xticks(ticks[:-1])
             ax.axhspan(*sorted(_percent([0, board.floor], display)), **_FLOOR_AREA)
             for entry in board.entries:
-                look, dash = looks[label(entry)], "-" if entry.proven else ":"
+                look, dash = looks[entries[entry]], "-" if entry.proven else ":"
                 ends = _percent([entry.attacked.mean, entry.proven.mean if entry.proven else 1], display)
                 ax.plot([entry.query_us] * 2, ends, color=look["color"], linestyle=dash, linewidth=0.7)
                 ax.plot(entry.query_us, ends[0], fillstyle=fills[entry.series.model], zorder=3, **look)

@@ -124,12 +124,11 @@ def _ranked(scores: Iterable[tuple[Entry, Rate | None]]) -> dict[Entry, Rank]:
 
 
 def _set_aside(contest: Contest, main: Sequence[Contest]) -> Contest:
+    rows = [(e, row) for other in main if other.ground == contest.ground for e in other.entries for row in e.rows]
+    # Of several versions of the strong adversary, the one that did most counts.
     strong = {
         (entry.series.identity, row["chosen"], row["eps"], row["seed"]): row["adv_risk"]
-        for other in main
-        if other.ground == contest.ground
-        for entry in other.entries
-        for row in entry.rows
+        for entry, row in sorted(rows, key=lambda pair: pair[1]["adv_risk"])
     }
 
     def beside(entry: Entry) -> Entry:

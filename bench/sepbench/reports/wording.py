@@ -103,6 +103,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def version(adversary_version: str) -> str:
+    return f"v{adversary_version}" if adversary_version else "no version"
+
+
 def norm_symbol(norm: str) -> str:
     return "ℓ∞" if norm == "inf" else f"ℓ{norm}"
 

@@ -56,3 +56,12 @@ def test_only_keeps_what_is_named_of_each_kind():
     assert only(source, ["a", "c", "y"]).tables.results["record"].tolist() == ["y/a/mlp/0", "y/c/mlp/0"]
     with pytest.raises(InputError, match="no dataset, model or defense is called 'z'"):
         only(source, ["z"])
+
+
+def test_the_attacks_of_two_versions_of_the_adversary_are_not_added_up():
+    old, new = (
+        Source(tables([result("a", 2, record=v, adversary_version=v)], [job("a", attack="pgd", record=v, alone=count)]))
+        for v, count in (("1", 5), ("2", 7))
+    )
+    merged = merge([old, new]).tables
+    assert (len(merged.results), merged.attacks["alone"].tolist()) == (2, [7])

@@ -9,6 +9,7 @@ from sepbench import InputError
 from sepbench.reports.csv_tables import read_tables
 from sepbench.reports.latex import escape
 from sepbench.reports.planar import planar_plot
+from sepbench.reports.plots import paper_figure
 from sepbench.reports.run import write_run_report
 from sepbench.reports.site import write_leaderboard
 from sepbench.reports.standings import contests
@@ -144,3 +145,11 @@ def test_figures_for_papers_are_vector_graphics(site):
     assert b"/FontFile2" in (site / "figures" / "only-oblivious.l2.pdf").read_bytes()
     drawing = (site / "figures" / "only-oblivious.l2.svg").read_text()
     assert "<image" not in drawing and "adversarial risk (%)" in drawing and "a on mlp" in drawing
+
+
+def test_a_figure_marks_the_rows_that_a_reader_should_doubt():
+    rows = [result("a", 5, 9, claimed=True), result("b", 5), result("c", 5, flags="no-gradient-or-proof")]
+    (contest,) = contests(tables([*rows, result("d", 5, adversary_version="2")]).results)
+    drawing = paper_figure(contest, Display())["svg"].decode()
+    marked = re.findall(r">(\w) on mlp(.*?)<", drawing)
+    assert dict(marked) == {"a": " (claimed)", "b": "", "c": " (flagged)", "d": " (adversary v2)"}

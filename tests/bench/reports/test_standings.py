@@ -38,6 +38,7 @@ def test_a_weak_attack_makes_no_winner(unproven):
     [
         ("timing-contended", "1", "1"),
         ("zero-gradients", "1", None),
+        ("no-gradient-or-proof", "1", None),
         ("overstep:mine", "1", None),
         ("abstention-hides-errors", "1", None),
         ("batch-dependent", None, None),
@@ -186,3 +187,34 @@ def test_a_row_does_not_win_by_running_at_an_eps_of_its_own():
     every = contests(tables(rows).results)
     assert every[0].headline.eps == 0.1
     assert [who for who, _ in summary.tally(every, Display())] == [("a",), ("b",)]
+
+
+@pytest.mark.parametrize(
+    ("defense", "model", "title"),
+    [
+        ("undefended", "mlp", "undefended"),
+        ("undefended", "mlp:pgd=0,epochs=3", "undefended"),
+        ("undefended", "mlp:pgd=0.5", "PGD training"),
+        ("undefended", "cnn:ibp=4/255,norm=inf", "IBP training"),
+        ("undefended", "cnn:noise=0.1,trades=1", "TRADES and noise training"),
+        ("undefended", "lipnet:radius=0.5", "Lipschitz network"),
+        ("undefended", "mine.py:pgd=1", "undefended"),
+        ("gaussian", "mlp:noise=0.5", "gaussian"),
+    ],
+)
+def test_a_name_tells_the_training(defense, model, title):
+    assert board(result(defense, 5, model=model)).entries[0].series.title == title
+
+
+def test_robust_training_competes_as_a_defense_of_its_own():
+    rows = [result("undefended", n, n, model=model) for n, model in ((5, "mlp:ibp=1"), (60, "mlp"))]
+    every = contests(tables(rows).results)
+    assert summary.tally(every, Display()) == [(("IBP training",), (1, 0, 0)), (("undefended",), (0, 0, 1))]
+    assert "| `undefended` on `mlp`, 30.0% |" in sections.winners(every, Display(), str)
+
+
+@pytest.mark.parametrize("counts", [(20, 40), (40, 20)])
+def test_named_attacks_are_set_against_the_version_that_did_most(counts):
+    rows = [result("a", count, adversary_version=v) for v, count in zip("12", counts, strict=True)]
+    _, named = contests(tables([*rows, result("a", 1, adversary="pgd")]).results)
+    assert named.entries[0].under_strong == 0.2
