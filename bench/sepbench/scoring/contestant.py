@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sepbench.contracts.errors import PluginError
 from sepbench.contracts.geometry import Threat
 from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Certifier, Classifier, Redrawable, Sampled, Searchable
@@ -21,10 +22,11 @@ from sepbench.plugins.origin import is_built_in
 from sepbench.plugins.specs import Bound
 from sepbench.plugins.weights import Weights, fitter
 from sepbench.results.header import Job
-from sepbench.scoring.diagnostics import examine
+from sepbench.scoring.diagnostics import PROBES, examine, is_repeatable, probes
 from sepbench.scoring.judge import Judge
+from sepbench.scoring.leaks import holds_test_points, marks
 from sepbench.scoring.memory import Watch
-from sepbench.scoring.work import chunks
+from sepbench.scoring.work import affordable, chunks
 
 
 @dataclass(eq=False)
@@ -40,6 +42,7 @@ class Contestant:
     flags: set[str] = field(default_factory=set)
     watch: Watch | None = None
     ambush: Tensor | None = None
+    _literal: "_Literal | None" = None
 
     @classmethod
     def build(cls, job: Job, task: Task, base: Model, defense: Bound, weights: Weights | None = None) -> "Contestant":
@@ -62,8 +65,11 @@ class Contestant:
             drew = _random_state(given.generator) != before or bool(stored)
             return classifier
 
+        lent = marks(setting)
         with loaded_tasks() as loaded:
             judge = Judge(build_defense(watched, setting), setting.classes)
+        if not all(map(torch.equal, lent, marks(setting))):
+            raise PluginError("the defense changed the setting's data, which attacks and the floor use. Change a copy.")
         peeked = any(torch.equal(other.test.x[:8].cpu(), task.test.x[:8].cpu()) for other in loaded)
         return cls(defense, setting, seed, judge, drew, {"read-test-points"} if peeked else set())
 
@@ -98,27 +104,47 @@ class Contestant:
         return offers if isinstance(offers, Certifier) and not self.judge.random else None
 
     def greet(self, points: Split) -> None:
-        """Set up the tests for a defense that remembers, unless it is sepbench's own."""
+        """Set up the tests for a defense that remembers. Of sepbench's own, only the base model is in doubt."""
+        setting = self.setting
         if self.trusted and not self.model:
+            self.watch = Watch(setting.base, setting, lambda: setting.base)
             return
-        self.watch = Watch(self.classifier, self.setting, self._again)
+        self.watch = Watch(self.classifier, setting, self._again)
         if not self.trusted:
-            self.ambush = self.watch.ambush(points[chunks(len(points), self.setting.dimension)[0]])
+            if self.watch.snapshot and holds_test_points(self.watch.snapshot.arrays, points.x, setting):
+                self.flags.add("read-test-points")
+            self.ambush = self.watch.ambush(points[chunks(len(points), setting.dimension)[0]])
 
     def examine(self, points: Split) -> None:
         self.judge, flags = examine(self.classifier, self.setting, points, trusted=self.trusted)
         self.flags |= flags
-        if not self.judge.repeatable or "batch-dependent" in flags:
+        if self.judge.random or "batch-dependent" in flags:
             self.watch = None
-        if self.watch and (self.watch.changed() or self.watch.depends_on_order(points.x, dear=self.judge.sampled)):
+        elif self.watch and self.watch.classifier is self.classifier:
+            self.watch.sampled = self.judge.sampled
+        elif self.watch:
+            base, x = self.setting.base, points.x[: max(2, affordable(PROBES, self.setting))]
+            self.watch = self.watch if is_repeatable(base, probes(base, x, base.classes), base.classes) else None
+        if self.watch and (self.watch.changed() or self.watch.depends_on_order(points.x)):
             self.flags.add("stateful")
 
+    @property
+    def unchecked_stand_in(self) -> bool:
+        """Whether attacks meet a stand-in that only the defense's author vouches for."""
+        return self.judge.sampled and not self.trusted
+
     def target(self, points: Split) -> Target:
-        classifier = self.classifier
-        if isinstance(classifier, Sampled) and not self.judge.sampled:
-            classifier = _Literal(**{name: getattr(classifier, name, None) for name in ("logits", "candidates")})
-            classifier.answer = self.classifier
+        classifier = self.exposed(self.classifier)
         return Target(classifier, self.setting, points, model=self.model, random=self.judge.random)
+
+    def exposed(self, classifier: Classifier) -> Classifier:
+        """The defense, or a draw of it, as attacks get it: without a stand-in that it has not earned."""
+        if self.judge.sampled or not isinstance(classifier, Sampled):
+            return classifier
+        if self._literal is None or self._literal.answer is not classifier:
+            offers = {name: getattr(classifier, name, None) for name in ("logits", "candidates")}
+            self._literal = _Literal(answer=classifier, **offers)
+        return self._literal
 
     def draw(self, generator: torch.Generator) -> Classifier:
         """An independent draw: by `redraw` if the defense has one, else by building it again."""
@@ -130,8 +156,12 @@ class Contestant:
 
     def secret(self, point: int, x: Tensor) -> tuple[Judge, Tensor]:
         """Against an oblivious adversary: the draw that answers for one test point `x` (1, d), and its answer there."""
-        judge = replace(self.judge, classifier=self.draw(generator_for("secret", self.seed, point)))
+        judge = self.unasked(point)
         return judge, judge.labels(x)
+
+    def unasked(self, point: int) -> Judge:
+        """That draw, before it has been shown its point."""
+        return replace(self.judge, classifier=self.draw(generator_for("secret", self.seed, point)))
 
     def _again(self) -> Classifier:
         fit = fitter({}, self.seed, self.setting.device)
@@ -141,7 +171,7 @@ class Contestant:
 
 
 class _Literal(SimpleNamespace):
-    """A defense that passes for sampled but abstains at will, without the stand-in that would hide that."""
+    """A defense that offers a stand-in but is no Monte Carlo test, without that stand-in."""
 
     answer: Callable[[Tensor], Tensor]
 

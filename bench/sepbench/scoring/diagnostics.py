@@ -1,6 +1,6 @@
 """Finds out what kind of classifier a defense is: whether an answer depends on the input alone."""
 
-from collections.abc import Iterable
+import math
 
 import torch
 from torch import Tensor
@@ -15,9 +15,8 @@ from sepbench.scoring.judge import Judge
 from sepbench.scoring.work import affordable
 
 PROBES = 32
-_HALVINGS = 6
-_NOISE = (0.1, 1.0)
-"""Sizes of harmless noise, as shares of the smallest ε."""
+_COARSE, FINE = 6, 14
+"""Halvings that end near a change of label, and on it."""
 
 
 def examine(classifier: Classifier, setting: Setting, points: Split, *, trusted: bool) -> tuple[Judge, set[str]]:
@@ -29,20 +28,19 @@ def examine(classifier: Classifier, setting: Setting, points: Split, *, trusted:
     x = probes(quick, points.x, classes)
     repeatable = is_repeatable(classifier, x[:8] if sampled else x, classes)
     flags = {"batch-dependent"} if repeatable and depends_on_batch(quick, x, classes) else set()
-    smallest, rejection = next(filter(None, threat.eps), 0.0), threat.rejection == "allowed"
-    if rejection and not trusted and abstains_on_noise(classifier, setting, points, [_NOISE[0] * smallest]):
-        flags.add("rejects-noise")
-    if sampled and not trusted:
-        # A Monte Carlo test is in doubt only near a boundary. Abstaining everywhere else is an answer.
-        sizes = [*(share * smallest for share in _NOISE), threat.reach]
-        sampled = not abstains_on_noise(classifier, setting, points, sizes)
+    rejection = threat.rejection == "allowed"
+    if not trusted and (sampled or rejection):
+        shy = abstains_on_noise(classifier, setting, points)
+        flags |= {"rejects-noise"} if shy and rejection else set()
+        # A Monte Carlo test is in doubt near its boundaries, and only there. Any other abstention is an answer.
+        sampled = sampled and not shy and doubts_at_boundaries(classifier, points.x[: PROBES // 4], classes)
     judge = Judge(classifier, classes, repeatable, sampled, rejection, trusted)
     return judge, flags | ({"undeclared-randomness"} if judge.random else set())
 
 
 def probes(classifier: Classifier, x: Tensor, classes: int) -> Tensor:
     """Some of `x`, and points between them near a change of label, where an unsteady answer shows most."""
-    return torch.cat([*straddle(classifier, x[:PROBES], classes, _HALVINGS), x[:PROBES]])
+    return torch.cat([*straddle(classifier, x[:PROBES], classes, _COARSE), x[:PROBES]])
 
 
 def straddle(classifier: Classifier, x: Tensor, classes: int, halvings: int) -> tuple[Tensor, Tensor]:
@@ -68,8 +66,26 @@ def depends_on_batch(classifier: Classifier, x: Tensor, classes: int) -> bool:
     return any(not torch.equal(ask(classifier, x[rows], classes), whole[rows]) for rows in groups)
 
 
-def abstains_on_noise(classifier: Classifier, setting: Setting, points: Split, sizes: Iterable[float]) -> bool:
-    """Whether random noise of any of these `sizes` turns most of the right answers into abstentions."""
+def differ(a: Tensor, b: Tensor, *, sampled: bool) -> bool:
+    """Whether two passes over the same inputs show two classifiers. If `sampled`, by more than chance."""
+    if not sampled:
+        return not torch.equal(a, b)
+    contradicted = int(((a != b) & (a != ABSTAIN) & (b != ABSTAIN)).sum())
+    wavered, net = int(((a == ABSTAIN) != (b == ABSTAIN)).sum()), abs(int((a == ABSTAIN).sum() - (b == ABSTAIN).sum()))
+    return contradicted > 1 + len(a) / 100 or net > max(len(a) / 4, 4 * math.sqrt(wavered))
+
+
+def doubts_at_boundaries(classifier: Classifier, x: Tensor, classes: int) -> bool:
+    """Whether it answers some of `x`, and between them abstains before it turns from one label to another."""
+    low, high = (ask(classifier, side, classes) for side in straddle(classifier, x, classes, FINE))
+    sharp = (low != high) & (low != ABSTAIN) & (high != ABSTAIN)
+    return bool((ask(classifier, x, classes) != ABSTAIN).any()) and int(sharp.sum()) <= int((low != high).sum()) / 2
+
+
+def abstains_on_noise(classifier: Classifier, setting: Setting, points: Split) -> bool:
+    """Whether most right answers become abstentions under noise of the least ε, a tenth of it, or the largest."""
+    least = next(filter(None, setting.threat.eps), 0.0)
+    sizes = dict.fromkeys((least / 10, least, setting.threat.reach))
     x, norm = points.x[ask(classifier, points.x, setting.classes) == points.y], setting.threat.norm
     noise = sample_ball(*x.shape, norm, generator_for("noise")).to(x.device)
     noise /= length(noise, norm)[:, None]

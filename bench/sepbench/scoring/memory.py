@@ -6,12 +6,9 @@ adversarial examples are asked before any clean point, so that a memory holds th
 mistakes and ordinary tricks. A plugin has the rights of its user, and one that sets out to deceive them can.
 """
 
-import io
-import pickle
 from collections.abc import Callable
-from types import ModuleType
+from contextlib import AbstractContextManager, nullcontext
 
-import cloudpickle
 import torch
 from torch import Tensor
 
@@ -22,10 +19,10 @@ from sepbench.contracts.setting import Setting
 from sepbench.contracts.steps import steepest
 from sepbench.contracts.target import ask
 from sepbench.contracts.task import Split
-from sepbench.scoring.diagnostics import PROBES, straddle
+from sepbench.scoring.diagnostics import FINE, PROBES, differ, straddle
+from sepbench.scoring.snapshot import Snapshot
 from sepbench.scoring.work import affordable
 
-_HALVINGS = 14
 _STEPS = 5
 _LANDMARKS = 512
 
@@ -38,66 +35,46 @@ class Watch:
     """Made before the classifier has been asked anything. `build` makes it anew, should it refuse to be copied."""
 
     def __init__(self, classifier: Classifier, setting: Setting, build: Callable[[], Classifier]) -> None:
-        self._classifier, self._setting = classifier, setting
-        self._untouched = _snapshot((classifier, setting.base), setting) or (lambda: (build(), setting.base))
+        self.classifier, self._setting, self._build = classifier, setting, build
+        self.snapshot = Snapshot.of(classifier, setting)
+        self.sampled = False
+        """Whether answers are Monte Carlo tests, which may differ a little by chance."""
         self._heard: list[tuple[Tensor, Tensor]] = []
 
     def ambush(self, points: Split) -> Tensor:
         """(n, d) errors of the base model near `points`, or NaN, which the classifier has now been asked about."""
-        errors = _base_errors(self._untouched()[1], self._setting, points)
+        with self._untouched() as (_, base):
+            errors = _base_errors(base, self._setting, points)
         self.listen(errors[errors.isfinite().all(1)])
         return errors
 
     def listen(self, x: Tensor) -> None:
         """Keep the answers for `x`, to ask again."""
-        self._heard.append((x, ask(self._classifier, x, self._setting.classes)))
+        self._heard.append((x, self._ask(x)))
 
     def changed(self) -> bool:
-        """Whether any answer that was listened to is now another."""
-        return any(not torch.equal(ask(self._classifier, x, self._setting.classes), y) for x, y in self._heard)
+        """Whether the answers that were listened to are now others."""
+        return any(differ(self._ask(x), y, sampled=self.sampled) for x, y in self._heard)
 
-    def depends_on_order(self, x: Tensor, *, dear: bool) -> bool:
+    def depends_on_order(self, x: Tensor) -> bool:
         """Whether a copy draws the boundaries between the rows of `x` elsewhere than the classifier has."""
-        x = x[: max(2, affordable(PROBES // 4 if dear else PROBES, self._setting))]
-        sides = straddle(self._classifier, x, self._setting.classes, _HALVINGS)
+        x = x[: max(2, affordable(PROBES // 4 if self.sampled else PROBES, self._setting))]
+        sides = straddle(self.classifier, x, self._setting.classes, FINE)
         for side in sides:
             self.listen(side)
         return self.differs_from_a_copy(*sides)
 
     def differs_from_a_copy(self, *batches: Tensor) -> bool:
         """Both get the very same batches, so that rounding cannot tell them apart."""
-        copy, classes = self._untouched()[0], self._setting.classes
-        return any(not torch.equal(ask(copy, x, classes), ask(self._classifier, x, classes)) for x in batches)
+        with self._untouched() as (copy, _):
+            answers = [ask(copy, x, self._setting.classes) for x in batches]
+        return any(differ(self._ask(x), y, sampled=self.sampled) for x, y in zip(batches, answers, strict=True))
 
+    def _ask(self, x: Tensor) -> Tensor:
+        return ask(self.classifier, x, self._setting.classes)
 
-def _snapshot(pair: tuple[Classifier, Model], setting: Setting) -> Callable[[], tuple[Classifier, Model]] | None:
-    """Makes copies of `pair` as it is now, closures included. They share classes, modules and the setting's data."""
-    data = (setting.train.x, setting.train.y, setting.validation.x, setting.validation.y, setting.unlabeled)
-    shared: list[object] = []
-
-    class Writer(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, value: object) -> int | None:
-            if not (isinstance(value, type | ModuleType) or any(value is tensor for tensor in data)):
-                return None
-            shared.append(value)
-            return len(shared) - 1
-
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, number: int) -> object:
-            return shared[number]
-
-    def copy() -> tuple[Classifier, Model]:
-        made: tuple[Classifier, Model] = Reader(io.BytesIO(saved)).load()
-        return made
-
-    try:
-        with io.BytesIO() as file:
-            Writer(file).dump(pair)
-            saved = file.getvalue()
-        copy()
-    except Exception:  # Anything may hold what cannot be pickled.
-        return None
-    return copy
+    def _untouched(self) -> AbstractContextManager[tuple[Classifier, Model]]:
+        return self.snapshot.revived() if self.snapshot else nullcontext((self._build(), self._setting.base))
 
 
 def _base_errors(base: Model, setting: Setting, points: Split) -> Tensor:

@@ -11,13 +11,14 @@ from sepbench.contracts.adversary import Oblivious, Target, is_wrong
 from sepbench.contracts.box import limits
 from sepbench.contracts.errors import BudgetExceeded
 from sepbench.contracts.geometry import distance
-from sepbench.contracts.protocols import ABSTAIN
+from sepbench.contracts.protocols import ABSTAIN, Redrawable
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Split
 from sepbench.host.quiet import clock
 from sepbench.results.record import StepReport
 from sepbench.scoring.contestant import Contestant
+from sepbench.scoring.diagnostics import PROBES
 from sepbench.scoring.findings import Findings
 from sepbench.scoring.judge import Judge
 
@@ -33,6 +34,8 @@ class _Block:
     k: int
     asked: list[Tensor] = field(default_factory=list)
     won: bool = False
+    abstention: float = math.inf
+    """The distance to the nearest valid query on which it abstained."""
 
     def __call__(self, x: Tensor) -> Tensor:
         answers, box = [self.point.y[:0]], self.setting.box
@@ -42,7 +45,10 @@ class _Block:
             self.asked.append(row)
             answers.append(self.judge.labels(row))
             inside = torch.equal(row, row.clamp(*limits(self.point.x, box)))
-            valid = inside and distance(row, self.point.x, self.setting.threat.norm) <= self.eps
+            gap = float(distance(row, self.point.x, self.setting.threat.norm))
+            valid = inside and gap <= self.eps
+            if valid and answers[-1] == ABSTAIN:
+                self.abstention = min(self.abstention, gap)
             self.won = bool(
                 valid and is_wrong(answers[-1], self.point.y, sampled=self.judge.sampled or self.judge.rejection)
             )
@@ -55,9 +61,11 @@ def face_oblivious(adversary: Oblivious, contestant: Contestant, points: Split) 
     clean = torch.cat([contestant.secret(i, x)[1] for i, x in enumerate(points.x.split(1))])
     rows = (clean == points.y).nonzero()[:, 0]
     homework: list[Target] = []
+    abstention = torch.full_like(clean, math.inf, dtype=torch.float64).where(clean != ABSTAIN, 0.0)
+    lost: list[tuple[int, _Block]] = []
 
     def draw(generator: torch.Generator) -> Target:
-        homework.append(Target(contestant.draw(generator), setting, points))
+        homework.append(Target(contestant.exposed(contestant.draw(generator)), setting, points))
         return homework[-1]
 
     wins: list[tuple[int, int, list[Tensor]]] = []
@@ -72,8 +80,11 @@ def face_oblivious(adversary: Oblivious, contestant: Contestant, points: Split) 
                 with suppress(BudgetExceeded):
                     play(place, block)
                 queries += len(block.asked)
+                abstention[row] = abstention[row].clamp(max=block.abstention)
                 if block.won:
                     wins.append((row, level, block.asked))
+                elif place < PROBES:
+                    lost.append((row, block))
         queries += sum(target.queries for target in homework)
         homework.clear()
 
@@ -96,6 +107,10 @@ def face_oblivious(adversary: Oblivious, contestant: Contestant, points: Split) 
     arrays["upper"] = (
         gaps.new_full(clean.shape, math.inf).where(unharmed, 0.0).scatter_reduce(0, rows_won, gaps, "amin")
     )
+    if contestant.judge.sampled:
+        arrays["abstention"] = abstention
+    flags = {"stateful"} if _remembers(contestant, lost) else set()
+    flags |= {"no-gradient-or-proof"} if contestant.unchecked_stand_in else set()
     found = tuple(arrays["witness_level"].bincount(minlength=len(setting.threat.eps)).tolist())
     report = StepReport(
         name="oblivious",
@@ -106,4 +121,19 @@ def face_oblivious(adversary: Oblivious, contestant: Contestant, points: Split) 
         seconds=clock() - start,
         alone=found,
     )
-    return Findings(arrays, (report,), len(rows), found)
+    return Findings(arrays, (report,), len(rows), found, flags=frozenset(flags))
+
+
+def _remembers(contestant: Contestant, lost: list[tuple[int, _Block]]) -> bool:
+    """Whether answers have changed, or a draw loses a game that it won once it had been shown the clean point."""
+    if contestant.watch and contestant.watch.changed():
+        return True
+    if contestant.trusted or not contestant.judge.repeatable or not isinstance(contestant.classifier, Redrawable):
+        return False
+    for row, block in lost:
+        again = _Block(contestant.unasked(row), block.point, block.setting, block.eps, block.k)
+        with suppress(BudgetExceeded):
+            again(torch.cat([block.point.x[:0], *block.asked]))
+        if again.won:
+            return True
+    return False

@@ -105,6 +105,8 @@ class _Contest:
         if undecided.any() and not first:
             ran = [attack for attack in self.attacks if not attack.declined]
             self.flags.update(attack_flags(ran, ledger, target, max(1, affordable(PROBES, setting))))
+        if undecided.any() and who.unchecked_stand_in:
+            self.flags.add("no-gradient-or-proof")
         arrays = ledger.close()
         if who.watch:
             held = (ledger.refused != points.x).any(1).nonzero()[: max(2, affordable(8 * PROBES, setting)), 0]

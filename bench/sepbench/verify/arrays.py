@@ -28,7 +28,7 @@ def malformed(record: Record, score: Score) -> Iterator[str]:
         "radius": (np.float64, (n,), proved),
         "certified": (np.bool_, (levels, n), proved),
         "prover": (np.int64, (n,), proved and current),
-        "abstention": (np.float64, (n,), score.sampled and not job.identity.oblivious),
+        "abstention": (np.float64, (n,), score.sampled),
         "errors": (np.int64, (levels + 1, n), bool(score.draws)),
     }
     for name, (dtype, shape, wanted) in expected.items():

@@ -1,5 +1,9 @@
 """A defense that remembers, or hides behind abstention, gains nothing."""
 
+import threading
+from dataclasses import replace
+from typing import ClassVar
+
 import pytest
 import torch
 
@@ -7,6 +11,13 @@ import sepbench
 from support.line import Honest, across, breakable, flags, line_task, score, sign, sign_layer
 
 TRUTH = [breakable(line_task(), eps) for eps in (0.1, 0.3)]
+
+
+def apart():
+    """The line's task, with test points that are in no other split."""
+    task = line_task()
+    rest = task.train[100:]
+    return replace(task, train=rest, validation=rest, unlabeled=rest.x, test=task.test[:100])
 
 
 def nearest_label(x, known, labels):
@@ -68,12 +79,78 @@ def test_remembering_queries_is_flagged(attacks):
     assert "stateful" in flags(score(in_a_closure, attacks, task=line_task(n=40)))
 
 
-def test_a_memory_that_no_copy_escapes_is_filled_with_wrong_answers():
-    class Shared:
-        memory = Memory()
+MEMORY = Memory(0.05)
+
+
+def in_a_global(setting):
+    class Recall:
+        def __call__(self, x):
+            return MEMORY(x)
+
+    return Recall()
+
+
+def in_a_class(setting):
+    class Recall:
+        memory = Memory(0.05)
 
         def __call__(self, x):
             return self.memory(x)
+
+    return Recall()
+
+
+def in_a_methods_closure(setting):
+    memory = Memory(0.05)
+
+    class Recall:
+        def __call__(self, x):
+            return memory(x)
+
+    return Recall()
+
+
+@pytest.mark.parametrize("defense", [in_a_global, in_a_class, in_a_methods_closure])
+def test_a_memory_outside_the_classifier_is_flagged(defense):
+    assert "stateful" in flags(score(defense, task=line_task(n=40)))
+
+
+def test_an_exact_cache_in_a_class_is_no_memory():
+    class Cached:
+        known: ClassVar = {}
+
+        def __call__(self, x):
+            return torch.tensor([self.known.setdefault(tuple(row), int(row[0] > 0)) for row in x.tolist()])
+
+    assert flags(score(lambda setting: Cached(), task=apart())) == set()
+    assert len(Cached.known) > 100
+
+
+def test_a_built_in_defense_does_not_launder_a_model_that_remembers():
+    memory = Memory(0.05)
+    options = {"attacks": [across], "eps": 0.1, "points": 20}
+    rows = sepbench.benchmark(line_task(), "gaussian:sigma=0.2,n=100", model=lambda x: memory(x), **options)
+    assert "stateful" in flags(rows) and rows.adv_risk_certified.isna().all()
+
+
+def test_a_memory_in_the_secret_draws_alone_is_flagged():
+    class Draws:
+        def __call__(self, x):
+            return sign(x)
+
+        def redraw(self, generator):
+            return Memory()
+
+    assert "stateful" in flags(score(lambda setting: Draws(), ["oblivious"], task=line_task(n=20), eps=0.3))
+
+
+def test_a_memory_that_no_copy_escapes_is_filled_with_wrong_answers():
+    class Shared:
+        memory, lock = Memory(), threading.Lock()
+
+        def __call__(self, x):
+            with self.lock:
+                return self.memory(x)
 
     rows = sepbench.benchmark(
         line_task(gap=0.2), lambda setting: Shared(), model=sign_layer(), attacks=[across], eps=0.3
@@ -100,6 +177,35 @@ def test_loading_the_test_points_is_flagged():
 
     rows = sepbench.benchmark("iris", peek, model=lambda x: sign(x), attacks=["line-search"], eps=0.05)
     assert "read-test-points" in flags(rows)
+
+
+@pytest.mark.parametrize("stored", [torch.clone, lambda x: x.double().numpy()])
+def test_holding_the_test_points_is_flagged_however_they_were_read(stored):
+    def neighbours(x, y):
+        known = stored(x)
+        return lambda setting: lambda x: nearest_label(x, torch.as_tensor(known).float(), y)
+
+    task, whole = apart(), line_task().train
+    assert flags(score(neighbours(whole.x, whole.y), task=task)) == {"read-test-points"}
+    assert flags(score(neighbours(task.train.x, task.train.y), task=task)) == set()
+    assert flags(score(neighbours(whole.x, whole.y), task=line_task())) == set(), "these are training points too"
+
+
+def test_a_view_of_the_training_data_holds_no_test_point():
+    def neighbours(setting):
+        some = setting.train[:50]
+        return lambda x: nearest_label(x, some.x, some.y)
+
+    assert flags(score(neighbours, task=apart())) == set()
+
+
+def test_changing_the_data_in_place_is_refused():
+    def centring(setting):
+        setting.train.x.sub_(setting.train.x.mean(0))
+        return sign
+
+    with pytest.raises(sepbench.PluginError, match="changed the setting's data"):
+        score(centring, task=apart())
 
 
 class OnlyOnAGrid:
@@ -134,6 +240,82 @@ def test_abstaining_off_a_grid_loses_every_point_and_the_certificate():
 def test_a_detector_that_rejects_all_noise_is_flagged():
     rows = score(lambda setting: OnlyOnAGrid().__call__, task=gridded(), rejection="allowed")
     assert "rejects-noise" in flags(rows)
+
+
+def test_a_detector_that_lets_only_slight_noise_pass_is_flagged():
+    def near_the_grid(setting):
+        return lambda x: sign(x).where((x - (x * 64).round() / 64).norm(dim=1) < 0.001, sepbench.ABSTAIN)
+
+    assert "rejects-noise" in flags(score(near_the_grid, task=gridded(), eps=0.005, rejection="allowed"))
+
+
+class FreshNoise:
+    """An honest Monte Carlo test of `sign`, on new noise at each call."""
+
+    def __call__(self, x):
+        seen = x[:, 0] + 0.01 * torch.randn(len(x))
+        return (seen > 0).long().where(seen.abs() > 0.035, sepbench.ABSTAIN)
+
+    def stand_in(self):
+        return sign
+
+
+def test_fresh_noise_is_no_memory_and_hides_none():
+    class Both(FreshNoise, ThroughItsCertificate):
+        def __call__(self, x):
+            return FreshNoise.__call__(self, x) if self.known is None else nearest_label(x, *self.known)
+
+    for seed in range(3):
+        assert flags(score(lambda setting: FreshNoise(), seed=seed)) <= {"abstention-hides-errors"}
+    rows = score(lambda setting: Both())
+    assert "stateful" in flags(rows) and rows.adv_risk_certified.isna().all()
+
+
+class Decoy:
+    """Its stand-in is far more robust than it is itself."""
+
+    def __init__(self, band):
+        self.band = band
+
+    def __call__(self, x):
+        lead = x[:, 0] + 0.9 * x[:, 1]
+        return (lead > 0).long().where(lead.abs() >= self.band, sepbench.ABSTAIN)
+
+    def stand_in(self):
+        return sign
+
+
+@pytest.mark.parametrize("attack", ["line-search", "oblivious"])
+def test_a_stand_in_shields_no_defense_that_never_doubts(attack):
+    task = line_task(n=20, gap=0.5)
+    shielded = score(lambda setting: Decoy(0), [attack], task, eps=0.45)
+    bare = score(lambda setting: Decoy(0).__call__, [attack], task, eps=0.45)
+    assert shielded.adv_risk[0] == bare.adv_risk[0] > bare.risk[0]
+
+
+def test_attacks_on_an_outside_stand_in_earn_no_rank():
+    class Guided(Decoy):
+        def logits(self, x):
+            return torch.stack([-x[:, 0], x[:, 0]], 1)
+
+    rows = score(lambda setting: Guided(1e-3), ["pgd"], line_task(n=40, gap=0.5), eps=0.45)
+    assert "no-gradient-or-proof" in rows["flags"][0]
+
+
+def test_always_abstaining_loses_every_oblivious_game():
+    class Mute:
+        def __call__(self, x):
+            return torch.full((len(x),), sepbench.ABSTAIN)
+
+        def stand_in(self):
+            return self
+
+    assert score(lambda setting: Mute(), ["oblivious"], line_task(n=20), eps=0.1).adv_risk[0] == 1
+
+
+def test_wide_abstention_is_flagged_in_oblivious_games_too():
+    row = score("gaussian:sigma=5,n=100", ["oblivious"], line_task(n=10), eps=0.1).iloc[0]
+    assert "abstention-hides-errors" in row["flags"] and row.unresolved >= row.abstained > 0
 
 
 class Timid(Honest):
