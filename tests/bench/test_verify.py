@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from sepbench import load_task
-from sepbench.results.record import Record
+from sepbench.results.record import FileNote, Record
 from sepbench.results.store import Store
 from sepbench.running.publish import publish
 from sepbench.verify import sharing
@@ -38,6 +38,18 @@ def boastful(setting):
 @sepbench.defense("plain")
 def plain(setting):
     return lambda x: setting.base(x)
+
+@sepbench.defense("opaque")
+def opaque(setting):
+    return lambda x: torch.from_numpy((x.detach().numpy()[:, 2] * 2.9).astype(int).clip(0, 2))
+
+class Overreaching(Boastful):
+    def certify(self, x, y, threat):
+        return sepbench.Certificate(torch.ones(len(x), dtype=torch.float64) * (torch.arange(len(x)) < 10))
+
+@sepbench.defense("overreaching")
+def overreaching(setting):
+    return Overreaching(setting.base)
 """
 
 
@@ -150,6 +162,23 @@ def excuse_abstentions(header, arrays):
     return changed(header, "score", sampled=True)
 
 
+def invent_a_release(header, arrays):
+    return changed(header, "origin", version="0.1.9")
+
+
+def blame_a_missing_attack(header, arrays):
+    note = FileNote(role="plugin", given="attack strong", path="gone.py", digest="0" * 64)
+    return changed(relabel_the_adversary_everywhere(header, arrays), "job", files=(note,))
+
+
+def rename_the_proofs(header, arrays):
+    return changed(header, "score", provers=tuple(changed(p, "", name="exact") for p in header.score.provers))
+
+
+def pass_for_random(header, arrays):
+    return changed(header, "score", repeatable=False)
+
+
 @pytest.mark.parametrize(
     ("edit", "complaint"),
     [
@@ -169,6 +198,10 @@ def excuse_abstentions(header, arrays):
         (invent_a_version, "version"),
         (renumber_the_points, "other numbers"),
         (excuse_abstentions, "wrong rule"),
+        (invent_a_release, "does not know"),
+        (blame_a_missing_attack, "budgets"),
+        (rename_the_proofs, "other proofs"),
+        (pass_for_random, "wrong rule"),
     ],
 )
 def test_a_forged_record(folder, edit, complaint):
@@ -178,10 +211,18 @@ def test_a_forged_record(folder, edit, complaint):
     assert complaint in outcome.out and "iris / linear / undefended / strong" in outcome.out
 
 
-def test_a_forged_oblivious_record(folder):
-    forge(folder, use_the_clean_point, defense="lipschitz", adversary="oblivious")
+def invent_mean_errors(header, arrays):
+    arrays["errors"] = np.zeros((3, len(arrays["y"])), np.int64)
+    return changed(header, "score", draws=64)
+
+
+@pytest.mark.parametrize(
+    ("edit", "complaint"), [(use_the_clean_point, "classified correctly"), (invent_mean_errors, "no mean errors")]
+)
+def test_a_forged_oblivious_record(folder, edit, complaint):
+    forge(folder, edit, defense="lipschitz", adversary="oblivious")
     outcome = sepbench("verify", folder)
-    assert outcome.code == 1 and "classified correctly" in outcome.out
+    assert outcome.code == 1 and complaint in outcome.out
 
 
 def test_an_edited_table_names_the_row(folder):
@@ -213,14 +254,16 @@ def outsiders(tmp_path_factory):
     out = tmp_path_factory.mktemp("outsiders")
     (out / "mine.py").write_text(PLUGIN)
     flags = ["--dataset", "iris", "--model", "linear", "--eps", 0.05, "--eps", 0.2, "--attack", "pgd", "--jobs", 1]
-    flags += ["--defense", "noisy", "--defense", "boastful", "--defense", "plain"]
-    assert sepbench("run", "--plugin", out / "mine.py", *flags, "--out", out / "run").code == 0
+    flags += ["--defense", "noisy", "--defense", "boastful", "--defense", "plain", "--defense", "opaque"]
+    flags += ["--defense", "overreaching", "--defense", "gaussian:sigma=0.5,n=100"]
+    outcome = sepbench("run", "--plugin", out / "mine.py", *flags, "--out", out / "run")
+    assert outcome.code == 1 and "'overreaching' has a false certificate" in outcome.out + outcome.err
     return out
 
 
 def unflag(header, arrays):
-    assert "certificate-broken" in header.score.flags
-    return changed(header, "score", flags=())
+    assert header.score.flags
+    return changed(header, "score", flags=(), false_certificate="")
 
 
 def pass_a_claim_off_as_ours(header, arrays):
@@ -229,6 +272,20 @@ def pass_a_claim_off_as_ours(header, arrays):
 
 def lower_alpha(header, arrays):
     return changed(header, "score", alpha=1e-9)
+
+
+def blank_alpha(header, arrays):
+    return changed(header, "score", alpha=np.nan)
+
+
+def forget_the_abstentions(header, arrays):
+    arrays["abstention"][:] = np.inf
+
+
+def certify_a_few_more_as_if_by_chance(header, arrays):
+    row = np.flatnonzero((arrays["clean"] == arrays["y"]) & ~arrays["certified"][1] & (arrays["upper"] > 0.2))[0]
+    arrays["radius"][row], arrays["certified"][:, row] = 0.2, True
+    return pass_for_random(header, arrays)
 
 
 def halve_the_errors(header, arrays):
@@ -249,6 +306,11 @@ def withhold_some_witnesses(header, arrays):
         ("boastful", unflag, "lacks the flag certificate-broken"),
         ("boastful", pass_a_claim_off_as_ours, "only claimed"),
         ("boastful", lower_alpha, "no such certificate"),
+        ("boastful", blank_alpha, "no number"),
+        ("opaque", unflag, "lacks the flag no-gradient-or-proof"),
+        ("overreaching", unflag, "its certificate is false"),
+        ("gaussian", forget_the_abstentions, "lacks the flag abstention-hides-errors"),
+        ("gaussian", certify_a_few_more_as_if_by_chance, "cannot be proven again"),
         ("noisy", halve_the_errors, "mean error"),
         ("plain", withhold_some_witnesses, "more points than it records"),
     ],

@@ -87,7 +87,7 @@ def abstains_on_noise(classifier: Classifier, setting: Setting, points: Split) -
     least = next(filter(None, setting.threat.eps), 0.0)
     sizes = dict.fromkeys((least / 10, least, setting.threat.reach))
     x, norm = points.x[ask(classifier, points.x, setting.classes) == points.y], setting.threat.norm
-    noise = sample_ball(*x.shape, norm, generator_for("noise")).to(x.device)
+    noise = sample_ball(len(x), x.shape[1], norm, generator_for("noise")).to(x.device)
     noise /= length(noise, norm)[:, None]
     moved = (shrink(x, x + size * noise, size, norm, setting.box) for size in sizes)
     return any(2 * int((ask(classifier, each, setting.classes) == ABSTAIN).sum()) > len(x) for each in moved)

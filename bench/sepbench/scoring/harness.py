@@ -147,8 +147,7 @@ def _descriptions(contestant: Contestant, task: Task, points: Split) -> Arrays:
 
 def _without_conflicts(findings: Findings, arrays: Arrays, level: int, found: Conflicts) -> Findings:
     """Withdraw the certificates of points that conflict with each other. Raises for deterministic ones."""
-    pairs = found.among(arrays["certified"][level]) if "certified" in arrays else ()
-    if not len(pairs):
+    if "certified" not in arrays or not len(pairs := found.among(arrays["certified"][level])):
         return findings
     if findings.alpha == 0:
         a, b = pairs[0]

@@ -48,8 +48,9 @@ def proof_methods(verifier: Bound, setting: Setting, seed: int) -> list[Method]:
         return [_refusing(verifier.label, "cheap proof", error)]
     if callable(made):
         return [Method(verifier.label, made)]
-    methods = list(made) if isinstance(made, Sequence) else [made]
-    if not all(isinstance(method, Method) and method.phase != "attack" for method in methods):
+    given = made if isinstance(made, Sequence) else [made]
+    methods = [method for method in given if isinstance(method, Method) and method.phase != "attack"]
+    if len(methods) != len(given):
         raise PluginError(f"verifier {verifier.label!r} must return a stage, or `Method`s that are proofs.")
     return methods
 

@@ -34,7 +34,7 @@ def malformed(record: Record, score: Score) -> Iterator[str]:
     for name, (dtype, shape, wanted) in expected.items():
         if (name in arrays) != wanted:
             yield f"the array {name} {'is missing' if wanted else 'does not belong in it'}"
-        elif wanted and (arrays[name].dtype, arrays[name].shape) != (dtype, shape):
+        elif wanted and (arrays[name].dtype != np.dtype(dtype) or arrays[name].shape != shape):
             yield f"the array {name} is {arrays[name].dtype} {arrays[name].shape}, not {np.dtype(dtype)} {shape}"
         elif wanted and name != "witness" and (arrays[name] != arrays[name]).any():
             yield f"the array {name} holds NaN"
@@ -49,6 +49,10 @@ def malformed(record: Record, score: Score) -> Iterator[str]:
             yield f"the array {name} leaves 0..{most}"
     if len(score.levels) != levels or list(job.eps) != sorted(set(job.eps)) or 0 < score.draws < LEAST_DRAWS:
         yield "its grid of ε, or its number of draws, is not one that a run makes"
+    if not (score.alpha or 0) >= 0 or any(level.implied < 0 for level in score.levels):
+        yield "its α, or a count of points, is negative or no number"
+    if score.draws < 0 or (score.draws and job.identity.oblivious):
+        yield "a row of its kind has no mean errors"
     if proved and (job.identity.oblivious or score.draws or score.false_certificate):
         yield "a row of its kind has no certificate"
 

@@ -12,7 +12,7 @@ from sepbench.contracts.protocols import ABSTAIN
 from sepbench.contracts.randomness import seed_of
 from sepbench.contracts.task import Split
 from sepbench.host.quiet import checkpoint
-from sepbench.results.record import Record, Score
+from sepbench.results.record import Arrays, Record, Score
 from sepbench.scoring.chances import count_errors
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.judge import Judge
@@ -35,7 +35,7 @@ def discrepancies(record: Record, score: Score, contestant: Contestant, points: 
 def _arrays_of(record: Record, rows: slice, device: torch.device) -> dict[str, Tensor]:
     stored = record.arrays
     own = ((stored["witness_point"] >= rows.start) & (stored["witness_point"] < rows.stop)).nonzero()[0]
-    arrays = {name: stored[name][..., rows] for name in ("clean", "base", "upper", "errors") if name in stored}
+    arrays: Arrays = {name: stored[name][..., rows] for name in ("clean", "base", "upper", "errors") if name in stored}
     arrays |= {name: stored[name][own] for name in ("witness", "witness_level")}
     arrays |= {name: stored[name] for name in ("lead_in", "lead_in_witness") if name in stored}
     arrays |= {"witness_point": stored["witness_point"][own] - rows.start, "witness_number": own}

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
+from sepbench import __version__
 from sepbench.contracts.protocols import Tuned
 from sepbench.contracts.task import Task
 from sepbench.plugins.specs import Bound, format_params
 from sepbench.results import flags
-from sepbench.results.record import About, Header, Job, Score
+from sepbench.results.record import FORMAT, About, Header, Job, Score
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.identity import identify, version_of
 from sepbench.scoring.recording import spec_of
+
+_FORMATS = {"0.1.0": 1, "0.2.0": 2, __version__: FORMAT}
+"""Every release so far. Less is checked of an older one's records, so a record must not invent one."""
 
 
 def misnamed(header: Header, defense: Bound, attacks: Sequence[Bound] | None, *, current: bool) -> Iterator[str]:
@@ -26,7 +30,9 @@ def misnamed(header: Header, defense: Bound, attacks: Sequence[Bound] | None, *,
         yield "its row names another verifier than it was made with"
     if (who.adversary, who.adversary_params, who.oblivious) != _adversary(job, defense, attacks):
         yield "its row names another adversary than it was made with"
-    if (header.format == 1) != (header.origin.version == "0.1.0") or (header.format == 1 and job.adversary_version):
+    if header.origin.version not in _FORMATS:
+        yield f"it comes from release {header.origin.version}, which sepbench {__version__} does not know. Upgrade it"
+    elif header.format != _FORMATS[header.origin.version] or (header.format == 1 and job.adversary_version):
         yield f"release {header.origin.version} does not write such a record"
     elif current and attacks and job.adversary_version != version_of(attacks):
         yield f"its adversary has version {version_of(attacks)!r}, not {job.adversary_version!r}"
@@ -43,8 +49,11 @@ def misdescribed(
         yield f"it lacks the flag {flag}: {flags.MEANINGS[flag]}"
     if first_format:
         return
-    fixed = not contestant.setting.threat.oblivious
-    if score.sampled != judge.sampled or (fixed and bool(score.draws) != ("undeclared-randomness" in score.flags)):
+    for flag in sorted({*(contestant.model or contestant.setting.base).adapted.flags} - set(score.flags)):
+        yield f"it lacks the flag {flag}"
+    fixed, random = not contestant.setting.threat.oblivious, "undeclared-randomness" in score.flags
+    agree = random != (score.repeatable or score.sampled) and bool(score.draws) == (fixed and random)
+    if score.sampled != judge.sampled or not agree:
         yield "it counts abstentions or random answers by the wrong rule"
     chosen = format_params(classifier.chosen()) if isinstance(classifier, Tuned) else ""
     if not set(filter(None, chosen.split(","))) <= set(score.chosen.split(",")):

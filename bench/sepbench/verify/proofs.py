@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from sepbench import __version__
 from sepbench.contracts.errors import NotApplicable
 from sepbench.contracts.geometry import MAX_SLACK, widened
 from sepbench.contracts.target import Target
@@ -59,7 +60,10 @@ def unproven(
         return
     if record.header.format > 1 and not score.claimed and any(p.claimed and p.answered for p in provers.all):
         yield "its certificate is only claimed, and it does not say so"
-    if contestant.judge.repeatable or not alpha:
+    names = [[step.name for step in steps] for steps in (score.provers, (each.method for each in provers.all))]
+    if record.header.origin.version == __version__ and names[0] != names[1]:
+        yield "it names other proofs than it was made with"
+    if not (alpha and torch.cat(short).any()) or _is_steady(provers, contestant, points, clean, offered[0][0]):
         yield from name_points(torch.cat(short), "a certificate cannot be proven again")
     else:
         # A certificate from fresh samples does not come out the same twice, but errs both ways alike.
@@ -72,6 +76,14 @@ def unproven(
     in_conflict = any(len(at.among(level.cpu().numpy())) for at, level in zip(found, certified, strict=True))
     if (in_conflict or ((lower > 0) & (upper <= lower)).any()) and "certificate-broken" not in score.flags:
         yield "its certificate is refuted at some point, and it lacks the flag certificate-broken"
+
+
+def _is_steady(provers: Provers, contestant: Contestant, points: Split, clean: Tensor, lower: Tensor) -> bool:
+    """Whether the cheap proofs give the first points the radii `lower` a second time."""
+    first, setting = points[: len(lower)], contestant.setting
+    ledger = Ledger(contestant.judge, first, setting.threat, setting.box, 0, clean[: len(lower)])
+    provers.cheap(contestant, ledger, contestant.target(Split(first.x.clone(), first.y.clone())))
+    return torch.equal(ledger.proofs.lower, lower)
 
 
 def _short(ledger: Ledger, radius: Tensor, stated: Tensor) -> Tensor:

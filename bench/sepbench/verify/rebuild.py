@@ -87,7 +87,11 @@ class Rebuilder:
         contestant = Contestant.build(job, task, base, defense, self._fitted(job))
         contestant.greet(points)
         contestant.examine(points)
-        contestant.judge = replace(contestant.judge, repeatable=contestant.judge.repeatable and score.repeatable)
+        if not contestant.built_in:
+            self._task = self._model = None  # It may have changed either.
+        if not score.repeatable and (not contestant.trusted or "undeclared-randomness" in score.flags):
+            # The run asked more, and may have seen a rare change of mind.
+            contestant.judge = replace(contestant.judge, repeatable=False)
         yield from misdescribed(about, score, task, contestant, first_format=first_format)
         yield from discrepancies(record, score, contestant, points)
         threat = contestant.setting.threat
@@ -96,7 +100,7 @@ class Rebuilder:
         yield from unproven(record, score, contestant, verifiers, points, found)
         yield from wrong_floors(record, score, task, threat, found)
         if attacks:
-            yield from unearned(record, score, contestant, attacks, points, same=current)
+            yield from unearned(record, score, contestant, attacks, verifiers, points, same=current)
 
     def _fitted(self, job: Job) -> Weights:
         stored = self._store.read_weights(job.defense_key) if job.defense_key else None
@@ -104,13 +108,16 @@ class Rebuilder:
 
     def _attacks(self, job: Job) -> list[Bound] | None:
         """Witnesses speak for themselves, so a stranger's attack need not be trusted, or even be at hand."""
-        try:
-            registry = self._registry(job, attacks=True)
-            return [registry.bind("attack", spec_of(attack)) for attack in job.attacks]
-        except InputError:
-            if any(note.given.startswith("attack ") for note in job.files):
-                return None
-            raise
+        theirs = tuple(note for note in job.files if note.given.startswith("attack "))
+        without = job.model_copy(update={"files": tuple(note for note in job.files if note not in theirs)})
+        for version in (job, without):  # A missing file is no excuse for an attack that is installed.
+            try:
+                registry = self._registry(version, attacks=True)
+                return [registry.bind("attack", spec_of(attack)) for attack in job.attacks]
+            except InputError:
+                if not theirs:
+                    raise
+        return None
 
     def _registry(self, job: Job, *, attacks: bool = False) -> Registry:
         given = {digest: file for file in self._given for digest in _digests(file.path)}

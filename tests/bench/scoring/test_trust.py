@@ -66,7 +66,7 @@ class Memory:
     def __call__(self, x):
         gap, nearest = torch.cdist(x, self.seen).min(1)
         labels, new = sign(x).where(gap > self.radius, self.said[nearest]), gap > self.radius
-        self.seen, self.said = torch.cat([self.seen, x[new]]), torch.cat([self.said, labels[new]])
+        self.seen, self.said = torch.cat([self.seen, x[new]])[:300], torch.cat([self.said, labels[new]])[:300]
         return labels
 
 
