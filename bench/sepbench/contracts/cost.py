@@ -31,7 +31,7 @@ class Cost:
     @classmethod
     def counted(cls, function: Callable[[Tensor], object], x: Tensor) -> "Cost":
         """Run `function` on the batch `x`. A product and a sum count as two operations, any other result as one."""
-        with global_seed(0), _Counter() as counter:
+        with global_seed(0), _Counter() as counter:  # type: ignore[no-untyped-call]
             function(x)
         least = x[0].numel()
         return cls(*(max(least, total / len(x)) for total in (counter.operations, counter.largest, counter.kept)))

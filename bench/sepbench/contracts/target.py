@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sepbench.contracts.errors import BudgetExceeded, NotApplicable
+from sepbench.contracts.errors import BudgetExceeded, NotApplicable, PluginError
 from sepbench.contracts.geometry import widened
 from sepbench.contracts.model import Model, batch_rows, checked_labels
 from sepbench.contracts.protocols import ABSTAIN, Classifier, Differentiable, Logits, Sampled, Searchable
@@ -61,7 +61,10 @@ class Target:
     def __call__(self, x: Tensor) -> Tensor:
         """Labels for (n, d) inputs. A `Sampled` defense answers through its stand-in."""
         self.spend(len(x))
-        return ask(self._answer, x, self._classes)
+        try:
+            return ask(self._answer, x, self._classes)
+        except (NotApplicable, BudgetExceeded) as error:  # Passed on, these would excuse the attack, and keep the row.
+            raise PluginError(f"the defense refused an input ({error}). Answer ABSTAIN instead.") from error
 
     def fooled(self, x: Tensor, y: Tensor) -> Tensor:
         """Whether each row of `x` (..., d) gets an answer that would make it a witness against `y` (...)."""

@@ -13,6 +13,7 @@ from sepbench.contracts.geometry import norm_ratio
 from sepbench.contracts.task import Split, Task
 from sepbench.host.cache import cache_folder
 from sepbench.host.files import write_atomic
+from sepbench.host.progress import report
 from sepbench.host.quiet import checkpoint
 from sepbench.separation.estimate import Separation, separation_of
 from sepbench.separation.graph import PILOT, TooDense, conflicts_among, movable, pilot_edges
@@ -51,6 +52,7 @@ def floor_of_all(task: Task, eps: float, norm: float, *, relaxed: bool = False) 
             try:
                 _known[key] = _STORED.validate_json(path.read_bytes())
             except (OSError, ValueError):
+                report("floor of all data")
                 _known[key] = _compute(Points.of(_labelled(task)), eps, norm, task.box, relaxed=relaxed)
                 with suppress(OSError):
                     write_atomic(path, _STORED.dump_json(_known[key]))
