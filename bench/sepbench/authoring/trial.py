@@ -71,7 +71,9 @@ class Ground:
 def blobs(shape: tuple[int, ...]) -> Ground:
     """Three Gaussian classes that press against the box [0, 1], and the linear model of their nearest mean."""
     generator, dimension = generator_for("conformance"), math.prod(shape)
-    means = 0.2 + 0.6 * (torch.arange(dimension) % 3 == torch.arange(3)[:, None])
+    # Each class is bright in a third of the features, scattered so that no blur or grey scale makes two classes tie.
+    owners = torch.randperm(dimension, generator=generator_for("bright")) % 3
+    means = 0.2 + 0.6 * (owners == torch.arange(3)[:, None])
     y = torch.randint(3, (1500,), generator=generator)
     x = (means[y] + 0.15 * torch.randn(len(y), dimension, generator=generator)).clamp(0, 1)
     linear = nn.Linear(dimension, 3).eval().requires_grad_(False)

@@ -89,3 +89,15 @@ def test_a_file_without_a_usable_plugin_is_refused(tmp_path, source, message):
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(sepbench.InputError, match="Did you mean 'undefended'"):
         sepbench.conformance_checks("undefnded")
+
+
+def test_a_defense_that_needs_images_is_checked_on_images(tmp_path):
+    (tmp_path / "blur.py").write_text(
+        "import sepbench, torch\n"
+        "@sepbench.defense('blur')\n"
+        "def blur(setting):\n"
+        "    '''A mean blur.'''\n"
+        "    c, h, w = setting.shape[0], setting.shape[1], setting.shape[2]\n"
+        "    return lambda x: setting.base(torch.nn.functional.avg_pool2d(x.view(-1, c, h, w), 3, 1, 1).flatten(1))\n"
+    )
+    assert {result.outcome for result in run_checks(tmp_path / "blur.py")} == {"passed"}
