@@ -104,3 +104,12 @@ def test_faults_are_named(tmp_path):
     (tmp_path / "b" / "3.png").write_bytes((tmp_path / "b" / "3.png").read_bytes()[:45])
     with pytest.raises(InputError, match=r"b.3\.png cannot be read as an image"):
         load_task(str(tmp_path))
+
+
+@pytest.mark.parametrize("resample", ["bilinear", "bicubic"])
+def test_the_filter_is_the_one_named(tmp_path, resample):
+    pixels = np.random.default_rng(0).integers(64, 192, size=(20, 20), dtype=np.uint8)
+    save(tmp_path, "a/noise.png", pixels)
+    found = load_task(f"{tmp_path}:size=6,resize=10,resample={resample}").test.x.view(6, 6)
+    scaled = torch.nn.functional.interpolate(torch.tensor(pixels / 255)[None, None], 10, mode=resample, antialias=True)
+    assert (found - scaled[0, 0, 2:8, 2:8]).abs().max() < 1.1 / 255

@@ -27,6 +27,7 @@ def folder(
     path: Path,
     size: Side | Auto = "auto",
     resize: Side | Auto = "auto",
+    resample: Literal["bilinear", "bicubic"] = "bilinear",
     channels: Literal["auto", 1, 3] = "auto",
     scale: Literal["pixels"] = "pixels",
     test: Share = 0.3,
@@ -42,7 +43,7 @@ def folder(
         raise InputError(f"{path.name} is not a folder.")
     listing = Listing.of(path)
     files, division = _divided(listing, share_of(test), seed)
-    frame = Frame.fitting(files, *(None if each == "auto" else each for each in (size, resize, channels)))
+    frame = Frame.fitting(files, resample, *(None if each == "auto" else each for each in (size, resize, channels)))
     if (values := len(files) * math.prod(frame.shape)) > MAX_PIXELS:
         raise InputError(f"{values:,} values, and the limit is {MAX_PIXELS:,}. Take fewer images, or a smaller size=.")
     x, order = sepbench.mapped_zeros((len(files), math.prod(frame.shape))), division.order

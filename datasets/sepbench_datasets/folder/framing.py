@@ -25,9 +25,13 @@ class Frame:
 
     shape: tuple[int, int, int]
     resize: int | None
+    resample: str
+    """The name of one of Pillow's filters."""
 
     @classmethod
-    def fitting(cls, files: list[Path], size: int | None, resize: int | None, channels: int | None) -> "Frame":
+    def fitting(
+        cls, files: list[Path], resample: str, size: int | None, resize: int | None, channels: int | None
+    ) -> "Frame":
         """Chooses what is None. Grey images stay grey unless they are as large as networks for photographs take."""
         sizes, colours = map(set, zip(*map(_header, files), strict=True))
         (width, height), *others = sizes
@@ -38,12 +42,14 @@ class Frame:
                 resize = IMAGENET_RESIZE if side == IMAGENET_SIZE else side
             if resize and resize < side:
                 raise InputError(f"resize={resize} is less than size={side}, which is cut from the resized image.")
-        return cls((channels or (3 if any(colours) or height >= IMAGENET_SIZE else 1), height, width), resize)
+        channels = channels or (3 if any(colours) or height >= IMAGENET_SIZE else 1)
+        return cls((channels, height, width), resize, resample)
 
     @property
     def note(self) -> str:
         channels, height, width = self.shape
-        how = f"scaled to a shorter side of {self.resize} and cropped to" if self.resize else "used as they are,"
+        scaled = f"scaled to a shorter side of {self.resize} ({self.resample}) and cropped to"
+        how = scaled if self.resize else "used as they are,"
         return f"Images are {how} {height}×{width}, in {'RGB' if channels == 3 else 'grey'}, with pixels in [0, 1]."
 
     def read(self, file: Path) -> NDArray[np.uint8]:
@@ -61,9 +67,8 @@ class Frame:
         if self.resize:
             across, down = (side * self.resize // min(image.size) for side in image.size)
             left, top = round((across - width) / 2), round((down - height) / 2)
-            image = image.resize((across, down), Image.Resampling.BILINEAR).crop(
-                (left, top, left + width, top + height)
-            )
+            image = image.resize((across, down), Image.Resampling[self.resample.upper()])
+            image = image.crop((left, top, left + width, top + height))
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
