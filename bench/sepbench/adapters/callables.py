@@ -81,7 +81,9 @@ def fit(model: Callable[[Any], Any], probe: Probe, front: Layers, *, flat: bool)
 def _cores(model: Callable[[Any], Any]) -> Iterator[Layers]:
     """The model, given the kind of numbers that its weights are, and then the others that it may want."""
     if not isinstance(model, nn.Module):
-        yield from ([Call(model)], [Call(model, numpy=True)], [Cast(torch.float64), Call(model)])
+        yield [Call(model)]
+        yield [Call(model, numpy=True)]
+        yield [Cast(torch.float64), Call(model)]
         return
     weights = (*model.parameters(), *model.buffers())
     own = next((weight.dtype for weight in weights if weight.is_floating_point()), torch.float32)

@@ -52,7 +52,7 @@ class Feed:
     def __call__(self, x: Tensor) -> Any:
         if self.decoded:
             return self._table(x)
-        rows = self.schema.written(x).take(self.places, 1).astype(self.dtype, copy=False)
+        rows: Any = self.schema.written(x).take(self.places, 1).astype(self.dtype, copy=False)
         if self.names is None:
             return rows
         import pandas as pd
@@ -65,7 +65,7 @@ class Feed:
         table = self.schema.decode(x).iloc[:, list(self.places)]
         table = table.astype({name: self.dtype for name, dtype in table.dtypes.items() if dtype.kind == "f"})
         columns = [self.schema.columns[place] for place in self.places]
-        texts = {each.name: pd.CategoricalDtype(each.categories) for each in columns if each.kind == "category"}
+        texts = {each.name: pd.CategoricalDtype([*each.categories]) for each in columns if each.kind == "category"}
         if self.names is None:
             return table.to_numpy() if texts else table.to_numpy(self.dtype, na_value=np.nan)
         return (table.astype(texts) if self.categorical else table).set_axis(list(self.names), axis=1)
@@ -93,7 +93,7 @@ def _by_name(names: list[Hashable], schema: Schema, probe: Probe) -> list[tuple[
         dummies = [
             name
             for column in schema.columns
-            for name in [f"{column.name}_{value}" for value in column.categories] or [column.name]
+            for name in [f"{column.name}_{value}" for value in column.categories] or [str(column.name)]
         ]
         features = _places(names, dummies) | _places(names, schema.feature_names)
         if len(features) == len(names):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.plugins import declaring
@@ -110,7 +111,7 @@ def describe(error: BaseException) -> str:
 
 def _homes(plugin: Plugin) -> set[str]:
     """The modules that define the factory, its wrappers and its check."""
-    functions = [plugin.factory, plugin.check]
+    functions: list[Any] = [plugin.factory, plugin.check]
     for function in functions:
         functions += [function.__wrapped__] if hasattr(function, "__wrapped__") else []
     scopes = [getattr(function, "__globals__", {}).get("__name__") for function in functions]

@@ -121,8 +121,10 @@ def _serve(control: Connection) -> Connection | None:
                 if not (pid := os.fork()):
                     signal.set_wakeup_fd(-1)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    for each in (control, lifeline, woken, waker, *workers.values()):
+                    for each in (control, lifeline, *workers.values()):
                         each.close()
+                    woken.close()
+                    waker.close()
                     _settle(server, folder, path, outputs)
                     os.set_inheritable(theirs, False)
                     return Connection(theirs)

@@ -122,7 +122,7 @@ class Trained:
 class Train(Order):
     def perform(self, parcels: Mapping[str, Parcel]) -> Trained:
         with self._unpacked(parcels) as (registry, task, weights):
-            progress.report("training")
+            progress.report("building the model")
             known, start, bound = set(weights), quiet.clock(), registry.bind("model", self.model)
             model = build_model(registry, bound, task, weights)
             if set(weights) != known or _TRAIN_S not in weights:

@@ -52,8 +52,8 @@ class ImageClassifier(nn.Module):
         sides = tuple(x.shape[2:])
         if sides == (self.cropped or self.resized) or not self.resized:
             return x
-        size = self.resized
-        size = tuple(int(side * size / min(sides)) for side in sides) if isinstance(size, int) else size
+        goal = self.resized
+        size = tuple(int(side * goal / min(sides)) for side in sides) if isinstance(goal, int) else goal
         if size != sides:
             x = nn.functional.interpolate(x, size, mode=self.filter, antialias=self.filter != "nearest-exact")
         for axis, side in enumerate(self.cropped or (), 2):

@@ -51,7 +51,8 @@ class Window:
 
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **options: Any) -> Tensor:
-    window = Window.of(x, **(options | {"kernel_shape": weight.shape[2:]}))
+    options["kernel_shape"] = weight.shape[2:]
+    window = Window.of(x, **options)
     x, padding = window.padded(x, 0.0)
     return _of_rank("conv", x)(x, weight, bias, window.strides, padding, window.dilations, group)  # type: ignore[no-any-return]
 
