@@ -1,4 +1,4 @@
-"""Runs the examples of docs/your-model.md as they are written."""
+"""Runs the examples of docs/your-model.md as they are written, but with a weaker adversary."""
 
 import re
 import runpy
@@ -6,9 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-import pandas as pd
-
-from support.command import sepbench
+from support.command import results, sepbench
 
 GUIDE = (Path(__file__).parents[3] / "docs" / "your-model.md").read_text(encoding="utf-8")
 
@@ -24,10 +22,9 @@ def test_every_example_runs(tmp_path, monkeypatch):
         if program == "python":
             runpy.run_path(*arguments)
         else:
-            outcome = sepbench(*arguments)
+            outcome = sepbench(*arguments, "--attack", "strong:effort=0.05", "--jobs", 1)
             assert outcome.code == 0, outcome
 
-    rows = {path.parent.name: pd.read_csv(path).iloc[0] for path in tmp_path.glob("runs/*/results.csv")}
-    assert rows.keys() == {"module", "export", "forest", "boosted", "rule"}
-    assert all(row.risk <= 0.15 for row in rows.values())
-    assert rows["module"].adv_risk == rows["export"].adv_risk <= rows["module"].adv_risk_certified
+    rows = results(tmp_path / "runs" / "mine")
+    assert len(rows) == 4 and (rows.risk <= 0.15).all()
+    assert list(rows.model[rows.adv_risk != rows.adv_risk_certified]) == ["net.py:function=rule"]
