@@ -29,6 +29,9 @@ class Target:
     def __init__(self, source, classes):
         self.model = sepbench.Model(source, classes)
 
+    def __call__(self, x):
+        return self.model(x)
+
 
 def run(method, source, x, norm, radii, box=None):
     """The radius proved for the model's own labels, and the distance to each candidate that is a valid error."""

@@ -25,7 +25,7 @@ HEADER = (
 class _Normalise(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         mean, scale = images.new_tensor([[125.3, 123.0, 113.9], [63.0, 62.1, 66.7]])[..., None, None] / 255
-        return (images - mean) / scale
+        return images.sub(mean).div(scale)
 
 
 def _cnn(channels: int, features: int, *first: nn.Module) -> nn.Module:

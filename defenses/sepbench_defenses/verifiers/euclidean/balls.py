@@ -31,8 +31,7 @@ LOOK = 10
 
 def step_work(network: Network) -> float:
     """Of one step for one pair of a region and a rival."""
-    neurons = sum(node.size for node in network.activations.values())
-    return 3 * network.row_work[len(network.nodes) - 1] + 12 * ENTRY * neurons
+    return 3 * network.row_work[len(network.nodes) - 1] + 12 * ENTRY * network.neurons
 
 
 @dataclass

@@ -59,19 +59,14 @@ class Products:
         """
         from scipy import sparse
 
-        lifting, faces = self.lifting, len(self.faces)
-        each, off = sparse.identity(lifting.neurons), (lifting.error[: lifting.neurons] / lifting.depth)[:, None]
-        blocks = [
-            [np.ones((1, 1)), None, None, None],
-            [None, each, None, None],
-            [off, None, each, None],
-            [1 + off, -each, -each, None],
-            [np.ones_like(off), -each, None, None],
-            [1 + off, None, -each, None],
-            [off, None, -each, None],
-            [np.full((faces, 1), 2 * PARALLEL), None, None, sparse.identity(faces)],
-        ]
-        return sparse.csr_array(sparse.bmat([[_sparse(block) for block in row] for row in blocks]))
+        lifting, n, faces = self.lifting, self.lifting.neurons, len(self.faces)
+        off = lifting.error[:n] / lifting.depth
+        matrix = np.zeros((1 + 6 * n + faces, 1 + 2 * n + faces))
+        matrix[:, 0] = np.concatenate([[1], 0 * off, off, 1 + off, np.ones(n), 1 + off, off, [2 * PARALLEL] * faces])
+        signs = [[1, 0], [0, 1], [-1, -1], [-1, 0], [0, -1], [0, -1]]
+        matrix[1 : 1 + 6 * n, 1 : 1 + 2 * n] = np.kron(signs, np.eye(n))
+        matrix[1 + 6 * n :, 1 + 2 * n :] = np.eye(faces)
+        return sparse.csr_array(matrix)
 
     @property
     def scale(self) -> float:
@@ -146,9 +141,3 @@ def _face(lifting: Lifting, step: Floats) -> Floats:
         return np.zeros((0, 1 + len(step)))
     face: Floats = np.append(-normal @ inside, normal)[None] / (length - normal @ inside)
     return face
-
-
-def _sparse(block: Any) -> Any:
-    from scipy import sparse
-
-    return None if block is None else sparse.coo_array(block)

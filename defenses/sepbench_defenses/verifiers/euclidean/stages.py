@@ -13,7 +13,7 @@ from sepbench_defenses.verifiers.euclidean.norms import norm_work
 from sepbench_defenses.verifiers.euclidean.semidefinite import Attempt, affordable
 from sepbench_defenses.verifiers.euclidean.stretch import Stretch
 from sepbench_defenses.verifiers.graph.nodes import Affine, Graph
-from sepbench_defenses.verifiers.linear.margins import open_margins
+from sepbench_defenses.verifiers.linear.margins import first_least, open_margins
 from sepbench_defenses.verifiers.linear.network import Network
 from sepbench_defenses.verifiers.linear.propagation import BLOCK, propagate
 from sepbench_defenses.verifiers.linear.regions import Regions
@@ -49,9 +49,16 @@ def ball_bounds(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evid
         pairs = open_margins(bounds)
         counts = pairs.owner.bincount(minlength=len(regions))
         steps = (left - bounds.work) / (step_work(network) * counts.clamp(min=1))
-        least, taken = ball_margins(stretch, bounds, pairs.owner, pairs.rival, steps, all_or_none=True)
-        left = (left - bounds.work).index_add(0, pairs.owner, taken * -step_work(network))
-        safe = pairs.owner[least <= 0].bincount(minlength=len(regions)) == 0
+        left, safe = left - bounds.work, torch.ones_like(bounds.valid)
+        # Most points that fail do so against their worst rival, so it goes first.
+        worst = torch.zeros_like(pairs.owner, dtype=torch.bool)
+        worst[first_least(pairs.least, pairs.owner, len(regions))] = True
+        for turn in (worst, ~worst):
+            chosen = turn & safe[pairs.owner]
+            if len(owner := pairs.owner[chosen]):
+                least, taken = ball_margins(stretch, bounds, owner, pairs.rival[chosen], steps, all_or_none=True)
+                left.index_add_(0, owner, taken * -step_work(network))
+                safe[owner[least <= 0]] = False
         return safe, left, torch.full_like(regions.x, math.nan)
 
     return sepbench.Evidence(_ascending(network, query, prove).radius)
@@ -60,8 +67,8 @@ def ball_bounds(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evid
 def semidefinite_bounds(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evidence:
     """The semidefinite relaxation, in ℓ2, for the rivals that ball bounds leave open."""
     network = _relu_network(target, query, (2,))
-    neurons = sum(node.size for node in network.activations.values())
-    if not affordable(neurons // 8, network.graph.dimension, 1, query.budget):
+    query = network.in_proportion(query)
+    if not affordable(network.neurons // 8, network.graph.dimension, 1, query.budget):
         raise sepbench.NotApplicable("the network is too large for this effort")
     stretch = _stretch(target, network.graph, query)
 

@@ -51,7 +51,7 @@ class Builder:
         self.reserve(node.size)
         self.nodes.append(node)
         self.starts.append(self.starts[-1] + node.size)
-        return torch.arange(*self.starts[-2:], dtype=torch.float64, device=self.device).view(*shape or [()])
+        return torch.arange(*self.starts[-2:], dtype=torch.float64, device=self.device).view(tuple(shape))
 
     def constant(self, values: Tensor) -> Tensor:
         return self.add(exact((), self.flat(values)), values.shape)

@@ -196,7 +196,7 @@ class Conv(Linear):
     @cached_property
     def _taps(self) -> Tensor:
         """(groups, kernel positions × a group's input channels, a group's output channels)."""
-        return self.weight.unflatten(0, (self.groups, -1)).permute(0, 3, 4, 2, 1).flatten(1, 3).contiguous()
+        return torch.unflatten(self.weight, 0, (self.groups, -1)).permute(0, 3, 4, 2, 1).flatten(1, 3).contiguous()
 
     @cached_property
     def _positions(self) -> Tensor:

@@ -228,7 +228,7 @@ def _max_pool(
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
 ) -> Tensor:
-    out = torch.max_pool2d(x.ids, kernel, stride, padding, dilation, ceil_mode)
+    out = torch.max_pool2d(x.ids, kernel, [*stride], [*padding], [*dilation], ceil_mode)
     return _largest(graph, _sliding(x.ids, out, kernel, stride, padding, dilation))
 
 
@@ -347,7 +347,7 @@ RULES: dict[str, Rule] = {
     "_convolution": _convolution,
     "native_batch_norm": _batch_norm,
     "_native_batch_norm_legit": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda graph, *args: _batch_norm(graph, *args[:5], False, *args[5:]),
+    "_native_batch_norm_legit_no_training": lambda graph, *args: _batch_norm(graph, *(*args[:5], False, *args[5:])),
     "cudnn_batch_norm": lambda graph, *args: (*(results := _batch_norm(graph, *args)), results[-1]),
     "avg_pool2d": _average_pool,
     "_adaptive_avg_pool2d": lambda graph, x, size: _averaged(graph, _adaptive(x.ids, size)),

@@ -51,7 +51,7 @@ class Traced(Tensor):
 
     data = property(lambda self: self.detach(), _leave)  # type: ignore[assignment]
 
-    def __repr__(self) -> str:  # type: ignore[override]
+    def __repr__(self, **options: object) -> str:
         return f"Traced{tuple(self.shape)}"
 
 
@@ -104,7 +104,7 @@ def _follow(builder: Builder, func: Any, args: tuple[Any, ...], kwargs: dict[str
 
 def trace(module: nn.Module, dimension: int, device: torch.device) -> tuple[Graph, Callable[[Tensor], Tensor]]:
     """The graph of `module` on one flat input, and the final softmax that was dropped from it, or the identity."""
-    with torch.inference_mode(False), torch.no_grad(), torch.jit.optimized_execution(False):
+    with torch.inference_mode(False), torch.no_grad(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
         builder = Builder(dimension, device)
         try:
             output = module(Traced(builder, builder.input, torch.float32))

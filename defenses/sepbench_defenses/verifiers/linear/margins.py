@@ -41,12 +41,13 @@ def differences(y: Tensor, rival: Tensor, classes: int) -> Tensor:
     return columns.scatter_(0, y[None], 1.0).scatter_(0, rival[None], -1.0)
 
 
-def open_margins(bounds: Bounds) -> Margins:
+def open_margins(bounds: Bounds, *, flat: bool = False) -> Margins:
+    """With `flat`, by intervals, into which the last layer is folded (Gowal et al. 2018)."""
     graph, y = bounds.network.graph, bounds.regions.y
     owners, rivals = (torch.arange(graph.classes, device=y.device) != y[:, None]).nonzero().T
     size, parts = max(1, BLOCK // bounds.network.widest), []
     for owner, rival in zip(owners.split(size), rivals.split(size), strict=True):
-        pulled = bounds.below(len(graph.nodes) - 1, differences(y[owner], rival, graph.classes), None, owner)
+        pulled = bounds.below(len(graph.nodes) - 1, differences(y[owner], rival, graph.classes), None, owner, flat=flat)
         least = bounds.least(pulled, owner).nan_to_num(-math.inf).where(bounds.valid[owner], -math.inf)
         normal = spread(pulled.normal, pulled.support, graph.dimension).T
         parts.append([each[least <= 0] for each in (owner, rival, normal, pulled.constant, pulled.rounding, least)])

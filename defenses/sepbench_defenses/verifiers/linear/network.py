@@ -4,7 +4,7 @@ Work is counted, never timed. Its unit is about a nanosecond of one processor co
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -19,6 +19,9 @@ PRODUCT = 0.15
 """The work of one multiplication and addition inside a float64 matrix product."""
 ENTRY = 6.0
 """The work of taking one coefficient through one node."""
+FULL_SIZE = 4e5
+"""The `least_work` of a network of about 150,000 weights."""
+LEAST_SHARE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +42,10 @@ class Network:
     @cached_property
     def activations(self) -> dict[int, Activation]:
         return {at: node for at, node in enumerate(self.nodes) if isinstance(node, Activation)}
+
+    @cached_property
+    def neurons(self) -> int:
+        return sum(node.size for node in self.activations.values())
 
     @cached_property
     def is_piecewise_linear(self) -> bool:
@@ -80,6 +87,10 @@ class Network:
     def least_work(self) -> float:
         """For one region: intervals, and a linear bound on each margin."""
         return (self.graph.classes + 4) * self.row_work[len(self.nodes) - 1]
+
+    def in_proportion(self, query: sepbench.Query) -> sepbench.Query:
+        """A small network gets less work: its whole evaluation takes seconds, and a search gains little by going on."""
+        return replace(query, budget=query.budget * min(1.0, max(LEAST_SHARE, self.least_work / FULL_SIZE)))
 
     def check_size(self, budget: float) -> None:
         if self.least_work > budget:

@@ -22,8 +22,8 @@ BLOCK = 2**18
 LARGEST = 1e30
 """Beyond this, float32 might overflow."""
 
-Crossing = Callable[[int, Tensor, Support], tuple[Tensor, Tensor | float]]
-"""From an activation's node and the coefficients on its outputs, to those on its inputs and a constant."""
+Crossing = Callable[[int, Tensor, Support], tuple[Tensor | None, Tensor | float]]
+"""From an activation's node and the coefficients on its outputs, to those on its inputs, if any, and a constant."""
 
 
 @dataclass(frozen=True)
@@ -69,20 +69,29 @@ class Bounds:
                     rounding += dot(columns.abs(), pick(self.rounding[at], support, owner))
                 parts = [each.pull(columns, support) for _, each in node.terms]
             else:
-                columns, added = cross(at, columns, support)
+                before, added = cross(at, columns, support)
                 constant += added
-                parts = [(columns, support)]
+                if before is None:
+                    continue
+                parts = [(before, support)]
             for source, part in zip(node.sources, parts, strict=True):
                 size = self.network.nodes[source].size
                 waiting[source] = _added(waiting[source], part, size) if source in waiting else part
         normal, support = waiting.get(0) or (columns.new_zeros(1, len(owner)), owner.new_zeros(1))
         return Pulled(normal, support, constant, rounding)
 
-    def below(self, start: int, columns: Tensor, support: Support, owner: Tensor) -> Pulled:
-        """A linear function of the step δ that, less its rounding, is below `columns`·(node `start`)."""
+    def below(self, start: int, columns: Tensor, support: Support, owner: Tensor, *, flat: bool = False) -> Pulled:
+        """A linear function of the step δ that, less its rounding, is below `columns`·(node `start`).
 
-        def cross(at: int, columns: Tensor, support: Support) -> tuple[Tensor, Tensor]:
+        If `flat`, the first activations on the way back are replaced by their ranges, and not by lines.
+        """
+
+        def cross(at: int, columns: Tensor, support: Support) -> tuple[Tensor | None, Tensor]:
             lines, negative, positive = self.lines[at], columns.clamp(max=0), columns.clamp(min=0)
+            if flat:
+                ends = (pick(end[at], support, owner) for end in (self.low, self.high))
+                low, high = _activated(self.network.activations[at], *ends)
+                return None, dot(positive, low) + dot(negative, high)
             added = dot(negative, pick(lines.lift, support, owner))
             if lines.drop is not None:
                 added += dot(positive, pick(lines.drop, support, owner))
@@ -115,8 +124,11 @@ class Bounds:
             yield neuron, owners[start : start + size], columns, support
 
 
-def propagate(network: Network, regions: Regions, budget: float | Tensor) -> Bounds:
-    """Bound each node in turn. A layer keeps its intervals in a region where its linear bounds exceed the `budget`."""
+def propagate(network: Network, regions: Regions, budget: float | Tensor, *, deep: bool = True) -> Bounds:
+    """Bound each node in turn. A layer keeps its intervals in a region where its linear bounds exceed the `budget`.
+
+    Unless `deep`, so does every layer after the first.
+    """
     work = regions.x.new_full((len(regions),), network.least_work)
     bounds = Bounds(network, regions, work, work > 0, work < 0)
     ranges = [(regions.x + regions.low, regions.x + regions.high)]
@@ -130,13 +142,18 @@ def propagate(network: Network, regions: Regions, budget: float | Tensor) -> Bou
             continue
         assert isinstance(node, Activation)
         low, high = (end.T.contiguous() for end in ranges[node.source])
-        if network.mixings[node.source] > 1 or regions.norm != math.inf:
+        if deep if network.mixings[node.source] > 1 else regions.norm != math.inf:
             _tighten(bounds, node, low, high, budget)
         bounds.low[at], bounds.high[at] = low, high
         bounds.lines[at] = (relu_lines if node.kind == "relu" else tanh_lines)(low, high)
-        ranges[node.source], error = (low.T, high.T), 0 if node.kind == "relu" else CURVE_ERROR
-        ranges.append((node(low.T) - error, node(high.T) + error))
+        ranges[node.source] = (low.T, high.T)
+        ranges.append(_activated(node, low.T, high.T))
     return bounds
+
+
+def _activated(node: Activation, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    error = 0 if node.kind == "relu" else CURVE_ERROR
+    return node(low) - error, node(high) + error
 
 
 def _interval(node: Affine, ranges: list[tuple[Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -18,7 +18,7 @@ from sepbench_defenses.verifiers.search.search import Search, Waiting
 ROOT = Schedule(16, 0.35, 0.05)
 SMALL = 256
 """Points share a program, and so every batch, where the network has at most this many ReLUs."""
-GROUP = 64
+GROUP = 256
 
 Finish = Callable[[Search, Program, Goals, Waiting], None]
 """Decides the domains that optimised bounds leave open. A region that it does not prove must end up not alive."""
@@ -40,7 +40,7 @@ def search_network(
     network.check_size(query.budget / 4)
     radius, candidates = query.lower.clone(), torch.full_like(query.x, math.nan)
     left, going = torch.full_like(radius, query.budget), torch.ones_like(query.y, dtype=torch.bool)
-    shared = sum(node.size for node in network.activations.values()) <= SMALL
+    shared = network.neurons <= SMALL
     for eps in query.radii if network.activations else ():
         going &= (eps < query.upper) & (left > network.least_work)
         for rows in (going & (radius < eps)).nonzero()[:, 0].split(GROUP if shared else 1):
