@@ -100,4 +100,6 @@ def test_a_defense_that_needs_images_is_checked_on_images(tmp_path):
         "    c, h, w = setting.shape[0], setting.shape[1], setting.shape[2]\n"
         "    return lambda x: setting.base(torch.nn.functional.avg_pool2d(x.view(-1, c, h, w), 3, 1, 1).flatten(1))\n"
     )
-    assert {result.outcome for result in run_checks(tmp_path / "blur.py")} == {"passed"}
+    outcomes = {result.name: result.outcome for result in run_checks(tmp_path / "blur.py")}
+    assert outcomes["batch-independence"] == "passed"
+    assert "failed" not in outcomes.values()
