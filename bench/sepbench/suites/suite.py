@@ -1,8 +1,8 @@
 """Reads a suite: a TOML file of experiments."""
 
 import tomllib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +42,36 @@ def load_suite(name: str, overrides: Mapping[str, Any] = {}) -> Suite:
 
 
 def _experiments(document: dict[str, Any], overrides: Mapping[str, Any]) -> tuple[Experiment, ...]:
-    refuse_unknown(document, (*KEYS, "name", "description", "experiment"))
+    refuse_unknown(document, (*KEYS, "name", "description", "experiment", "one_seed", "one_model"))
+    written = _written(document, overrides)
+    known = sorted({defense.name for experiment in written for defense in experiment.defenses})
+    one_seed, one_model = _names(document, "one_seed", known), _names(document, "one_model", known)
+    return tuple(part for whole in written for part in _split(whole, one_seed, one_model))
+
+
+def _names(document: dict[str, Any], key: str, known: list[str]) -> list[str]:
+    given = document.get(key, [])
+    names = given if isinstance(given, list) else [given]
+    for name in names:
+        if name not in known:
+            raise InputError(f"{key}: no defense of the suite has the name {name!r}. {suggest(str(name), known)}")
+    return names
+
+
+def _split(whole: Experiment, one_seed: list[str], one_model: list[str]) -> Iterator[Experiment]:
+    """The experiment without the defenses that run only once, then one for each of those.
+
+    The first is kept even if it has no defense left, because those of the command line join it.
+    """
+    once = [defense for defense in whole.defenses if defense.name in (*one_seed, *one_model)]
+    yield replace(whole, defenses=tuple(defense for defense in whole.defenses if defense not in once))
+    for defense in once:
+        seeds = 1 if defense.name in one_seed else whole.seeds
+        models = whole.models[:1] if defense.name in one_model else whole.models
+        yield replace(whole, defenses=(defense,), seeds=seeds, models=models)
+
+
+def _written(document: dict[str, Any], overrides: Mapping[str, Any]) -> tuple[Experiment, ...]:
     shared = {key: value for key, value in document.items() if key in KEYS}
     if "experiment" not in document:
         return (read_experiment(shared | dict(overrides)),)
