@@ -9,6 +9,24 @@ import sepbench
 from sepbench_defenses.models.layers import Standardise
 
 
+def start_narrow(network: nn.Sequential, generator: torch.Generator) -> None:
+    """Give each hidden unit a single input, so that intervals grow no faster than the signal. This project's own.
+
+    From dense random weights they grow by the root of the fan-in at each layer, and training answers by
+    switching the units off for good.
+    """
+    *hidden, last = (layer for layer in network if isinstance(layer, nn.Linear | nn.Conv2d))
+    for layer in hidden:
+        units, inputs = len(layer.weight), layer.weight[0].numel()
+        chosen = torch.randperm(max(units, inputs), generator=generator)[:units] % inputs
+        # Only the first layer sees negative values.
+        signs = (-1.0 if layer is hidden[0] else 1.0) ** torch.arange(units)
+        layer.weight.data.copy_((nn.functional.one_hot(chosen, inputs) * signs[:, None]).view(layer.weight.shape))
+        assert layer.bias is not None
+        nn.init.zeros_(layer.bias)
+    nn.init.zeros_(last.weight)
+
+
 def worst_logits(
     network: nn.Sequential, x: Tensor, y: Tensor, eps: float, norm: float, box: sepbench.Box | None
 ) -> Tensor:
@@ -26,8 +44,9 @@ def worst_logits(
     *hidden, last = network
     for layer in hidden:
         if isinstance(layer, nn.ReLU):
-            low, high = (centre - radius).relu(), (centre + radius).relu()
-            centre, radius = (high + low) / 2, (high - low) / 2
+            low, high = (centre - radius).relu_(), (centre + radius).relu_()
+            centre = low.lerp(high, 0.5)
+            radius = high - centre
         elif isinstance(layer, nn.Linear | nn.Conv2d):
             centre, radius, dual = layer(centre), _spread(layer, radius, dual), 1.0
         else:

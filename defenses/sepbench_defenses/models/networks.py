@@ -21,8 +21,10 @@ MIN_SIDE = 8
 
 def _check(task: sepbench.Task, **params: object) -> None:
     needs_training_data(task)
-    if len(given := [name for name in ("pgd", "trades", "ibp") if params.get(name)]) > 1:
+    if len(given := [name for name in ("pgd", "trades", "ibp", "consistency") if params.get(name)]) > 1:
         raise sepbench.InputError(f"{' and '.join(given)} are different ways to train. Give one.")
+    if params.get("consistency") and not params.get("noise"):
+        raise sepbench.InputError("consistency compares noisy copies. Give noise too, as in noise=0.5,consistency=5.")
 
 
 @sepbench.model("linear", check=_check)
@@ -37,10 +39,20 @@ def linear(
     beta: Later[Positive] = 6.0,
     ibp: Later[NonNegative] = 0.0,
     alpha: Later[Share] = 0.5,
+    consistency: Later[NonNegative] = 0.0,
 ) -> nn.Module:
     """Multinomial logistic regression."""
     recipe = Recipe(
-        _steps(training, epochs, 5), _rate(training, 0.05), noise, pgd, float(norm), trades, beta, ibp, alpha
+        _steps(training, epochs, 5),
+        _rate(training, 0.05),
+        noise,
+        pgd,
+        float(norm),
+        trades,
+        beta,
+        ibp,
+        alpha,
+        consistency,
     )
     layer = nn.Linear(training.dimension, training.classes)
     # From zero, directions that the data never varies in get no weight for an attack to use.
@@ -62,13 +74,23 @@ def mlp(
     beta: Later[Positive] = 6.0,
     ibp: Later[NonNegative] = 0.0,
     alpha: Later[Share] = 0.5,
+    consistency: Later[NonNegative] = 0.0,
 ) -> nn.Module:
     """A fully connected ReLU network."""
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise([training.dimension] + [width] * depth):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
     recipe = Recipe(
-        _steps(training, epochs, 8), _rate(training, 0.02), noise, pgd, float(norm), trades, beta, ibp, alpha
+        _steps(training, epochs, 8),
+        _rate(training, 0.02),
+        noise,
+        pgd,
+        float(norm),
+        trades,
+        beta,
+        ibp,
+        alpha,
+        consistency,
     )
     return _fitted([*layers, nn.Linear(width, training.classes)], training, recipe)
 
@@ -91,6 +113,7 @@ def cnn(
     beta: Later[Positive] = 6.0,
     ibp: Later[NonNegative] = 0.0,
     alpha: Later[Share] = 0.5,
+    consistency: Later[NonNegative] = 0.0,
 ) -> nn.Module:
     """A small ReLU network for images: two strided convolutions of `width` channels, then two dense layers."""
     channels, rows, columns = shape = _image_shape(training.shape)
@@ -106,7 +129,9 @@ def cnn(
         nn.Linear(8 * width, training.classes),
     ]
     usual = 20 if ibp else 3 if pgd or trades else 18 if noise else 6
-    recipe = Recipe(_steps(training, epochs, usual), 0.005, noise, pgd, float(norm), trades, beta, ibp, alpha)
+    recipe = Recipe(
+        _steps(training, epochs, usual), 0.005, noise, pgd, float(norm), trades, beta, ibp, alpha, consistency
+    )
     # Convolutions this small are more than twice as fast with the channels last in memory.
     return _fitted([layer.to(memory_format=torch.channels_last) for layer in layers], training, recipe)  # type: ignore[call-overload]
 

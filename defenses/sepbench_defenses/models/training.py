@@ -9,12 +9,17 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import sepbench
-from sepbench_defenses.models.intervals import worst_logits
+from sepbench_defenses.models.intervals import start_narrow, worst_logits
 
 BATCH = 128
 PGD_STEPS = 5
 WARM_UP = 0.3
 """The share of training over which the learning rate and ε rise from zero."""
+INTERVAL_RATE = 0.02
+FAN_IN = 64
+"""Adam keeps each weight astir, and an interval adds all of that up. Units with more inputs than this learn slower."""
+ENTROPY = 0.5
+"""The weight of the entropy term of consistency training, as its authors fix it."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Recipe:
 
     Attributes:
         noise: the standard deviation of Gaussian noise on the inputs (Cohen et al. 2019).
+        consistency: the weight that pulls together the answers to two noisy copies (Jeong and Shin 2020).
         pgd: the radius of an attack whose inputs replace the clean ones (Madry et al. 2018).
         trades: the radius within which answers are pulled together, with weight `beta` (Zhang et al. 2019).
         ibp: the radius of interval bounds. Their loss has the share `alpha`, and that of a one-step attack the rest
@@ -38,6 +44,7 @@ class Recipe:
     beta: float = 6.0
     ibp: float = 0.0
     alpha: float = 1.0
+    consistency: float = 0.0
 
 
 def needs_training_data(task: sepbench.Task, **_: object) -> None:
@@ -50,8 +57,10 @@ def needs_training_data(task: sepbench.Task, **_: object) -> None:
 
 def train(network: nn.Sequential, training: sepbench.Training, recipe: Recipe, generator: torch.Generator) -> None:
     """Fit `network` to the training split, in place."""
-    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.01, fused=True)
-    batches = _batches(training.train, generator)
+    optimiser = _optimiser(network, recipe)
+    if recipe.ibp:
+        start_narrow(network, generator)
+    stream = batches(training.train, BATCH, generator)
     # Noise leaves the box anyway, and clipping it would train for another distribution.
     box = None if recipe.noise else training.box
     network.train()
@@ -59,16 +68,36 @@ def train(network: nn.Sequential, training: sepbench.Training, recipe: Recipe, g
         sepbench.checkpoint()
         progress = (step + 0.5) / recipe.steps
         rise = min(1.0, progress / WARM_UP)
-        optimiser.param_groups[0]["lr"] = recipe.rate * min(rise, (1 - progress) / (1 - WARM_UP))
-        batch = next(batches)
-        x = batch.x
+        for group in optimiser.param_groups:
+            group["lr"] = group["peak"] * min(rise, (1 - progress) / (1 - WARM_UP))
+        batch = next(stream)
+        x, y = (batch.x.repeat(2, 1), batch.y.repeat(2)) if recipe.consistency else (batch.x, batch.y)
         if recipe.noise:
             x = x + recipe.noise * torch.randn(x.shape, generator=generator).to(x.device)
         with torch.enable_grad():
             optimiser.zero_grad()
-            _loss(network, x, batch.y, recipe, rise, box, generator).backward()
+            _loss(network, x, y, recipe, rise, box, generator).backward()
         optimiser.step()
     network.eval()
+
+
+def _optimiser(network: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    """Each of its groups holds its `peak` rate."""
+    if not recipe.ibp:
+        return torch.optim.AdamW([{"params": network.parameters(), "peak": recipe.rate}], weight_decay=0.01, fused=True)
+    groups = [
+        {"params": [each], "peak": INTERVAL_RATE * min(1, FAN_IN / each[0].numel())} for each in network.parameters()
+    ]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.01, fused=True)
+
+
+def forgiving_loss(scores: Tensor, y: Tensor, rise: float) -> Tensor:
+    """The mean of (1 − p^q)/q, for the softmax p of `y` and q = `rise`/2 (Zhang and Sabuncu 2018).
+
+    It starts as the cross-entropy, so that no class is given up early, and ends by spending less than that on
+    points that cannot be certified.
+    """
+    return -(-rise / 2 * cross_entropy(scores, y, reduction="none")).expm1().mean() * 2 / rise
 
 
 def _loss(
@@ -85,28 +114,39 @@ def _loss(
 
     if recipe.ibp:
         eps = recipe.ibp * rise
-        bounded = cross_entropy(worst_logits(network, x, y, eps, recipe.norm, box), y)
+        bounded = forgiving_loss(worst_logits(network, x, y, eps, recipe.norm, box), y, rise)
         if recipe.alpha == 1:
             return bounded
-        attacked = cross_entropy(network(ascend(errors, x, eps, recipe.norm, box, steps=1)), y)
+        attacked = forgiving_loss(network(ascend(errors, x, eps, recipe.norm, box, steps=1)), y, rise)
         return torch.lerp(attacked, bounded, recipe.alpha)
     if recipe.trades:
-        eps, clean = recipe.trades * rise, network(x).log_softmax(1)
+        eps, clean = recipe.trades * rise, torch.log_softmax(network(x), 1)
 
         def divergence(moved: Tensor) -> Tensor:
-            return (clean.exp() * (clean - network(moved).log_softmax(1))).sum()
+            return (clean.exp() * (clean - torch.log_softmax(network(moved), 1))).sum()
 
         # At x itself the divergence is least, and has no gradient to follow.
         start = x + 0.01 * eps * _ascent(torch.randn(x.shape, generator=generator).to(x.device), recipe.norm)
         moved = ascend(divergence, x, eps, recipe.norm, box, start=start)
         return nn.functional.nll_loss(clean, y) + recipe.beta * divergence(moved) / len(x)
-    return cross_entropy(network(ascend(errors, x, recipe.pgd * rise, recipe.norm, box) if recipe.pgd else x), y)
+    scores = network(ascend(errors, x, recipe.pgd * rise, recipe.norm, box) if recipe.pgd else x)
+    if recipe.consistency:
+        return cross_entropy(scores, y) + inconsistency(scores.unflatten(0, (2, -1)), recipe.consistency * rise)
+    return cross_entropy(scores, y)
 
 
-def _batches(data: sepbench.Split, generator: torch.Generator) -> Iterator[sepbench.Split]:
+def inconsistency(scores: Tensor, weight: float) -> Tensor:
+    """For `scores` (copies, n, classes): `weight`·KL(mean answer ‖ a copy's answer) + the mean's entropy / 2."""
+    each = scores.log_softmax(2)
+    mean = each.logsumexp(0) - math.log(len(scores))
+    return (mean.exp() * (weight * (mean - each.mean(0)) - ENTROPY * mean)).sum(1).mean()
+
+
+def batches(data: sepbench.Split, size: int, generator: torch.Generator) -> Iterator[sepbench.Split]:
+    """Endless shuffled passes over `data`, in nearly equal parts of at most `size` rows."""
     while True:
         order = torch.randperm(len(data), generator=generator).to(data.x.device)
-        for rows in order.tensor_split(math.ceil(len(data) / BATCH)):
+        for rows in order.tensor_split(math.ceil(len(data) / size)):
             yield data[rows]
 
 

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 from sklearn.datasets import load_breast_cancer
+from torch.distributions import Categorical, kl_divergence
 
 import sepbench
 from sepbench.plugins.building import build_model
@@ -26,10 +27,11 @@ def test_cnn_learns_digits():
     assert risk(built.classifier, built.task.test) < 0.06
 
 
-@pytest.mark.parametrize("spec", ["mlp:epochs=3,noise=0.1", "cnn:epochs=1", "brittle:base=linear"])
+@pytest.mark.parametrize("spec", ["mlp:epochs=3,noise=0.1", "cnn:epochs=1", "lipnet:epochs=1", "brittle:base=linear"])
 def test_stored_weights_are_the_whole_model(spec, monkeypatch):
     registry, task, weights = sepbench.Registry(), sepbench.load_task("digits"), {}
     first = build_model(registry, registry.bind("model", spec), task, weights)
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda *_: pytest.fail("trained again"))
     monkeypatch.setattr(networks, "train", lambda *_: pytest.fail("trained again"))
     second = build_model(registry, registry.bind("model", spec), task, weights)
     assert torch.equal(first.logits(task.test.x), second.logits(task.test.x))
@@ -108,6 +110,35 @@ def test_interval_training_makes_the_bounds_prove_something():
         return float((bounds.amax(1) <= 0).double().mean())
 
     assert proved("mlp:epochs=30") < 0.1 < 0.6 < proved("mlp:epochs=30,ibp=0.1,norm=inf")
+
+
+def test_a_short_interval_training_of_a_deep_network_does_not_collapse():
+    built = sepbench.build("digits", model="mlp:depth=4,epochs=20,ibp=0.1,norm=inf,alpha=1")
+    assert risk(built.classifier, built.task.test) < 0.3
+
+
+def test_the_consistency_term_is_that_of_its_paper():
+    scores = torch.randn(2, 5, 3, generator=torch.Generator().manual_seed(0))
+    each, mean = Categorical(logits=scores), Categorical(scores.softmax(2).mean(0))
+    expected = 7 * kl_divergence(mean, each).mean() + 0.5 * mean.entropy().mean()
+    assert float(training.inconsistency(scores, 7)) == pytest.approx(float(expected), rel=1e-5)
+
+
+def test_consistency_training_makes_noisy_copies_agree():
+    def disagreement(spec):
+        built = sepbench.build("digits", model=spec)
+        x, generator = built.task.test.x.repeat(10, 1), torch.Generator().manual_seed(0)
+        first, second = built.setting.base.source(x + 0.5 * torch.randn(2, *x.shape, generator=generator)).softmax(2)
+        assert risk(built.classifier, built.task.test) < 0.2
+        return float((first - second).abs().sum(1).mean())
+
+    assert disagreement("mlp:epochs=20,noise=0.5,consistency=10") < disagreement("mlp:epochs=20,noise=0.5") * 0.7
+
+
+@pytest.mark.parametrize(("how", "message"), [("consistency=5", "Give noise"), ("pgd=1,ibp=1", "Give one")])
+def test_recipes_that_make_no_sense_are_refused(how, message):
+    with pytest.raises(sepbench.InputError, match=message):
+        sepbench.benchmark(blobs(2), model=f"mlp:{how}", eps=0.1, points=5)
 
 
 def test_a_parameter_that_was_added_later_leaves_the_weights_of_older_specs_alone():
