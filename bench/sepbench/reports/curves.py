@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from sepbench.reports.boards import Contest, Entry
-from sepbench.reports.outcomes import SLACK
 from sepbench.reports.series import Series, grouped
 
 _FEWEST_CURVES, _MOST_CURVES = 4, 7
@@ -28,8 +27,7 @@ class Curve:
 def curve(by_eps: Mapping[float, Entry], samples: int = 100) -> Curve:
     """From 0 on where the points' own brackets are known, and otherwise at the grid's ε alone.
 
-    A proof that was sought at the grid alone says little in between, and would draw an exact row as a saw. There
-    the band's width is interpolated, and is no bound.
+    Every value is a bound. A proof that was sought at the grid alone says little in between, so its end has steps.
     """
     rows, measured, previous = [], [], -1.0
     dense = np.linspace(0, max(by_eps), samples if is_whole(by_eps) else 0)
@@ -44,19 +42,7 @@ def curve(by_eps: Mapping[float, Entry], samples: int = 100) -> Curve:
         rows.append((eps, entry.attacked.mean, entry.proven.mean if entry.proven else math.nan))
         previous = eps
     radii, attacked, proven = np.array(rows).T
-    if _stops_at_the_grid(by_eps):
-        widths = np.interp(radii, radii[measured], (proven - attacked)[measured])
-        guide = np.minimum(proven, attacked + widths)
-        guide[measured] = proven[measured]
-        proven = guide
     return Curve(radii.tolist(), attacked.tolist(), proven.tolist(), measured)
-
-
-def _stops_at_the_grid(by_eps: Mapping[float, Entry]) -> bool:
-    """Whether over a tenth of the radii proved are an ε of the grid."""
-    lower = np.concatenate([np.zeros(0), *(each.lower for each in by_eps[max(by_eps)].brackets)])
-    at_grid = np.isclose(lower[lower > 0, None], list(by_eps), rtol=SLACK, atol=0).any(1)
-    return bool(10 * at_grid.sum() > len(at_grid))
 
 
 def is_whole(by_eps: Mapping[float, Entry]) -> bool:

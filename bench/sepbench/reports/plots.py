@@ -76,12 +76,10 @@ def _fill(by_eps: Mapping[float, Entry]) -> Literal["full", "none"]:
 def _keys(contest: Contest, shown: Sequence[Series], display: Display) -> list[Any]:
     proven = {entry.proven is not None for series in shown for entry in contest.series[series].values()}
     symbol = ("1 − " if display.accuracy else "") + wording.floor_symbol(contest)
-    band = f"band: to the {display.term('certified')} at the marks"
+    whole = all(is_whole(contest.series[series]) for series in shown)
+    band = f"band: to the {display.term('certified')}" + ("" if whole else " at the marks")
     keys = [
-        (
-            Patch(color=style.COLOURS[0], alpha=0.25, linewidth=0, label=band),
-            True in proven,
-        ),
+        (Patch(color=style.COLOURS[0], alpha=0.25, linewidth=0, label=band), True in proven),
         (
             Line2D([], [], color="black", marker="o", fillstyle="none", linestyle="", label="hollow: unproven"),
             False in proven,

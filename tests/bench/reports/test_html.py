@@ -119,6 +119,7 @@ def test_two_defenses_are_drawn_together_with_their_bands_and_the_floor(visit):
     page = visit(joined(scored("near", near, **grid), scored("far", near, far, **grid), scored("other", near, **grid)))
     page.get_by_label("Draw other").click()
     assert sorted(page.locator("figcaption li").all_inner_texts()) == ["far on mlp", "near on mlp", "the floor"]
+    assert "no bound" not in page.inner_text("figcaption")
     # The axis runs to 50%, so heights are shares of the tallest.
     script = "shapes => shapes.map(shape => shape.getBBox().height)"
     (*lines,), (*bands,), (floor,) = (
@@ -163,6 +164,7 @@ def test_a_row_opens_and_terms_are_explained_in_place(visit):
         "--verifier auto:effort=10 --norm 2 --eps 0.1 --eps 0.25 --points 200 --seeds 2 --out runs/row"
     )
     assert all(told in page.inner_text(".details") for told in ("Seed 1: sigma=0.5", "crown", "1\t0.0%\t2.0%\t3.0%"))
+    assert "is no bound" in page.inner_text("figcaption")
     page.click("th.certified .ask")
     assert "not proven correct" in page.inner_text("#meaning:popover-open")
 

@@ -84,12 +84,13 @@ def test_a_curve_holds_the_truth_between_the_grids_values():
     assert line.proven == pytest.approx(eps / 0.8, abs=0.0051)
 
 
-def test_a_row_that_is_exact_at_the_only_eps_that_its_proof_tried_has_no_band():
+def test_a_band_claims_no_more_than_was_proved_between_the_grids_values():
     truth = (np.arange(200) + 0.5) / 200
     proved = np.select([truth > 0.6, truth > 0.2], [0.6, 0.2], 0) * (1 + 1e-9)
     (by_eps,) = contest(scored("a", list(proved), list(truth), radii=(0.2, 0.6))).series.values()
     line = curve(by_eps)
-    assert line.proven == line.attacked == pytest.approx(line.eps, abs=0.0051)
+    assert line.attacked == pytest.approx(line.eps, abs=0.0051)
+    assert line.proven[1:] == [0.2 if eps <= 0.2 else 0.6 for eps in line.eps[1:]]
 
 
 def test_without_points_a_curve_has_the_grid_alone():

@@ -29,7 +29,8 @@ function chart(contest, boards) {
   const y = (risk) => +(top + (height - bottom - top) * (accuracy() ? risk / most : 1 - risk / most)).toFixed(1);
   const points = (pairs) => pairs.map(([eps, risk]) => `${x(eps)},${y(risk)}`).join(" ");
   // The floor is known at the grid alone. Under whole curves each value holds until the next, as a chord could cross them.
-  const whole = shown.some(({ curve }) => curve[0].length > curve[3].length);
+  const isWhole = ({ curve }) => curve[0].length > curve[3].length;
+  const whole = shown.some(isWhole);
   const until = (board, next) => (next ? (whole ? next : board).eps : 1.04 * reach);
   const steps = contest.boards.flatMap((b, i) => [[b.eps, b.floor], [until(b, contest.boards[i + 1]), b.floor]]);
 
@@ -66,5 +67,6 @@ function chart(contest, boards) {
       html("ul", {},
         shown.map((series, i) => html("li", {}, key(svg("line", { x2: 28, y1: 6, y2: 6, "stroke-width": 2.5, ...look(i) })), html("span", {}, breakable(series.name)))),
         html("li", {}, key(svg("rect", { class: "floor", width: 28, height: 12 })), `the ${terms.floor}`)),
-      html("p", { class: "note" }, `A line is what attacks found, and its band reaches to the ${terms.certified}. Marks are the ε of the tables, and a hollow one has no trusted certificate. Between them, the picture only guides the eye.`)));
+      html("p", { class: "note" }, `A line is what attacks found, and its band reaches to the ${terms.certified}. Marks are the ε of the tables, and a hollow one has no trusted certificate.`,
+        !shown.every(isWhole) && " A straight line from mark to mark is no bound.")));
 }

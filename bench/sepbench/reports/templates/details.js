@@ -16,7 +16,7 @@ function examples(series, board) {
     example.original && ["original", "adversarial"].map((which) => html("img", { alt: which, src: `data:image/png;base64,${example[which]}` })),
     html("p", {},
       `Row ${example.index}, class ${example.label}`, example.answer && `; answer: ${example.answer}`,
-      `; change of size ${+example.distance.toPrecision(3)}.`, example.changes && html("small", {}, example.changes)))));
+      `; change of size ${+example.distance.toPrecision(3)}.`, example.changes && example.changes.split("; ").map((each) => html("small", {}, each))))));
 }
 
 function details(board, series, row) {
