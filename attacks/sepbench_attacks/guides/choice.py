@@ -34,6 +34,8 @@ def guides(target: Target, setting: Setting, source: Source = "auto") -> list[Gu
     if not usable:
         lacking = {"auto": "neither the defense nor the base model has a", "defense": "the defense has no"}
         raise NotApplicable(f"{lacking.get(source, 'the base model has no')} gradient; use a decision-based attack")
+    if usable[0].origin == "defense":
+        target.recovered = lambda x: usable[0].look(x).scores
     return usable[:1] if source == "base" else usable
 
 
@@ -65,9 +67,6 @@ def _survey(target: Target, setting: Setting) -> list[tuple[Guide, bool]]:
                 smooth = guide.smooth and _predicts(guide.look, x, setting)
                 found.append((replace(guide, smooth=smooth, kinked=kinks.used), repeats))
             slopes.append(slope)
-    if found and found[0][0].origin == "defense":
-        look = found[0][0].look
-        target.recovered = lambda x: look(x).scores
     return found
 
 

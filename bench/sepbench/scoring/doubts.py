@@ -21,20 +21,25 @@ def attack_flags(attacks: Sequence[Entrant], ledger: Ledger, target: Target, pro
     sample = ledger.points[ledger.correct.nonzero()[:probes, 0]]
     if not len(sample):
         return
-    own = target.recovered or target.logits
-    scores = own or target.transfer
-    flat = scores is not None and _has_zero_gradients(scores, sample)
-    if flat:
-        yield "zero-gradients"
-    followed = own is not None and not flat and any(attack.method.access == "gradient" for attack in attacks)
-    if not (followed or ledger.proofs.radius.any()):
-        yield "no-gradient-or-proof"
+    yield from reach_flags(attacks, target, sample, proved=bool(ledger.proofs.radius.any()))
     if _black_box_wins(attacks, ledger):
         yield "black-box-beats-white-box"
     # Where features are fixed, there may be no error at any distance.
     free = ledger.box is None or not ledger.box.fixed
     if free and probes > 1 and _unbounded_attack_fails(attacks, ledger, target, sample[: probes // 2]):
         yield "unbounded-attack-fails"
+
+
+def reach_flags(attacks: Sequence[Entrant], target: Target, sample: Split, *, proved: bool) -> Iterator[str]:
+    """Whether a gradient of the defense itself guided the `attacks` that ran, or else anything was `proved`."""
+    own = target.recovered or target.logits
+    scores = own or target.transfer
+    flat = scores is not None and _has_zero_gradients(scores, sample)
+    if flat:
+        yield "zero-gradients"
+    followed = own is not None and not flat and any(attack.method.access == "gradient" for attack in attacks)
+    if not (followed or proved):
+        yield "no-gradient-or-proof"
 
 
 def _has_zero_gradients(logits: Logits, sample: Split) -> bool:
