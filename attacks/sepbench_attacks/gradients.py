@@ -72,8 +72,8 @@ def likeliest(probe: Probe, guide: Guide, eps: float, count: int, softness: floa
 
     parts = [probe[at : at + guide.rows] for at in range(0, len(probe), guide.rows)]
     rivals = [linearise(logits, part.x, part.y, most=most).best(part, eps, count) for part in parts]
-    columns = ([getattr(each, name) for each in rivals] for name in ("classes", "lead", "slope"))
-    return Rivals(*(torch.cat(column, 1) for column in columns), torch.cat([each.unit for each in rivals]))
+    classes, lead, slope = (torch.cat([getattr(r, name) for r in rivals], 1) for name in ("classes", "lead", "slope"))
+    return Rivals(classes, lead, slope, torch.cat([each.unit for each in rivals]))
 
 
 def linearised(probe: Probe, source: Source) -> Iterator[tuple[Tensor, Logits, Rivals]]:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Setting, Step
-from sepbench_attacks.apgd.ascent import Rows, fading, sparse_sign, unit
-from sepbench_attacks.apgd.losses import Aim, leads_of
+from sepbench_attacks.apgd.ascent import Rows, fading, unit
+from sepbench_attacks.apgd.losses import Aim, Kind, leads_of
 from sepbench_attacks.gradients import likeliest
 from sepbench_attacks.guides.choice import Source, guides
 from sepbench_attacks.guides.guide import Guide
@@ -21,6 +21,7 @@ from sepbench_attacks.plan import Budget, Plan, by_dimension, only_if_steady
 from sepbench_attacks.probe import Probe, found
 
 _RACERS, _HEAT = 4, 15
+_STRIDE = 3.0
 MISLED = "min-norm found no error"
 """A note on the target: at many points the gradient led to no error at any distance."""
 _MARGIN = 1e-4
@@ -70,7 +71,7 @@ def nearest(guide: Guide, probe: Probe, eps: float) -> Tensor:
     move = sepbench.steepest(field.x, slope, eps, probe.norm, probe.setting.box)
     radius = eps * (-1.01 * rivals.lead.flatten().float() / (slope * move).sum(1)).nan_to_num(1, 1, 1).clamp(1e-4, 4)
     move = sepbench.steepest(field.x, slope, radius, probe.norm, probe.setting.box)
-    kind = "confident" if probe.target.rejection else "margin"
+    kind: Kind = "confident" if probe.target.rejection else "margin"
     aim = Aim(kind, field.y, rivals.classes.flatten(), rivals.unit[point])
     never = torch.full_like(radius, math.inf)
     runs = _Runs(point, aim, field.x, low - field.x, high - field.x, move, radius, field.nothing(), never)
@@ -103,12 +104,13 @@ def _approach(guide: Guide, probe: Probe, runs: _Runs, steps: int, softness: flo
         grown = runs.radius * torch.where(runs.least.isinf(), 1 + max(rate, 0.2), 1 + rate * left)
         runs.radius = (size.minimum(runs.least) * (1 - rate * left)).where(wrong, grown.minimum(1.2 * runs.least))
         runs.radius = runs.radius.clamp(max=100 * probe.setting.threat.reach)
-        if norm == 1:
-            count = (runs.move != 0).sum(1, keepdim=True) / 1.5
-            direction = sparse_sign(slope, runs.below, runs.above, count)
-        else:
-            direction = (
-                slope.sign() if norm == math.inf else unit(slope, runs.below - runs.move, runs.above - runs.move)
-            )
-        stepped = torch.addcmul(runs.move, left * runs.radius[:, None], direction)
+        stepped = torch.add(runs.move, _step(runs, slope, norm), alpha=left)
         runs.move = sepbench.project(stepped, runs.below, runs.above, runs.radius, norm)
+
+
+def _step(runs: _Runs, slope: Tensor, norm: float) -> Tensor:
+    """The longest step. In ℓ1 it follows the whole gradient, and the projection alone makes the move sparse."""
+    if norm == math.inf:
+        return runs.radius[:, None] * slope.sign()
+    length = runs.radius if norm == 2 else _STRIDE * sepbench.length(runs.move, 2).clamp(min=runs.radius / 100)
+    return length[:, None] * unit(slope, runs.below - runs.move, runs.above - runs.move)

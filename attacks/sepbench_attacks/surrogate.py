@@ -113,4 +113,4 @@ def _doubtful(student: Student, x: Tensor, setting: Setting) -> Tensor:
     slope, z = gradient(lead, z), z.detach()
     move = steepest(z, slope, reach, norm, box)
     share = (-lead.detach() / (slope * move).sum(1)).nan_to_num(1).clamp(max=4) * (0.7 + 0.8 * torch.rand(len(x)).to(x))
-    return (z + share[:, None] * move).clamp(*sepbench.limits(x, box))
+    return torch.addcmul(z, share[:, None], move).clamp(*sepbench.limits(x, box))

@@ -15,6 +15,8 @@ from sepbench_attacks.probe import Probe, first_of_each
 ASK_EVERY = 4
 """Where the scores are not the defense's answers, it is also asked at every so many steps."""
 _MOMENTUM = 0.25
+_MEMORY = 0.7
+"""Against a random defense, how much of the earlier steps' gradient is kept, which averages over their draws."""
 _RISING = 0.75
 _LONG = 40
 Self = TypeVar("Self", bound="Rows")
@@ -103,6 +105,8 @@ class Ascent:
             z = runs.x + runs.move
             value, slope, scores = self.guide.climb(z, runs.aim, self.draws, widths[step])
             value = value[:, None]
+            if self.probe.target.random and step:
+                slope = slope.add_(runs.best_slope, alpha=_MEMORY)
             # A noisy value says little, so against a random defense the latest input counts as the best.
             better = (value > runs.best_value) | self.probe.target.random
             runs.rises, runs.value = runs.rises + (value > runs.value), value

@@ -103,12 +103,17 @@ class Campaign:
         batch = Batch.of(rivals.classes.T, torch.ones_like(self.probe.y, dtype=torch.bool)[:, None])
         x = self.probe.x[batch.point]
         slope = rivals.slope.transpose(0, 1).flatten(0, 1)
-        z = first = x + steepest(x, slope, self.eps, self.probe.norm, self.probe.setting.box).float()
-        kinds: tuple[Kind, ...] = ("margin", "likely") if self.probe.target.random else ("margin",)
-        for kind in kinds:
-            better = self.run(kind, batch, 30, SOFT if kind == "margin" else SOFT / 3, start=z - x)
-            z = z if better is None else better
-        return torch.cat([z.view(len(self.probe), count, -1), first[::count, None]], 1).transpose(0, 1)
+        first = x + steepest(x, slope, self.eps, self.probe.norm, self.probe.setting.box).float()
+        z = self.run("margin", batch, 20 if self.probe.target.random else 30, SOFT, start=first - x)
+        z = first if z is None else z
+        found: list[Tensor | None] = [z, first[::count]]
+        if self.probe.target.random:
+            # The error rate rises only on draws near the boundary, so its gradient needs more of them.
+            self.ascent.draws *= 2
+            two = _turns(batch.point) < 2
+            found.append(self.run("likely", Batch(batch.point[two], batch.rival[two]), 50, start=(z - x)[two]))
+        parts = [each.view(len(self.probe), -1, self.probe.dimension) for each in found if each is not None]
+        return torch.cat(parts, 1).transpose(0, 1)
 
     def everyone(self, count: int) -> Batch:
         """Each unbroken point with its `count` rivals of the highest clean scores."""

@@ -40,7 +40,7 @@ class Aim:
         leads = scores - scores.gather(1, y)
         if self.kind in ("ce", "likely"):
             odds = leads.scatter(1, y, -math.inf).logsumexp(1)
-            return odds if self.kind == "ce" else -torch.nn.functional.softplus(-odds)
+            return odds if self.kind == "ce" else odds.sigmoid()
         if self.kind in ("confident", "joint"):
             lead = _least(scores.gather(1, rival) - scores.scatter(1, rival, -math.inf))
             return lead if view.gate is None or self.kind == "confident" else _least(torch.stack([lead, view.gate], 1))

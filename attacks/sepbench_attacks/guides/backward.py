@@ -30,12 +30,13 @@ class _Rewiring(TorchDispatchMode):
 
     def __enter__(self: Self) -> Self:
         self._stack = ExitStack()
-        self._stack.enter_context(torch.jit.optimized_execution(False))  # A fused graph hides its operations.
-        super().__enter__()
+        # A fused graph hides its operations.
+        self._stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         self._stack.close()
         self._attach()
 
@@ -61,7 +62,7 @@ class StraightThrough(_Rewiring):
     """Rounding passes the gradient on as it is (Bengio et al. 2013). `squashed` keeps what goes into each softmax."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.squashed: list[Tensor] = []
 
     def slope(self, name: str, given: Tensor, *rest: Any) -> float | None:
@@ -79,7 +80,7 @@ class Softened(_Rewiring):
     """
 
     def __init__(self, softness: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.softness = softness
 
     def slope(self, name: str, given: Tensor, *rest: Any) -> Tensor | None:
@@ -90,11 +91,11 @@ class Softened(_Rewiring):
             self.used = True
             return None
         length = torch.linalg.vector_norm(given, dim=tuple(range(1, given.ndim)), keepdim=True)
-        width = (length * (self.softness / given[0].numel() ** 0.5)).clamp_(min=1e-20)
+        width: Tensor = (length * (self.softness / given[0].numel() ** 0.5)).clamp_(min=1e-20)
         if name == "relu":
             return (given / width).sigmoid_()
         if name == "hardtanh":
-            low, high = (*rest, *(-1, 1)[len(rest) :])
+            low, high = (float(rest[at]) if at < len(rest) else usual for at, usual in enumerate((-1.0, 1.0)))
             return ((given - low) / width).sigmoid_() * ((high - given) / width).sigmoid_()
         steepness = 1.0 if name == "tanh" else 0.5
         return (1 - (given * (1 / width).clamp_(max=steepness)).tanh_().square_()) * steepness**2

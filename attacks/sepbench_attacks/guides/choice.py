@@ -57,16 +57,16 @@ def _survey(target: Target, setting: Setting) -> list[tuple[Guide, bool]]:
     """Each living guide, and whether it repeats an earlier one."""
     x = _trials(target, setting)
     found: list[tuple[Guide, bool]] = []
-    slopes: list[Tensor] = []
+    seen: list[tuple[Tensor, Tensor]] = []
     for guide in _offers(target, setting, x):
         with sepbench.global_seed(0), Softened(0) as kinks:
-            slope = _margin_slope(guide.look, x)
+            first, slope = _margin_slope(guide.look, x)
         if slope.any():
-            repeats = not guide.gated and any(torch.allclose(slope, other, atol=1e-4) for other in slopes)
+            repeats = not guide.gated and any(first.equal(a) and slope.allclose(b, atol=1e-4) for a, b in seen)
             if not (repeats and guide.origin == "defense"):
                 smooth = guide.smooth and _predicts(guide.look, x, setting)
                 found.append((replace(guide, smooth=smooth, kinked=kinks.used), repeats))
-            slopes.append(slope)
+            seen.append((first, slope))
     return found
 
 
@@ -104,15 +104,16 @@ def _trials(target: Target, setting: Setting) -> Tensor:
     return torch.cat([x, others])[: max(2, batch(setting) // 2)]
 
 
-def _margin_slope(look: Look, x: Tensor) -> Tensor:
-    """(n, d) unit vectors, or 0: the way in which the second class gains on the first."""
+def _margin_slope(look: Look, x: Tensor) -> tuple[Tensor, Tensor]:
+    """(n,) the first class, and (n, d) unit vectors, or 0: the way in which the second gains on it."""
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         try:
-            slope = gradient(look(x).scores.float().topk(2).values.diff(), x).double()
+            top = look(x).scores.float().topk(2)
+            slope = gradient(top.values.diff(), x).double()
         except RuntimeError:  # A step that torch cannot differentiate.
-            return torch.zeros_like(x, dtype=torch.float64)
-    return nn.functional.normalize(slope, dim=1, eps=1e-300)
+            return x.new_zeros(len(x)), torch.zeros_like(x)
+    return top.indices[:, 0], nn.functional.normalize(slope, dim=1, eps=1e-300)
 
 
 def _predicts(look: Look, x: Tensor, setting: Setting) -> bool:
