@@ -7,7 +7,7 @@ from functools import partial
 from sepbench import __version__
 from sepbench.contracts.errors import InputError, NotApplicable, suggest
 from sepbench.host import provenance
-from sepbench.speed import networks, peers, scale
+from sepbench.speed import attacks, networks, peers, scale
 from sepbench.speed.accelerator import accelerator
 from sepbench.speed.measure import Comparison, Cost
 
@@ -25,12 +25,16 @@ MEASUREMENTS: dict[str, Callable[[], Iterator[Comparison | Cost]]] = {
 
 def print_speed(only: Sequence[str], device: str, choice: networks.Choice | None = None) -> None:
     """On a GPU, the default is to compare it with the CPU. Otherwise it is everything else that needs no files."""
-    known = MEASUREMENTS | ({} if device == "cpu" else {"gpu": partial(accelerator, device)})
+    choice = choice or networks.Choice()
+    known = MEASUREMENTS | {"attacks": partial(attacks.attacks, choice)}
+    known |= {} if device == "cpu" else {"gpu": partial(accelerator, device)}
     for name in only:
         if name not in (names := [*known, "networks"]):
             raise InputError(f"only: there is no measurement {name!r}. {suggest(name, names)}")
-    wanted = "networks" in only or (not only and choice not in (None, networks.Choice()))
-    verified = list(networks.networks(choice or networks.Choice(), device)) if wanted else []
+    wanted = "networks" in only or (not only and choice != networks.Choice())
+    verified = list(networks.networks(choice, device)) if wanted else []
+    if "attacks" in only:
+        attacks.chosen(choice)  # Bad input is refused before anything is measured.
     results: list[Comparison | Cost] = []
     skipped = []
     for name in only or (MEASUREMENTS if device == "cpu" else ["gpu"]):
