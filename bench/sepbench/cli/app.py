@@ -158,6 +158,32 @@ def verify(
 
 
 @app.command()
+def plant(
+    dataset: Annotated[str, Option(metavar="SPEC", help="A dataset, a data file or image folder.")],
+    eps: Annotated[str, Option(metavar="E", help="The attack budget, as 0.1 or 4/255.")],
+    model: Annotated[str | None, Option(metavar="SPEC", help="A torch model.  [default: the task's]")] = None,
+    defense: Annotated[list[str] | None, Option(metavar="SPEC", help="Repeats.  [default: those of --plugin]")] = None,
+    attack: Annotated[list[str] | None, Option(metavar="SPEC", help="An attack. Repeats.  [default: strong]")] = None,
+    norm: Norm = None,
+    rejection: Annotated[str, Option(metavar="error|allowed", help="allowed is for detectors.")] = "error",
+    points: Annotated[int, Option(min=1, metavar="N", help="Errors to plant.")] = 40,
+    label: Label = None,
+    scale: Scale = None,
+    plugin: Plugins = None,
+    device: Device = "cpu",
+) -> None:
+    """Plant errors behind a defense, and test whether the attacks find them."""
+    from sepbench.cli.plant import plant_command
+    from sepbench.contracts.geometry import Threat
+
+    threat = Threat.of(norm or "2", eps, rejection=rejection)  # type: ignore[arg-type]
+    options = {"label": label, "scale": scale}
+    raise typer.Exit(
+        plant_command(dataset, options, model, defense or [], attack or [], threat, points, plugin or [], device)
+    )
+
+
+@app.command()
 def claims(
     out: Out,
     only: Annotated[list[str] | None, Option(metavar="NAME", help="Run just this experiment. Repeats.")] = None,
