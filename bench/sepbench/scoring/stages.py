@@ -140,15 +140,17 @@ def _run(
     for level, rows, query in () if entrant.declined else calls:
         progress.report(entrant.place + method.name, int(rows[0]), len(tried))
         checkpoint()
-        try:
-            with global_seed(seed_of("attack", seed, method.name, level)):
-                _enter(entrant, ledger, rows, query, call(method, target, query), tally)
-        except NotApplicable as error:
-            entrant.reason = f"not applicable: {error}"
-            break
-        except BudgetExceeded:
-            entrant.reason = "ran out of budget before it answered"
-            ledger.flags.add(f"over-budget:{method.name}")
+        with global_seed(seed_of("attack", seed, method.name, level)):
+            try:
+                evidence = call(method, target, query)
+            except NotApplicable as error:
+                entrant.reason = f"not applicable: {error}"
+                break
+            except BudgetExceeded:
+                entrant.reason = "ran out of budget before it answered"
+                ledger.flags.add(f"over-budget:{method.name}")
+            else:  # What the defense raises while candidates are judged must not excuse the stage.
+                _enter(entrant, ledger, rows, query, evidence, tally)
         entrant.answered, tried[rows] = True, True
     entrant.tried += int(tried.sum())
     entrant.queries += target.queries - spent

@@ -20,7 +20,7 @@ from sepbench.scoring.certificates import certified, own_certificate
 from sepbench.scoring.chances import Chances, draws_for
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.diagnostics import PROBES
-from sepbench.scoring.doubts import attack_flags
+from sepbench.scoring.doubts import attack_flags, reach_flags
 from sepbench.scoring.findings import Findings
 from sepbench.scoring.ledger import Ledger, Source
 from sepbench.scoring.lineup import attack_methods, proof_methods
@@ -103,8 +103,9 @@ class _Contest:
             self._enter_ambush(ledger)
         undecided = torch.stack([ledger.undecided(level) for level in range(len(ledger.grid))]).any(0)
         if undecided.any() and not first:
-            ran = [attack for attack in self.attacks if not attack.declined]
-            self.flags.update(attack_flags(ran, ledger, target, max(1, affordable(PROBES, setting))))
+            self.flags.update(attack_flags(self._ran, ledger, target, self._probes))
+            if self._claimed(ledger).any():  # A claim does not vouch for the attacks.
+                self.flags.update(reach_flags(self._ran, target, points[ledger.correct][: self._probes], proved=False))
         if undecided.any() and who.unchecked_stand_in:
             self.flags.add("no-gradient-or-proof")
         arrays = ledger.close()
@@ -119,9 +120,25 @@ class _Contest:
     def random(self, points: Split, first: int, draws: int) -> dict[str, Tensor]:
         who = self.contestant
         ledger = Chances(who.judge, points, who.setting, first, draws, who.seed)
-        self._attack(ledger, who.target(Split(points.x.clone(), points.y.clone())))
+        target = who.target(Split(points.x.clone(), points.y.clone()))
+        self._attack(ledger, target)
+        if not first:
+            self.flags.update(reach_flags(self._ran, target, points[: self._probes], proved=False))
         self.flags |= ledger.flags
         return ledger.close()
+
+    @property
+    def _ran(self) -> list[Entrant]:
+        return [attack for attack in self.attacks if not attack.declined]
+
+    @property
+    def _probes(self) -> int:
+        return max(1, affordable(PROBES, self.contestant.setting))
+
+    def _claimed(self, ledger: Ledger | Chances) -> Tensor:
+        """(n,) the points whose radius is on an outsider's word."""
+        claims = [entrant.source.number for entrant in self.provers.all if entrant.claimed]
+        return torch.isin(ledger.proofs.prover, ledger.proofs.prover.new_tensor(claims))
 
     def _enter_ambush(self, ledger: Ledger) -> None:
         if self.contestant.ambush is not None:
@@ -131,13 +148,11 @@ class _Contest:
 
     def _attack(self, ledger: Ledger | Chances, target: Target) -> None:
         sample = ledger.correct & (ledger.correct.cumsum(0) <= self.audit - self.audited)
-        claims = [entrant.source.number for entrant in self.provers.all if entrant.claimed]
-        claimed = torch.isin(ledger.proofs.prover, ledger.proofs.prover.new_tensor(claims))
-        audit = Audit(sample, _suspects(ledger, ~sample, claimed, 0 if self.audited else self.audit // 2))
+        audit = Audit(sample, _suspects(ledger, ~sample, self._claimed(ledger), 0 if self.audited else self.audit // 2))
         self.audited += int(sample.sum())
         for attack in self.attacks:
             run_attack(attack, ledger, target, audit, self.contestant.seed)
-        if all(attack.declined for attack in self.attacks):
+        if not self._ran:
             reasons = (f"{a.method.name}: {a.reason.removeprefix('not applicable: ')}" for a in self.attacks)
             raise NotApplicable("; ".join(reasons))
 

@@ -144,7 +144,7 @@ def test_two_certified_points_in_conflict_need_no_attack():
 
 def test_a_refuted_probabilistic_certificate_is_withdrawn_and_flagged():
     rows = score(lambda setting: Honest(boast=3, alpha=0.001))
-    assert set(rows["flags"]) == {"certificate-broken"}
+    assert flags(rows) == {"certificate-broken"} and rows["flags"].str.contains("certificate-broken").all()
     assert (rows.adv_risk <= rows.adv_risk_certified).all()
 
 

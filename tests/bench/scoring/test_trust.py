@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import sepbench
-from support.line import Honest, across, breakable, flags, line_task, score, sign, sign_layer
+from support.line import Honest, across, breakable, flags, idle, line_task, score, sign, sign_layer
 
 TRUTH = [breakable(line_task(), eps) for eps in (0.1, 0.3)]
 
@@ -206,6 +206,28 @@ def test_changing_the_data_in_place_is_refused():
 
     with pytest.raises(sepbench.PluginError, match="changed the setting's data"):
         score(centring, task=apart())
+
+
+@pytest.mark.parametrize("asks", [True, False])
+def test_a_defense_cannot_excuse_itself_from_an_attack(asks):
+    def refuse(x):
+        if (x[:, 1] > 1.29).any():
+            raise sepbench.NotApplicable("out of range")
+        return sign(x)
+
+    def upward(setting):
+        def attack(target, x, y, eps):
+            x[:, 1] += eps
+            return x[: len(target(x))] if asks else x
+
+        return attack
+
+    with pytest.raises(sepbench.PluginError if asks else sepbench.NotApplicable, match="out of range"):
+        score(lambda setting: refuse, [upward, idle], eps=0.35)
+
+
+def test_a_token_certificate_does_not_vouch_for_the_attacks():
+    assert "no-gradient-or-proof" in score(lambda setting: Honest(boast=1e-6))["flags"][0]
 
 
 class OnlyOnAGrid:
