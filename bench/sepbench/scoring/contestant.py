@@ -29,6 +29,11 @@ from sepbench.scoring.memory import Watch
 from sepbench.scoring.work import affordable, chunks
 
 
+def is_ours(bound: Bound) -> bool:
+    """Whether the plugin is sepbench's own. A wrapper is not, though `functools.wraps` gives it the module's name."""
+    return is_built_in(bound.plugin.factory) and not hasattr(bound.plugin.factory, "__wrapped__")
+
+
 @dataclass(eq=False)
 class Contestant:
     """Call `greet` before the classifier is asked anything, and `examine` before it is attacked."""
@@ -79,7 +84,7 @@ class Contestant:
 
     @property
     def built_in(self) -> bool:
-        return is_built_in(self.defense.plugin.factory)
+        return is_ours(self.defense)
 
     @property
     def model(self) -> Model | None:

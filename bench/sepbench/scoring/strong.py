@@ -13,12 +13,11 @@ from sepbench.contracts.stage import Evidence, Method
 from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split
 from sepbench.host.mapped import mapped_zeros, release
-from sepbench.plugins.origin import is_built_in
 from sepbench.plugins.specs import Bound
 from sepbench.scoring.candidates import admit
 from sepbench.scoring.certificates import certified, own_certificate
 from sepbench.scoring.chances import Chances, draws_for
-from sepbench.scoring.contestant import Contestant
+from sepbench.scoring.contestant import Contestant, is_ours
 from sepbench.scoring.diagnostics import PROBES
 from sepbench.scoring.doubts import attack_flags, reach_flags
 from sepbench.scoring.findings import Findings
@@ -51,7 +50,7 @@ class Provers:
             method = own_certificate(defense.plugin.name, certifier, contestant.setting.threat)
             provers.own = Entrant(method, Source(method.name, first), "it", claimed=not contestant.trusted)
         for verifier in verifiers:
-            outside, author = not is_built_in(verifier.plugin.factory), f"verifier {verifier.label!r}"
+            outside, author = not is_ours(verifier), f"verifier {verifier.label!r}"
             for method in proof_methods(verifier, contestant.setting, contestant.seed):
                 source = Source(method.name, first + len(provers.all), counts or verifier.label != "auto")
                 provers.verifiers.append(Entrant(method, source, author, claimed=outside))

@@ -1,5 +1,6 @@
 """A defense that remembers, or hides behind abstention, gains nothing."""
 
+import functools
 import threading
 from dataclasses import replace
 from typing import ClassVar
@@ -387,6 +388,17 @@ def test_each_row_says_who_proved_it():
     assert (theirs.proof, theirs.claimed, ours.proof, ours.claimed) == ("claimed: honest", True, "cube", False)
     assert sepbench.benchmark(line_task(), model=Honest(), attacks=[across], eps=0.1).claimed[0]
     assert score().proof[0] == ""
+
+
+def test_a_wrapper_does_not_pass_for_the_built_in_that_it_wraps():
+    registry = sepbench.Registry()
+
+    @functools.wraps(registry.get("defense", "undefended").factory)
+    def wrapper(setting):
+        return Honest()
+
+    assert score(wrapper).claimed.all()
+    assert not sepbench.benchmark(line_task(), model=sign_layer(), attacks=[across], eps=0.1).claimed[0]
 
 
 def test_a_certificate_that_is_often_false_is_flagged():
