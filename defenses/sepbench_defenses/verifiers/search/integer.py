@@ -4,6 +4,8 @@ HiGHS leaves no multipliers from which its answer could be worked out again, so 
 and variables are scaled to size 1, and every constraint is loosened by more than the solver's tolerances.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -42,7 +44,8 @@ def _solve(
     program: Program, goals: Goals, goal: int, owner: int, nodes: int
 ) -> tuple[bool, NDArray[np.float64] | None, int]:
     """Whether the goal is positive; if not, the step to a point where it is not; and the nodes that were used."""
-    from scipy import optimize, sparse
+    import highspy
+    from scipy import sparse
 
     def array(values: torch.Tensor) -> NDArray[np.float64]:
         return np.asarray(values.cpu().numpy(), dtype=np.float64)
@@ -62,8 +65,8 @@ def _solve(
 
     weight = sparse.csr_matrix((count, d + count))
     for layer in program.layers:
-        rows, columns = (layer.weight.row + layer.neurons.start).cpu().numpy(), layer.weight.column.cpu().numpy()
-        weight += sparse.csr_matrix((array(layer.weight.value), (rows, columns)), weight.shape)
+        rows, places = (layer.weight.row + layer.neurons.start).cpu().numpy(), layer.weight.column.cpu().numpy()
+        weight += sparse.csr_matrix((array(layer.weight.value), (rows, places)), weight.shape)
     bias, error = (array(program.bias[:, 0]) + weight @ offset) / width, array(program.error[:, 0]) / width
     margin = array(goals.weight[:, goal])
     objective, constant = margin @ to_variables, float(goals.constant[goal]) + margin @ offset
@@ -78,18 +81,26 @@ def _solve(
         (np.arange(unknowns)[None] < 2 * d, -np.inf, 1 if regions.norm == 1 else np.inf),
     ]
     room = array(torch.cat([regions.high[owner], -regions.low[owner]])) / regions.eps
-    found = optimize.milp(
-        objective / size,
-        integrality=np.arange(unknowns) >= unknowns - count,
-        bounds=optimize.Bounds(
-            np.concatenate([np.zeros(2 * d + count), low - SLACK, low > 0]),
-            np.concatenate([room, above + SLACK, high + SLACK, high > 0]),
-        ),
-        constraints=[
-            optimize.LinearConstraint(sparse.csr_matrix(matrix, dtype=float), least - SLACK, most + SLACK)
-            for matrix, least, most in constraints
-        ],
-        options={"node_limit": nodes},
+    solver: Any = highspy.Highs()  # type: ignore[no-untyped-call]
+    solver.setOptionValue("output_flag", False)
+    solver.setOptionValue("mip_max_nodes", min(nodes, 2**30))
+    columns = np.arange(unknowns, dtype=np.int32)
+    solver.addVars(
+        unknowns,
+        np.concatenate([np.zeros(2 * d + count), low - SLACK, low > 0]),
+        np.concatenate([room, above + SLACK, high + SLACK, high > 0]),
     )
-    point = None if found.x is None else regions.eps * (found.x[:d] - found.x[d : 2 * d])
-    return "infeasible" in found.message and found.status == 2, point, found.mip_node_count or 0
+    solver.changeColsCost(unknowns, columns, objective / size)
+    solver.changeColsIntegrality(unknowns, columns, (columns >= unknowns - count).astype(np.uint8))
+    for block, least, most in constraints:
+        matrix = sparse.csr_matrix(block, dtype=float)
+        ends = (np.full(matrix.shape[0], end) for end in (least - SLACK, most + SLACK))
+        solver.addRows(matrix.shape[0], *ends, matrix.nnz, matrix.indptr, matrix.indices, matrix.data)
+    solver.run()
+    found = solver.getSolution()
+    point = regions.eps * np.subtract(found.col_value[:d], found.col_value[d : 2 * d]) if found.value_valid else None
+    return (
+        solver.getModelStatus() == highspy.HighsModelStatus.kInfeasible,
+        point,
+        max(0, solver.getInfo().mip_node_count),
+    )
