@@ -62,7 +62,7 @@ def test_an_estimator_with_text_labels(linear):
         ({"box": (0, 1)}, "box"),
         ({"y": torch.arange(200) % 3}, "scores only 2"),
         ({"x": torch.full((200, 2, 3), torch.nan)}, "NaN"),
-        ({"classifier": lambda batch: batch}, "one label for each"),
+        ({"classifier": lambda batch: batch.view(-1, 2, 3)}, "one label for each"),
     ],
 )
 def test_bad_arguments(linear, change, complaint):

@@ -80,3 +80,14 @@ def test_every_public_name_resolves():
     assert all(getattr(sepbench, name) is not None for name in sepbench.__all__)
     modules = {path.stem for path in Path(sepbench.__file__).parent.iterdir()}
     assert not modules & set(sepbench.__all__), "importing a submodule would shadow the public name"
+
+
+def test_a_file_may_declare_a_wrapper_of_a_built_in(tmp_path):
+    lines = [
+        "import functools, sepbench",
+        "from sepbench_defenses.baselines.undefended import undefended",
+        "sepbench.defense('wrapper')(functools.wraps(undefended)(lambda setting: undefended(setting)))",
+    ]
+    (tmp_path / "wrapper.py").write_text("\n".join(lines))
+    registry = sepbench.Registry([tmp_path / "wrapper.py"])
+    assert registry.origin(registry.get("defense", "wrapper")) == "wrapper.py"

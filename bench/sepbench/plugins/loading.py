@@ -46,7 +46,9 @@ class PluginFile:
     @cached_property
     def digest(self) -> str:
         """The file's own SHA-256 if it imports nothing from beside it."""
-        others = [(Path(os.path.relpath(each.path, self.path.parent)).as_posix(), each.source) for each in self.beside]
+        # A file may be a module under two names, and one of them depends on the name of its folder.
+        files = {each.path: each.source for each in self.beside if each.path.suffix == ".py"}
+        others = [(Path(os.path.relpath(path, self.path.parent)).as_posix(), source) for path, source in files.items()]
         return hashlib.sha256(ascii([self.source, *sorted(others)]).encode() if others else self.source).hexdigest()
 
     def run(self, name: str) -> ModuleType:

@@ -143,7 +143,7 @@ def _installed() -> tuple[tuple[Plugin, ...], dict[str, str]]:
 def _execute(file: PluginFile) -> tuple[Plugin, ...]:
     before = len(declaring.declared)
     module = file.run(f"sepbench_plugin_{file.digest[:16]}")
-    found = tuple(plugin for plugin in declaring.declared[before:] if plugin.factory.__module__ == module.__name__)
+    found = tuple(plugin for plugin in declaring.declared[before:] if module.__name__ in _homes(plugin))
     for plugin in found:
         parameters(plugin)
     return found

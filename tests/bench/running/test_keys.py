@@ -132,7 +132,7 @@ def test_a_key_covers_a_module_that_is_found_on_the_path(tmp_path):
 @pytest.mark.parametrize(
     ("edited", "rerun", "retrained"),
     [
-        ("baselines/kernel.py", {"kernel"}, False),
+        ("baselines/kernel/vote.py", {"kernel"}, False),
         ("partition/votes.py", {"cube"}, False),
         ("models/training.py", {"kernel", "cube", "undefended"}, True),
     ],
