@@ -4,6 +4,7 @@ The system reads a page in when it is touched. `release` gives the pages back, a
 Scratch files have no name, so they vanish with the last process that holds them, even if it is killed.
 """
 
+import ctypes
 import math
 import mmap
 import os
@@ -91,17 +92,26 @@ def blocks(rows: "torch.Tensor | NDArray[Any]") -> Iterator[slice]:
 
 
 def release() -> None:
-    """Give back the resident pages of every mapped array. No value changes."""
+    """Give back the resident pages of every mapped array, and the heap that work on them has freed. No value changes.
+
+    glibc otherwise keeps the holes that each chunk's large arrays leave between its small results.
+    """
+    _release_mappings()
+    if _live and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
+
+
+def _release_mappings() -> None:
     for mapping in list(_live):
         mapping.release()
 
 
 def release_when_due() -> None:
-    """`release`, seldom enough that it and the reading back take a few percent of the time."""
+    """Release the mapped arrays, seldom enough that this and the reading back take a few percent of the time."""
     global _next_release
     if _live and (start := time.perf_counter()) >= _next_release:
         spent = time.thread_time()
-        release()
+        _release_mappings()
         _next_release = start + max(_LEAST_PAUSE_S, _PAUSE_PER_COST * (time.thread_time() - spent))
 
 
