@@ -35,8 +35,7 @@ class Traced:
     """Whether the gradient passes over a flat step or a gap, and so is only that of a smooth likeness."""
 
     def __call__(self, x: Tensor) -> View:
-        trace = Trace(x if x.requires_grad else x.detach().requires_grad_(), self.base.classes)
-        trace.x = trace.x.clone()
+        trace = Trace(x, self.base.classes)
         scores = self.reading(trace, trace.run(self.function, self.base.source))
         gates = [factor * trace.tests[number] for number, factor in self.gates if number < len(trace.tests)]
         if scores is None:
@@ -47,7 +46,7 @@ class Traced:
 def read(function: Callable[[Tensor], Any], base: Model, x: Tensor, *, detector: bool) -> Traced | None:
     """Trace `function` on the trial inputs `x`. None if it has no scores that explain its answers."""
     with torch.enable_grad():
-        trace = Trace(x.detach().requires_grad_().clone(), base.classes)
+        trace = Trace(x.detach(), base.classes)
         try:
             result = trace.run(function, base.source)
             answers = torch.as_tensor(result).detach().to(x.device)

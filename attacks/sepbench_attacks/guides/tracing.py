@@ -27,7 +27,7 @@ _ALIKE = 0.5
 
 
 class Trace(TorchFunctionMode):
-    """What happens to the inputs `x` (n, d), which require a gradient, in one call of a defense.
+    """What happens to the inputs `x` (n, d) in one call of a defense.
 
     Attributes:
         squashed: scores (m, classes) as they were before a softmax or the like.
@@ -40,7 +40,9 @@ class Trace(TorchFunctionMode):
 
     def __init__(self, x: Tensor, classes: int) -> None:
         super().__init__()
-        self.x, self.classes, self.mended = x, classes, False
+        with torch.enable_grad():  # Scores are known by their gradient, also to a caller that wants none.
+            self.x = (x if x.requires_grad else x.detach().requires_grad_()).clone()
+        self.classes, self.mended = classes, False
         self.squashed: list[Tensor] = []
         self.decided: list[Tensor] = []
         self.based: list[Tensor] = []
