@@ -76,6 +76,12 @@ def likeliest(probe: Probe, guide: Guide, eps: float, count: int, softness: floa
     return Rivals(classes, lead, slope, torch.cat([each.unit for each in rivals]))
 
 
+def first_steps(probe: Probe, guide: Guide, eps: float, count: int) -> tuple[Tensor, Tensor]:
+    """(k, n) the `count` likeliest rivals, and (k, n, d) the inputs that would help each most if scores were linear."""
+    rivals = likeliest(probe, guide, eps, count)
+    return rivals.classes, probe.x + steepest(probe.x, rivals.slope, eps, probe.norm, probe.setting.box).float()
+
+
 def linearised(probe: Probe, source: Source) -> Iterator[tuple[Tensor, Logits, Rivals]]:
     """Rows of the probe, each with the first scores whose gradient there is not zero. Up to 2 queries a point.
 

@@ -1,6 +1,7 @@
 """Where there are only labels: trains a network to answer as the defense does, and attacks that (Papernot et al. 2017).
 
 It learns first from the data, then from its own adversarial examples, where it and the defense are likeliest to differ.
+At a point where its attack fails, its gradient is the first guess at the normal of the defense's boundary.
 """
 
 import math
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 
 import sepbench
 from sepbench import ABSTAIN, NotApplicable, Setting, Step, steepest
+from sepbench_attacks import normals
 from sepbench_attacks.apgd.attack import follow
+from sepbench_attacks.gradients import likeliest
 from sepbench_attacks.guides.guide import Guide, View, gradient
 from sepbench_attacks.line_search import pool
 from sepbench_attacks.plan import Budget, Plan, by_dimension
-from sepbench_attacks.probe import BLOCK, Probe
+from sepbench_attacks.probe import BLOCK, Probe, found
 
 _OWN = 600
 """The queries that each point keeps for trying the results."""
@@ -25,7 +28,7 @@ _FEWEST = 32 * _ROUNDS
 
 @sepbench.attack("surrogate")
 def surrogate(setting: Setting, *, budget: Budget = "auto") -> Step:
-    """Trains a network on the defense's labels, and transfers APGD from it.
+    """Trains a network on the defense's labels, transfers APGD from it, and corrects its gradient by queries.
 
     The network is trained once, within the budget of a single point.
     """
@@ -33,12 +36,15 @@ def surrogate(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 
 def plan(setting: Setting) -> Plan:
-    return Plan("surrogate", _search, by_dimension(setting, 4000, 12_000, 32_000), 0, width=32)
+    return Plan("surrogate", _search, by_dimension(setting, 4000, 12_000, 18_000), 0, width=32)
 
 
 def _search(probe: Probe, eps: float) -> Tensor:
     own = min(_OWN, probe.budget // 4)
-    queries = min(probe.budget - own, 8 * BLOCK // probe.dimension)
+    local = (
+        0 if probe.target.random or probe.target.sampled else min(normals.queries(probe.dimension), probe.budget // 3)
+    )
+    queries = min(probe.budget - own - local, 8 * BLOCK // probe.dimension)
     if queries < _FEWEST:
         raise NotApplicable("it has too few queries to learn from, or too large inputs to keep; use hyperplane")
     key = learn, probe.seed, queries
@@ -47,7 +53,11 @@ def _search(probe: Probe, eps: float) -> Tensor:
             probe.target.notes[key] = learn(probe, queries)
     student = probe.target.notes[key]
     guide = Guide(probe.target, student.view, "surrogate", 512, gated=probe.target.rejection)
-    return follow([guide], replace(probe, budget=own), eps)
+    best = follow([guide], replace(probe, budget=own), eps)
+    if local and (left := ~found(best)).any():
+        rest = replace(probe[left], budget=local)
+        best[left] = normals.correct(rest, likeliest(rest, guide, eps, 3).slope, eps)
+    return best
 
 
 class Student(nn.Module):

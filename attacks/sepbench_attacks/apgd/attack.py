@@ -8,12 +8,15 @@ from torch import Tensor
 import sepbench
 from sepbench import Setting, Step
 from sepbench_attacks.apgd.campaign import Campaign
+from sepbench_attacks.gradients import first_steps
 from sepbench_attacks.guides.choice import Source, guides
 from sepbench_attacks.guides.guide import Guide
 from sepbench_attacks.plan import Budget, Plan, by_dimension
 from sepbench_attacks.probe import Probe, found
 
 LossName: TypeAlias = Literal["auto", "ce", "dlr", "targeted"]
+_FEWEST = 60
+"""With fewer queries there is room for one run only, which begins with the best single step."""
 _SHORT = 200
 """The queries that are kept back for each guide after the first."""
 
@@ -40,9 +43,9 @@ def _search(source: Source, loss: LossName, probe: Probe, eps: float) -> Tensor:
 def follow(usable: list[Guide], probe: Probe, eps: float, loss: LossName = "auto") -> Tensor:
     """Candidates within `eps`: each guide in turn, on the points that those before it left."""
     best, left = probe.nothing(), probe.budget
-    if left < 3:
-        return best
-    if probe.target.sampled or probe.target.random:
+    if left < 2:
+        return probe.within(first_steps(probe, usable[0], eps, 1)[1], eps)
+    if probe.target.sampled or probe.target.random or left < _FEWEST:
         return probe.within(Campaign(probe, usable[0], eps, left).deepest(), eps)
     for number, guide in enumerate(usable):
         rows = (~found(best)).nonzero()[:, 0]

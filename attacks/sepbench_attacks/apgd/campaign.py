@@ -14,7 +14,7 @@ from torch import Tensor
 from sepbench import steepest
 from sepbench_attacks.apgd.ascent import Ascent
 from sepbench_attacks.apgd.losses import Aim, Kind, leads_of, unit_of
-from sepbench_attacks.gradients import MAX_RIVALS, likeliest
+from sepbench_attacks.gradients import MAX_RIVALS, first_steps
 from sepbench_attacks.guides.guide import Guide
 from sepbench_attacks.probe import Probe
 from sepbench_attacks.random_search import scatter
@@ -96,14 +96,12 @@ class Campaign:
             z = self.run("joint", batch, steps, SOFT / 3, start=z[best] - self.probe.x[batch.point])
 
     def deepest(self) -> Tensor:
-        """(k, n, d) against a defense that samples: for the likeliest rivals, the inputs of highest expected loss."""
+        """(k, n, d) for the likeliest rivals, the inputs of highest expected loss, whatever the defense answers."""
         count = self.affordable(min(4, self.count), 40)
-        rivals = likeliest(self.probe, self.guide, self.eps, count)
+        rivals, first = first_steps(self.probe, self.guide, self.eps, count)
         self.left -= 1
-        batch = Batch.of(rivals.classes.T, torch.ones_like(self.probe.y, dtype=torch.bool)[:, None])
-        x = self.probe.x[batch.point]
-        slope = rivals.slope.transpose(0, 1).flatten(0, 1)
-        first = x + steepest(x, slope, self.eps, self.probe.norm, self.probe.setting.box).float()
+        batch = Batch.of(rivals.T, torch.ones_like(self.probe.y, dtype=torch.bool)[:, None])
+        x, first = self.probe.x[batch.point], first.transpose(0, 1).flatten(0, 1)
         z = self.run("margin", batch, 20 if self.probe.target.random else 30, SOFT, start=first - x)
         z = first if z is None else z
         found: list[Tensor | None] = [z, first[::count]]
