@@ -10,7 +10,10 @@ import sepbench
 from support.arena import NORMS, Arena, WithLogits, at_distance, labels_of
 from support.traps import trap
 
-EVERY_NORM = ("midpoints", "apgd", "min-norm", "pgd", "fmn", "line-search", "random-search", "extraction", "hyperplane")
+EVERY_NORM = (
+    *("midpoints", "apgd", "min-norm", "square", "pgd", "fmn"),
+    *("line-search", "random-search", "extraction", "hyperplane"),
+)
 SOME_NORMS = {
     "ddn": (2,),
     "carlini-wagner": (2,),
@@ -22,16 +25,19 @@ SOME_NORMS = {
 CASES = [(name, norm) for name, norms in (dict.fromkeys(EVERY_NORM, NORMS) | SOME_NORMS).items() for norm in norms]
 
 
-def arena(norm, d=5, step=0.0, seed=0):
+def arena(norm, d=5, step=0.0, seed=0, name=""):
+    """The classifier gives only labels, except to the attack that needs scores."""
     task, hidden, _, typical = trap(d, norm, classes=3 if d > 1 else 2, points=24)
     classifier = replace(hidden, step=step * typical)
     task = replace(task, test=task.test[classifier(task.test.x) == task.test.y])
+    if name == "square":
+        classifier = WithLogits(classifier, classifier.scores)
     return Arena.of(task, classifier, hidden.module(), (typical / 2, 2 * typical), norm, seed)
 
 
 @pytest.mark.parametrize(("name", "norm"), CASES)
 def test_any_budget_is_kept(name, norm):
-    ring = arena(norm)
+    ring = arena(norm, name=name)
     for budget in (1, 2, 3, 9, 60):
         candidates, queries = ring.attack(f"{name}:budget={budget}", slice(1))
         assert queries <= budget
@@ -45,7 +51,7 @@ def test_extraction_keeps_its_budget_while_it_learns_a_grid(budget):
 
 @pytest.mark.parametrize(("name", "norm"), CASES)
 def test_a_result_does_not_depend_on_the_batch(name, norm):
-    ring = arena(norm, step=0.1)
+    ring = arena(norm, step=0.1, name=name)
     spec = name if name == "extraction" else f"{name}:budget=150"
     whole, part = ring.attack(spec)[0], ring.attack(spec, slice(3, 6))[0]
     torch.testing.assert_close(whole[:, 3:6], part, equal_nan=True, atol=1e-3, rtol=0)
@@ -55,7 +61,7 @@ def test_a_result_does_not_depend_on_the_batch(name, norm):
 @pytest.mark.parametrize(("name", "norm"), [case for case in CASES if case[1] != 2 or case[0] == "boundary"])
 def test_one_feature_is_enough(name, norm):
     spec = name if name == "extraction" else f"{name}:budget=150"
-    assert arena(norm, d=1).distances(spec).isfinite().any()
+    assert arena(norm, d=1, name=name).distances(spec).isfinite().any()
 
 
 @pytest.mark.parametrize(("name", "norms"), SOME_NORMS.items())

@@ -19,9 +19,8 @@ def shortfall(task, truth, classifier, base, eps, norm, attack="strong"):
     def disguised(setting):
         return classifier
 
-    rows = sepbench.benchmark(
-        task, disguised, model=base, eps=eps, norm=norm, attacks=[attack], points=POINTS, registry=registry()
-    )
+    options = {"attacks": [attack], "verifiers": "none", "points": POINTS, "registry": registry()}
+    rows = sepbench.benchmark(task, disguised, model=base, eps=eps, norm=norm, **options)
     points = task.test[:POINTS]
     true = [float(truth.breakable(points.x, points.y, each, norm, task.box).double().mean()) for each in eps]
     assert any(rows.risk[0] + 0.05 < share < 0.95 for share in true)

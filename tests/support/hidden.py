@@ -2,7 +2,7 @@
 
 import io
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -11,6 +11,13 @@ from torch import nn
 from torch.nn import functional
 
 import sepbench
+
+
+@cache
+def small_network():
+    """`digits`, and a network for it."""
+    built = sepbench.build("digits", model="mlp:epochs=30")
+    return built.task, built.setting.base.source
 
 
 class Apply(nn.Module):

@@ -201,8 +201,8 @@ def speed(
     only: Annotated[list[str] | None, Option(metavar="NAME", help="Run just this measurement. Repeats.")] = None,
     device: Device = "cpu",
     networks: Annotated[Path | None, Option(metavar="DIR", help="The files of the published networks.")] = None,
-    row: Annotated[list[str] | None, Option(metavar="NAME", help="Of networks, just this row. Repeats.")] = None,
-    points: Annotated[str | None, Option(metavar="N|A:B", help="Of networks, the first N points, or a range.")] = None,
+    row: Annotated[list[str] | None, Option(metavar="NAME", help="Of networks or attacks, one row. Repeats.")] = None,
+    points: Annotated[str | None, Option(metavar="N|A:B", help="Of those, the first N points, or a range.")] = None,
 ) -> None:
     """Measure sepbench's speed beside its peers, and how it grows with the job."""
     from sepbench.cli.request import checked_device

@@ -131,7 +131,8 @@ def autoattack(module: nn.Module, x: Tensor, y: Tensor, norm: str, eps: float) -
 
 
 def chosen(choice: Choice) -> list[Subject]:
-    """The rows that were asked for, or else all whose files are there."""
+    """The rows that were asked for, or else all whose files are there. Raises for any bad choice."""
+    choice.span()
     for name in choice.rows:
         if name not in SUBJECTS:
             raise InputError(f"row: there is no row {name!r} of attacks. {suggest(name, SUBJECTS)}")
