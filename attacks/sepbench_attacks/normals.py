@@ -14,9 +14,9 @@ from torch.nn.functional import normalize
 import sepbench
 from sepbench_attacks.probe import Probe, pick
 
-_ROUNDS, _GROUP = 24, 25
+_ROUNDS, _GROUP = 40, 25
 _FIRST_SINE2 = 0.75
-_LEAST_TANGENT = 0.7
+_LEAST_TANGENT = 0.35
 """A curved boundary is never learnt exactly, so corrections stay at least this large."""
 _NOISE, _FARTHEST = 0.3, 8.0
 """The ℓ2 length of the noise, and of the longest way to the boundary, in units of a move of ε."""

@@ -36,13 +36,13 @@ def surrogate(setting: Setting, *, budget: Budget = "auto") -> Step:
 
 
 def plan(setting: Setting) -> Plan:
-    return Plan("surrogate", _search, by_dimension(setting, 4000, 12_000, 18_000), 0, width=32)
+    return Plan("surrogate", _search, by_dimension(setting, 4000, 12_000, 20_000), 0, width=32)
 
 
 def _search(probe: Probe, eps: float) -> Tensor:
     own = min(_OWN, probe.budget // 4)
     local = (
-        0 if probe.target.random or probe.target.sampled else min(normals.queries(probe.dimension), probe.budget // 3)
+        0 if probe.target.random or probe.target.sampled else min(normals.queries(probe.dimension), probe.budget // 2)
     )
     queries = min(probe.budget - own - local, 8 * BLOCK // probe.dimension)
     if queries < _FEWEST:
