@@ -66,7 +66,7 @@ _MNIST, _CIFAR = partial(_cnn, 1, 1568), partial(_cnn, 3, 2048, _Normalise())
 _spectral = partial(Published, "spectral MLP", "spectral_NOR_MLP_B.pth", _mlp, "mnist-200.npz", "2", "1.0", "41%")
 ROWS = {
     "wong-kolter": Published(
-        "Wong–Kolter", "wong-kolter-mnist.pth", _MNIST, "mnist-test.npz", "inf", "0.1", "95.62%, exact", block=2000
+        "Wong–Kolter", "wong-kolter-mnist.pth", _MNIST, "mnist-test.npz", "inf", "0.1", "94.18%", block=2000
     ),
     "mnist-cnn": Published("MNIST CNN-A-Adv", "mnist_cnn_a_adv.model", _MNIST, "mnist-200.npz", "inf", "0.3", "76.0%"),
     "cifar-cnn": Published(

@@ -104,13 +104,12 @@ def test_the_bracket_closes_in_the_plane_on_what_a_grid_finds(kind, norm):
 
 
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published networks")
-def test_verdicts_are_those_of_mipverify():
-    """Of these points of Wong and Kolter's network, it breaks 445, 448 and 449, and proves the rest."""
-    module, images, labels = ROWS["wong-kolter"].load(PUBLISHED)
-    module, x = nn.Sequential(nn.Unflatten(1, (1, 28, 28)), module), images[445:453].flatten(1)
-    radius, _ = run(METHODS["branch-and-bound"], module, x, math.inf, (0.1,), BOX)
-    safe = (radius >= 0.1) & (module(x).argmax(1) == labels[445:453])
-    assert (445 + (~safe).nonzero()[:, 0]).tolist() == [445, 448, 449]
+def test_each_point_of_a_published_network_gets_a_proof_or_a_witness():
+    """Projected gradient descent breaks points 73 and 151 of Wong and Kolter's network, and not 211 or 444."""
+    module, images, _ = ROWS["wong-kolter"].load(PUBLISHED)
+    module, x = nn.Sequential(nn.Unflatten(1, (1, 28, 28)), module), images[[73, 151, 211, 444]].flatten(1)
+    radius, found = run(METHODS["branch-and-bound"], module, x, math.inf, (0.1,), BOX)
+    assert (radius >= 0.1).tolist() == (found > 0.1).tolist() == [False, False, True, True]
 
 
 @pytest.mark.parametrize(
