@@ -29,7 +29,7 @@ def test_from_files_to_a_leaderboard(tmp_path):
     joblib.dump(trees, tmp_path / "trees.joblib")
     flags = ["--dataset", tmp_path / "data.csv", "--model", tmp_path / "trees.joblib", "--model", "linear"]
     flags += ["--defense", "undefended", "--defense", "ball-carving:diameter=3", "--eps", 0.3, "--points", 10]
-    outcome = sepbench("run", *flags, "--jobs", 1, "--out", tmp_path / "run")
+    outcome = sepbench("run", *flags, "--attack", "strong:effort=0.1", "--jobs", 1, "--out", tmp_path / "run")
     assert outcome.code == 0 and len(results(tmp_path / "run")) == 4, outcome.err
     assert sepbench("verify", tmp_path / "run").code == 0
     assert sepbench("leaderboard", tmp_path / "run", "--out", tmp_path / "site").code == 0
