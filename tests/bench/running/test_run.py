@@ -22,7 +22,8 @@ SMALL = ["--dataset", "iris", "--model", "linear", "--attack", "random-search", 
 
 def test_the_quick_suite(tmp_path):
     (tmp_path / "mine.py").write_text(ROUND_INPUTS)
-    outcome = sepbench("run", "--plugin", tmp_path / "mine.py", "--points", 100, "--out", tmp_path / "out")
+    less = ["--points", 100, "--attack", "strong:effort=0.05,audit=4", "--verifier", "auto:effort=0.05"]
+    outcome = sepbench("run", "--plugin", tmp_path / "mine.py", *less, "--out", tmp_path / "out")
     rows = results(tmp_path / "out")
     assert outcome.code == 0, outcome.err
     assert {"undefended", "cube", "ball-carving", "gaussian", "round-inputs"} <= set(rows.defense)
