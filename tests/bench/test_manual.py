@@ -1,5 +1,6 @@
 """The reference pages say what the product does."""
 
+import io
 import re
 from pathlib import Path
 
@@ -27,6 +28,13 @@ def test_the_python_examples_run():
         exec(block, scope)
     assert list(scope["rows"].eps) == [0.1, 0.3]
     assert scope["witnesses"].shape[1] == 13
+
+
+def test_the_readmes_example_closes_its_bracket(capsys):
+    exec(blocks("../README.md", "python")[0], {})
+    rows = pd.read_csv(io.StringIO(capsys.readouterr().out), sep=r"\s+")
+    assert list(rows.adv_risk) == list(rows.adv_risk_certified)
+    assert 0 < rows.adv_risk[0] < rows.adv_risk[1] < 1
 
 
 def test_the_example_suite_plans(tmp_path):

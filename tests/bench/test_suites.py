@@ -2,7 +2,7 @@
 
 import pytest
 
-from sepbench import InputError
+from sepbench import InputError, Registry
 from sepbench.cli.request import Request
 from sepbench.running.plan import Plan
 from sepbench.suites.suite import load_suite
@@ -42,3 +42,8 @@ def test_only_names_are_taken(tmp_path, value):
     (tmp_path / "suite.toml").write_text(SUITE.replace('one_model = "pruned-nn"', f"one_model = {value}"))
     with pytest.raises(InputError, match="one_model: no defense of the suite has the name"):
         load_suite(str(tmp_path / "suite.toml"))
+
+
+def test_the_full_suite_has_every_built_in_defense():
+    built_in = {plugin.name for plugin in Registry().all("defense")}
+    assert {defense for defense, _, _ in jobs("full")} == built_in

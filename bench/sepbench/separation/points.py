@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sepbench.contracts.box import Box
 from sepbench.contracts.task import Split
+from sepbench.host.mapped import release
 
 PIECE = 2**21
 """How many numbers are read at once."""
@@ -38,6 +39,15 @@ class Points:
 
     def read(self, columns: slice = slice(None)) -> Tensor:
         """A copy of these points' values in `columns`."""
+        step, found = max(1, 8 * PIECE // self.dimension), []
+        if len(self) <= step:
+            return self._read(columns)
+        for start in range(0, len(self), step):
+            found.append(self[start : start + step]._read(columns))
+            release()  # To touch a few columns of a mapped row may bring all of it into memory.
+        return torch.cat(found)
+
+    def _read(self, columns: slice) -> Tensor:
         parts = [part[:, columns] for part in self.parts]
         if len(parts) == 1:
             return parts[0].index_select(0, self.rows)
@@ -51,7 +61,10 @@ class Points:
     def pieces(self) -> Iterator[Tensor]:
         """All values, a few whole rows at a time."""
         step = max(1, PIECE // self.dimension)
-        return (self[start : start + step].read() for start in range(0, len(self), step))
+        for start in range(0, len(self), step):
+            yield self[start : start + step].read()
+            if start // step % 8 == 7:
+                release()
 
     def sample(self, count: int) -> "Points":
         """A random `count` of the points. It is always the same, and a smaller one is a part of it."""
