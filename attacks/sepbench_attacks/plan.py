@@ -71,12 +71,12 @@ def only_if_steady(probe: Probe) -> None:
 
 
 def _has_tiny_cells(target: Target, setting: Setting) -> bool:
-    """Whether nearly every query lands in a cell of its own, so that each pays for a whole vote."""
+    """Whether most queries land in a cell of their own, so that each pays for a whole vote."""
     if setting.dimension <= 4 or not isinstance(target.classifier, Partitioned):
         return False
     offsets = sepbench.sample_ball(32, setting.dimension, setting.threat.norm, sepbench.generator_for("cells"))
     x = (target.points.x[:4, None] + setting.threat.reach * offsets.to(target.points.x)).flatten(0, 1)
-    return len(target.classifier.cells(x).unique()) > 0.75 * len(x)
+    return len(target.classifier.cells(x).unique()) > 0.5 * len(x)
 
 
 def by_dimension(setting: Setting, low: int, middle: int, high: int) -> int:

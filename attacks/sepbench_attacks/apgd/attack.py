@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from torch import Tensor
 
 import sepbench
-from sepbench import Setting, Step
+from sepbench import Searchable, Setting, Step
 from sepbench_attacks.apgd.campaign import Campaign
 from sepbench_attacks.gradients import first_steps
 from sepbench_attacks.guides.choice import Source, guides
@@ -57,6 +57,8 @@ def follow(usable: list[Guide], probe: Probe, eps: float, loss: LossName = "auto
             campaign.published("targeted-dlr" if loss == "targeted" else loss)
         elif probe.target.rejection:
             campaign.past_detector()
+        elif guide.origin == "base" and isinstance(probe.target.classifier, Searchable):
+            campaign.scout(thorough=False)  # Borrowed gradients add little to a search from the inside.
         else:
             campaign.adaptive(thorough=not number and guide.origin != "base")
         best[rows], left = campaign.ascent.best, kept + campaign.left

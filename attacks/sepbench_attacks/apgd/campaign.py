@@ -51,13 +51,17 @@ class Campaign:
         self.rivals = self.clean.topk(self.count).indices
         self._round = 0
 
-    def adaptive(self, *, thorough: bool) -> None:
-        """Unless `thorough`, it ends after the short runs if they broke nothing."""
+    def scout(self, *, thorough: bool) -> None:
+        """The short runs, against every rival if `thorough`."""
         self.run("ce", self.everyone(1), 20, SOFT)
         self.run("margin", self.everyone(self.affordable(self.count if thorough else 3, 4)), 4, SOFT, linear=True)
         self.run("margin", self.nearest(4 if thorough else 1, _FAR), 12, SOFT, linear=True)
         if self.guide.gated:
             self.run("rejected", self.everyone(1), 40)
+
+    def adaptive(self, *, thorough: bool) -> None:
+        """Unless `thorough`, it ends after the short runs if they broke nothing."""
+        self.scout(thorough=thorough)
         if not (thorough or self.ascent.broken.any()):
             return
         self.run("margin", self.nearest(3, _NEAR), 50, 3 * SOFT)
