@@ -72,8 +72,10 @@ class Campaign:
                 self.nearest(2, _TOUCHING, repeats=4) if idle >= patience / 3 else self.nearest(2, _CLOSE, repeats=2)
             )
             if idle == patience or self.run(kind, batch, 50, softness, random=True) is None:
-                return
+                break
             idle = 0 if int(self.ascent.broken.sum()) > before else idle + 1
+        if self.probe.norm == 1:  # Sparse steps are slow to settle on the last few features.
+            self.run("margin", self.nearest(1, _TOUCHING), 150, SOFT / 3)
 
     def published(self, kind: Kind) -> None:
         """Runs of 100 steps with the exact gradient, as in the paper: one for each rival, or restarts."""
