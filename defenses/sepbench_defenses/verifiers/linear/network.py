@@ -62,7 +62,9 @@ class Network:
         for node in self.nodes[1:]:
             maps = [each for _, each in node.terms] if isinstance(node, Affine) else []
             own = [math.prod(each.output_shape[1:]) for each in maps if isinstance(each, Conv)]
-            kept = [pixels[source] for source in node.sources if self.nodes[source].size == node.size]
+            # Pooling changes the size, and keeps the channels.
+            channels = [self.nodes[source].size // pixels[source] for source in node.sources if pixels[source] > 1]
+            kept = [node.size // count for count in channels if node.size % count == 0]
             pixels.append(max(own or ([] if any(isinstance(each, Dense) for each in maps) else kept), default=1))
         return pixels
 

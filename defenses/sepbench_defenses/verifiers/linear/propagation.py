@@ -19,6 +19,8 @@ from sepbench_defenses.verifiers.linear.regions import Regions, lowest
 
 BLOCK = 2**18
 """Coefficients held at once."""
+CALL = 1e5
+"""The work of taking a block through one node, however few its columns."""
 LARGEST = 1e30
 """Beyond this, float32 might overflow."""
 
@@ -116,7 +118,7 @@ class Bounds:
         """
         pixels = self.network.pixels[at]
         pixel, channel, owners = chosen.view(-1, pixels, chosen.shape[1]).transpose(0, 1).nonzero().T
-        size = max(4, BLOCK // self.network.widest) * (4 if pixels > 1 else 1)
+        size = _block(self.network, at)
         for start in range(0, len(owners), size):
             neuron = channel[start : start + size] * pixels + pixel[start : start + size]
             support, place = neuron.unique(return_inverse=True)
@@ -151,6 +153,11 @@ def propagate(network: Network, regions: Regions, budget: float | Tensor, *, dee
     return bounds
 
 
+def _block(network: Network, at: int) -> int:
+    """How many neurons of a node are bounded together: more in an image, where each depends on a small part."""
+    return max(4, BLOCK // network.widest) * (4 if network.pixels[at] > 1 else 1)
+
+
 def _activated(node: Activation, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     error = 0 if node.kind == "relu" else CURVE_ERROR
     return node(low) - error, node(high) + error
@@ -172,7 +179,8 @@ def _interval(node: Affine, ranges: list[tuple[Tensor, Tensor]], count: int) -> 
 def _tighten(bounds: Bounds, node: Activation, low: Tensor, high: Tensor, budget: float | Tensor) -> None:
     """Narrow `low` and `high` in place, for the neurons that may be bent."""
     bent = (low < 0) & (high > 0) if node.kind == "relu" else low < high
-    cost = 2 * bounds.network.row_work[node.source] * bent.sum(0)
+    overhead = CALL * node.source / _block(bounds.network, node.source)
+    cost = 2 * max(bounds.network.row_work[node.source], overhead) * bent.sum(0)
     affordable = bounds.work + cost <= budget
     bounds.rough |= ~affordable & (cost > 0)
     bounds.work += cost * affordable
