@@ -58,7 +58,8 @@ def plant_errors(
     contestant = Contestant.of(task, base, defense, replace(threat, eps=(threat.reach,)), seed)
     with global_seed(seed_of("harness", seed)):
         contestant.examine(task.test)
-    tried, hits = 0, []
+    tried = 0
+    hits: list[list[bool]] = []
     for tried in range(1, min(len(task.test), _TRIES * points) + 1):
         progress.report("planted errors", len(hits), points)
         point = task.test[tried - 1 : tried]

@@ -29,7 +29,8 @@ def curve(by_eps: Mapping[float, Entry], samples: int = 100) -> Curve:
 
     Every value is a bound. A proof that was sought at the grid alone says little in between, so its end has steps.
     """
-    rows, measured, previous = [], [], -1.0
+    rows: list[tuple[float, float, float]] = []
+    measured, previous = [], -1.0
     dense = np.linspace(0, max(by_eps), samples if is_whole(by_eps) else 0)
     for eps, entry in by_eps.items():
         between = dense[(previous < dense) & (dense < eps)]

@@ -69,7 +69,8 @@ def lipnet(
 def usual_radius(data: sepbench.Split) -> float:
     """A fifth of the median distance from a point to the nearest of another class, in a sample."""
     sample = data[:: math.ceil(len(data) / 2048)]
-    apart = torch.cdist(*[sample.x.double() - sample.x.mean(0)] * 2)
+    centred = sample.x.double() - sample.x.mean(0)
+    apart = torch.cdist(centred, centred)
     nearest = apart.where((sample.y != sample.y[:, None]) & (apart > 1e-6 * apart.max()), math.inf).amin(1)
     return float(nearest.median().nan_to_num(posinf=1.0)) / 5
 

@@ -347,7 +347,9 @@ RULES: dict[str, Rule] = {
     "_convolution": _convolution,
     "native_batch_norm": _batch_norm,
     "_native_batch_norm_legit": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda graph, *args: _batch_norm(graph, *(*args[:5], False, *args[5:])),
+    "_native_batch_norm_legit_no_training": lambda graph, x, weight, bias, mean, variance, momentum, eps: _batch_norm(
+        graph, x, weight, bias, mean, variance, False, momentum, eps
+    ),
     "cudnn_batch_norm": lambda graph, *args: (*(results := _batch_norm(graph, *args)), results[-1]),
     "avg_pool2d": _average_pool,
     "_adaptive_avg_pool2d": lambda graph, x, size: _averaged(graph, _adaptive(x.ids, size)),

@@ -47,11 +47,11 @@ class Traced(Tensor):
     def _leave(self, *args: object, **kwargs: object) -> NoReturn:
         raise self.builder.refuse("the model reads its tensors' values in Python or NumPy")
 
-    numpy = tolist = item = data_ptr = untyped_storage = __array__ = __dlpack__ = __bool__ = _leave  # type: ignore[assignment]
+    numpy = tolist = item = data_ptr = untyped_storage = __array__ = __dlpack__ = __bool__ = _leave
 
-    data = property(lambda self: self.detach(), _leave)  # type: ignore[assignment]
+    data = property(lambda self: self.detach(), _leave)
 
-    def __repr__(self, **options: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"Traced{tuple(self.shape)}"
 
 
