@@ -85,7 +85,7 @@ def ball_carving(
     limit = float(patience) if net == "online" else math.inf
     options = Options(scheme, diameter, project, votes, unlabeled, fallback)
     electorate = gather(setting, options)
-    means = learn_cells(setting, electorate, CELLS, EPOCHS).means if net == "learned" else None
+    means = learn_cells(setting, electorate).means if net == "learned" else None
 
     def family_for(size: float, points: Floats) -> Family:
         indexer = Indexer.suited_to(points, size / 4, "auto")
@@ -142,12 +142,14 @@ def voronoi(
     scheme: Literal["A", "B"] = "A",
     cells: Annotated[int, Field(ge=2, le=4096)] = CELLS,
     epochs: Count = EPOCHS,
+    radius: Positive | Auto = "auto",
+    jitter: Annotated[float, Field(ge=0, le=1)] = 0.0,
     votes: Votes = "auto",
     unlabeled: Count | None = None,
 ) -> sepbench.Classifier:
     """Partition smoothing: the base model's plurality over the Voronoi cells of sites learned from its answers."""
     electorate = gather(setting, Options(scheme, "auto", None, votes, unlabeled, fallback=False))
-    return VoronoiSmoothing.voted(learn_cells(setting, electorate, cells, epochs), electorate, setting)
+    return VoronoiSmoothing.voted(learn_cells(setting, electorate, cells, epochs, radius, jitter), electorate, setting)
 
 
 def _order(p: Order, setting: sepbench.Setting, project: int | None) -> tuple[float, dict[str, float | int | str]]:

@@ -1,7 +1,7 @@
 """Partition smoothing over learned cells. They are few, so all vote at once, which leaves a nearest-site rule."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -22,8 +22,15 @@ from sepbench_defenses.partition.voronoi import VoronoiCells
 CELLS, EPOCHS = 1000, 15
 
 
-def learn_cells(setting: sepbench.Setting, electorate: Electorate, cells: int, epochs: int) -> VoronoiCells:
-    """Cells learned from the unlabeled sample as the base model labels it.
+def learn_cells(
+    setting: sepbench.Setting,
+    electorate: Electorate,
+    cells: int = CELLS,
+    epochs: int = EPOCHS,
+    radius: float | sepbench.Auto = "auto",
+    jitter: float = 0.0,
+) -> VoronoiCells:
+    """Cells learned from the unlabeled sample as the base model labels it, for margins of `radius` or the run's ε.
 
     The sites are kept with the results, since training rounds differently on another machine.
     """
@@ -32,13 +39,32 @@ def learn_cells(setting: sepbench.Setting, electorate: Electorate, cells: int, e
     data = sepbench.Split(x, setting.base(x) if labels is None else torch.from_numpy(labels).to(setting.device))
     generator = sepbench.generator_for("sites", electorate.seed)
     start = seed_sites(data, cells, generator)
+    threat = setting.threat if radius == "auto" else replace(setting.threat, eps=(radius,))
     holder = nn.ParameterDict({"sites": nn.Parameter(start.x.clone(), requires_grad=False)})
 
     def train(_: torch.Generator) -> None:
-        holder["sites"].copy_(learn_sites(start, data, setting.threat, setting.box, epochs, generator))
+        holder["sites"].copy_(learn_sites(start, data, threat, setting.box, epochs, jitter, generator))
 
     setting.fit(holder, train)
-    return VoronoiCells.around(holder["sites"].cpu().numpy(), points)
+    return VoronoiCells.around(_without_outvoted(sepbench.Split(holder["sites"], start.y), data).cpu().numpy(), points)
+
+
+def _without_outvoted(sites: sepbench.Split, data: sepbench.Split) -> Tensor:
+    """The sites whose cells do not favour another label than they were learned for.
+
+    Such a cell would change sides in the vote, and cut the margins of all the points around it.
+    """
+    kept = torch.arange(len(sites), device=sites.y.device)
+    cell, moved = torch.empty_like(data.y), torch.ones_like(data.y, dtype=torch.bool)
+    width = int(data.y.max()) - sepbench.ABSTAIN + 1
+    while True:
+        cell[moved] = Sites(sites.x[kept].double(), kept, 2.0)(data.x[moved])
+        votes = (cell * width + data.y - sepbench.ABSTAIN).bincount(minlength=len(sites) * width).view(-1, width)
+        outvoted = (votes.argmax(1) + sepbench.ABSTAIN != sites.y) & votes.any(1)
+        moved = outvoted[cell]
+        if not moved.any() or moved.all():
+            return sites.x[kept]
+        kept = kept[~outvoted[kept]]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ between its nearest site of its own label and a site of another. Here it also co
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ RATE = 0.03
 """Adam's peak rate, in units of a feature's typical spread."""
 SOFTNESS = 0.2
 """The width of the loss's step from certified to not, in units of the largest ε."""
+WARM_UP = 0.4
+"""The share of training over which the least ε rises from zero. With only large ε, whole labels are given up."""
 _REFRESH = 100
 
 
@@ -34,12 +37,28 @@ def seed_sites(data: sepbench.Split, count: int, generator: torch.Generator) -> 
     return sepbench.Split((chosen.x + torch.cat(means)) / 2, chosen.y)
 
 
+def jittered_batches(
+    data: sepbench.Split, jitter: float, box: sepbench.Box | None, generator: torch.Generator
+) -> Iterator[sepbench.Split]:
+    """Endless random batches. Each point moves by `jitter` times the difference between two others of its label."""
+    labels, order = data.y.sort(stable=True)
+    while True:
+        batch = data[torch.randint(len(data), (BATCH,), generator=generator).to(order.device)]
+        if jitter:
+            first, end = torch.searchsorted(labels, batch.y), torch.searchsorted(labels, batch.y, right=True)
+            drawn = torch.randint(2**31, (2, BATCH), generator=generator).to(order.device)
+            one, other = data.x[order[first + drawn % (end - first)]]
+            batch = sepbench.Split((batch.x + jitter * (one - other)).clamp(*sepbench.limits(batch.x, box)), batch.y)
+        yield batch
+
+
 def learn_sites(
     sites: sepbench.Split,
     data: sepbench.Split,
     threat: sepbench.Threat,
     box: sepbench.Box | None,
     epochs: int,
+    jitter: float,
     generator: torch.Generator,
 ) -> Tensor:
     """(m, d) sites that raise a smoothed share of `data` with a margin above ε, averaged over the threat's ε."""
@@ -52,10 +71,10 @@ def learn_sites(
     moving = ((sites.x - centre) / spread).requires_grad_()
     optimiser = torch.optim.Adam([moving], fused=True)
     steps = max(LEAST_STEPS, epochs * len(data) // BATCH) if len(sites.y.unique()) > 1 else 0
-    for step in range(steps):
+    for step, batch in zip(range(steps), jittered_batches(data, jitter, box, generator), strict=False):
         progress = (step + 0.5) / steps
         optimiser.param_groups[0]["lr"] = RATE * min(20 * progress, 1 - progress)
-        batch = data[torch.randint(len(data), (BATCH,), generator=generator).to(centre.device)]
+        goals = radii - radii.min() * max(0, 1 - progress / WARM_UP)
         x = (batch.x - centre) / spread
         with torch.no_grad():
             if step % _REFRESH == 0:
@@ -74,6 +93,6 @@ def learn_sites(
             margins = (gaps / (sepbench.length(normals, dual) + 1e-3)).masked_fill(first.isinf(), math.inf)
             margin = -SOFTNESS * reach / 2 * (-2 * margins / (SOFTNESS * reach)).logsumexp(1, keepdim=True)
             optimiser.zero_grad()
-            ((radii - margin) / (SOFTNESS * reach)).sigmoid().mean().backward()
+            ((goals - margin) / (SOFTNESS * reach)).sigmoid().mean().backward()
         optimiser.step()
     return moving.detach() * spread + centre

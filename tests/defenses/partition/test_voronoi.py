@@ -93,6 +93,25 @@ def test_learning_widens_the_margins(monkeypatch):
     assert shares[0] + 0.05 < shares[1] == pytest.approx(best, abs=0.05)
 
 
+def test_a_given_radius_stands_for_the_grid():
+    x = uniform(200, 3)
+    given, same, other = (
+        defend(spec, x, eps=eps)[0].sites.x
+        for spec, eps in [("voronoi:radius=0.1", 0.3), *(("voronoi", e) for e in (0.1, 0.3))]
+    )
+    assert torch.equal(given, same) and not torch.equal(given, other)
+
+
+def test_jitter_moves_a_point_only_as_its_label_varies_and_within_the_box():
+    x = uniform(200, 2)
+    y = torch.arange(200) % 2
+    x[torch.arange(200), y] = 0.5
+    data, generator = sepbench.Split(x, y), torch.Generator().manual_seed(0)
+    batch = next(prototypes.jittered_batches(data, 0.5, sepbench.Box(0, 1), generator))
+    assert (batch.x.gather(1, batch.y[:, None]) == 0.5).all()
+    assert (batch.x.min(), batch.x.max()) == (0, 1)
+
+
 def test_it_reads_no_label_and_its_sites_are_stored(monkeypatch):
     x = uniform(200, 3)
     g, setting = defend("voronoi", x, eps=0.05)
