@@ -20,8 +20,6 @@ RATE = 0.03
 """Adam's peak rate, in units of a feature's typical spread."""
 SOFTNESS = 0.2
 """The width of the loss's step from certified to not, in units of the largest ε."""
-WARM_UP = 0.4
-"""The share of training over which the least ε rises from zero. With only large ε, whole labels are given up."""
 _REFRESH = 100
 
 
@@ -74,7 +72,6 @@ def learn_sites(
     for step, batch in zip(range(steps), jittered_batches(data, jitter, box, generator), strict=False):
         progress = (step + 0.5) / steps
         optimiser.param_groups[0]["lr"] = RATE * min(20 * progress, 1 - progress)
-        goals = radii - radii.min() * max(0, 1 - progress / WARM_UP)
         x = (batch.x - centre) / spread
         with torch.no_grad():
             if step % _REFRESH == 0:
@@ -93,6 +90,6 @@ def learn_sites(
             margins = (gaps / (sepbench.length(normals, dual) + 1e-3)).masked_fill(first.isinf(), math.inf)
             margin = -SOFTNESS * reach / 2 * (-2 * margins / (SOFTNESS * reach)).logsumexp(1, keepdim=True)
             optimiser.zero_grad()
-            ((goals - margin) / (SOFTNESS * reach)).sigmoid().mean().backward()
+            ((radii - margin) / (SOFTNESS * reach)).sigmoid().mean().backward()
         optimiser.step()
     return moving.detach() * spread + centre
