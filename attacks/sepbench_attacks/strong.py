@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import sepbench
 from sepbench import Cascade, Natural, NotApplicable, Partitioned, Positive, Searchable, Setting
@@ -43,10 +44,10 @@ def strong(setting: Setting, *, effort: Positive = 1.0, audit: Natural = 32) -> 
     dear = [replace(plan, needed=only_if_steady if thorough else _if_gradients_are_in_doubt) for plan in dear]
     plans = [
         min_norm.plan(setting),
-        apgd.plan(setting),
+        apgd.plan(setting) if thorough else replace(apgd.plan(setting), needed=_unless_settled_from_the_inside),
         *(replace(plan, needed=_unless_gradients_beat_luck) for plan in cheap),
         *dear[:2],
-        replace(surrogate.plan(setting), needed=_if_there_are_only_labels),
+        replace(surrogate.plan(setting), needed=partial(_if_there_are_only_labels, thorough)),
         *dear[2:],
     ]
     steps = [white_box(setting), midpoints.midpoints(setting), *(plan.step(setting, effort=effort) for plan in plans)]
@@ -57,8 +58,19 @@ def strong(setting: Setting, *, effort: Positive = 1.0, audit: Natural = 32) -> 
     return Cascade(tuple(steps), audit)
 
 
+def _unless_settled(probe: Probe) -> None:
+    if probe.target.settled:
+        raise NotApplicable(f"every point was already decided, so it runs only from effort={THOROUGH:g}")
+
+
+def _unless_settled_from_the_inside(probe: Probe) -> None:
+    if isinstance(probe.target.classifier, Searchable):
+        _unless_settled(probe)
+
+
 def _if_gradients_are_in_doubt(probe: Probe) -> None:
     only_if_steady(probe)
+    _unless_settled(probe)
     guide = own_guide(probe.target, probe.setting)
     if guide is not None and guide.smooth and min_norm.MISLED not in probe.target.notes:
         raise NotApplicable(f"the model's gradients proved sound, so it runs only from effort={THOROUGH:g}")
@@ -69,7 +81,9 @@ def _unless_gradients_beat_luck(probe: Probe) -> None:
         only_if_steady(probe)
 
 
-def _if_there_are_only_labels(probe: Probe) -> None:
+def _if_there_are_only_labels(thorough: bool, probe: Probe) -> None:
+    if not thorough:
+        _unless_settled(probe)
     target, guide = probe.target, own_guide(probe.target, probe.setting)
     if guide is not None and (guide.gated or not target.rejection):
         raise NotApplicable("the defense has a gradient of its own")

@@ -31,6 +31,8 @@ class Target:
         rejection: whether the defense is a detector, so that an attack on which it abstains has failed.
         recovered: differentiable scores that an attack has found inside the defense, or None. The harness judges by
             them whether a gradient reached the row.
+        settled: whether every point of the row is broken or proved at each ε, and on no outsider's word. An attack is
+            then only an audit.
         notes: what stages have learnt about this defense and keep for their later calls, under keys of their own.
     """
 
@@ -53,6 +55,7 @@ class Target:
         self.random = random
         self.rejection = setting.threat.rejection == "allowed"
         self.recovered: Logits | None = None
+        self.settled = False
         self.notes: dict[object, Any] = {}
         self._answer = classifier.stand_in() if isinstance(classifier, Sampled) else classifier
         self.logits = self._metered(classifier.logits if isinstance(classifier, Differentiable) else None)

@@ -83,6 +83,7 @@ class _Contest:
     provers: Provers
     standalone: bool
     audit: int
+    points: int
     flags: set[str] = field(default_factory=set)
     alphas: dict[int, float] = field(default_factory=dict)
     audited: int = 0
@@ -100,7 +101,7 @@ class _Contest:
         self.provers.dear(who, ledger, target)
         if not (self.standalone or first):
             self._enter_ambush(ledger)
-        undecided = torch.stack([ledger.undecided(level) for level in range(len(ledger.grid))]).any(0)
+        undecided = _undecided(ledger)
         if undecided.any() and not first:
             self.flags.update(attack_flags(self._ran, ledger, target, self._probes))
             if self._claimed(ledger).any():  # A claim does not vouch for the attacks.
@@ -149,7 +150,9 @@ class _Contest:
         sample = ledger.correct & (ledger.correct.cumsum(0) <= self.audit - self.audited)
         audit = Audit(sample, _suspects(ledger, ~sample, self._claimed(ledger), 0 if self.audited else self.audit // 2))
         self.audited += int(sample.sum())
+        whole = len(ledger.points) == self.points and not self._claimed(ledger).any()
         for attack in self.attacks:
+            target.settled = whole and not _undecided(ledger).any()
             run_attack(attack, ledger, target, audit, self.contestant.seed)
         if not self._ran:
             reasons = (f"{a.method.name}: {a.reason.removeprefix('not applicable: ')}" for a in self.attacks)
@@ -169,7 +172,7 @@ def face_strong(
     ambush = [] if contestant.ambush is None or not standalone or contestant.judge.random else [_ambush(len(attacks))]
     provers = Provers.of(contestant, verifiers, len(attacks) + len(ambush), counts=standalone)
     audit = affordable(cascade.audit, setting) if standalone else cascade.audit
-    contest = _Contest(contestant, attacks, provers, standalone, audit)
+    contest = _Contest(contestant, attacks, provers, standalone, audit, len(points))
     draws = draws_for(len(points), setting) if contestant.judge.random else 0
     parts, kept = [], 0
     witnesses = mapped_zeros((len(points) * (len(grid) if draws else 1), setting.dimension))
@@ -211,6 +214,11 @@ def face_strong(
 
 def _ambush(number: int) -> Entrant:
     return Entrant(Method(AMBUSH, lambda *_: Evidence(), "attack", "black-box"), Source(AMBUSH, number), AMBUSH)
+
+
+def _undecided(ledger: Ledger | Chances) -> Tensor:
+    """(n,) the points that are neither broken nor proved at some ε."""
+    return torch.stack([ledger.undecided(level) for level in range(len(ledger.grid))]).any(0)
 
 
 def _suspects(ledger: Ledger | Chances, among: Tensor, claimed: Tensor, count: int) -> Tensor:
