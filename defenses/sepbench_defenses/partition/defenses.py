@@ -148,6 +148,9 @@ def voronoi(
     unlabeled: Count | None = None,
 ) -> sepbench.Classifier:
     """Partition smoothing: the base model's plurality over the Voronoi cells of sites learned from its answers."""
+    if votes == "auto" and scheme == "A":
+        # A sample of votes can turn a close cell, which then cuts the margins of all the points around it.
+        votes = max(1, len(setting.unlabeled))
     electorate = gather(setting, Options(scheme, "auto", None, votes, unlabeled, fallback=False))
     return VoronoiSmoothing.voted(learn_cells(setting, electorate, cells, epochs, radius, jitter), electorate, setting)
 

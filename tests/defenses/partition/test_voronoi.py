@@ -124,8 +124,8 @@ def test_it_reads_no_label_and_its_sites_are_stored(monkeypatch):
 
 
 def test_each_cell_has_the_plurality_of_its_points():
-    x = uniform(400, 2)
-    g, _ = defend("voronoi:votes=400,cells=9", x, eps=0.2)
+    x = uniform(4000, 2)
+    g, _ = defend("voronoi:cells=9", x, eps=0.2)
     cells = g.cells(x)
     for cell in cells.unique():
         assert (g(x[cells == cell]) == wavy(x[cells == cell]).bincount().argmax()).all()
