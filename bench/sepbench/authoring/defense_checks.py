@@ -22,7 +22,7 @@ from sepbench.contracts.randomness import generator_for
 from sepbench.plugins.specs import Bound
 from sepbench.results.flags import MEANINGS
 from sepbench.scoring.candidates import shaped
-from sepbench.scoring.contestant import Contestant
+from sepbench.scoring.contestant import ChangedData, Contestant
 from sepbench.scoring.harness import face
 from sepbench.scoring.ledger import Ledger
 from sepbench.scoring.memory import Stateful
@@ -76,7 +76,10 @@ def attack_certificate(trial: Trial, ground: Ground, norm: float, defense: Bound
 
 
 def _examined(ground: Ground, norm: float, defense: Bound) -> Contestant:
-    contestant = Contestant.of(ground.copied(), ground.base, defense, ground.threat(norm), seed=0)
+    try:
+        contestant = Contestant.of(ground.copied(), ground.base, defense, ground.threat(norm), seed=0)
+    except ChangedData:
+        raise NotApplicable("it changes its data, which another check reports") from None
     contestant.greet(ground.points)
     contestant.examine(ground.points)
     return contestant

@@ -29,6 +29,10 @@ from sepbench.scoring.memory import Watch
 from sepbench.scoring.work import affordable, chunks
 
 
+class ChangedData(PluginError):
+    """The defense wrote to data that it was only lent."""
+
+
 def is_ours(bound: Bound) -> bool:
     """Whether the plugin is sepbench's own. A wrapper is not, though `functools.wraps` gives it the module's name."""
     return is_built_in(bound.plugin.factory) and not hasattr(bound.plugin.factory, "__wrapped__")
@@ -74,7 +78,7 @@ class Contestant:
         with loaded_tasks() as loaded:
             judge = Judge(build_defense(watched, setting), setting.classes)
         if not all(map(torch.equal, lent, marks(setting))):
-            raise PluginError("the defense changed the setting's data, which attacks and the floor use. Change a copy.")
+            raise ChangedData("the defense changed the setting's data, which attacks and the floor use. Change a copy.")
         peeked = any(torch.equal(other.test.x[:8].cpu(), task.test.x[:8].cpu()) for other in loaded)
         return cls(defense, setting, seed, judge, drew, {"read-test-points"} if peeked else set())
 
