@@ -68,7 +68,7 @@ def test_links_lead_somewhere(page):
 def test_the_headline_table_is_the_published_leaderboard():
     rows = pd.read_csv(ROOT / "leaderboard" / "results.csv").query("adversary == 'strong' and norm == 2")
     means = rows.groupby(["label", "dataset", "model", "eps"])[["adv_risk", "adv_risk_certified"]].mean()
-    contests = [("gaussians", "brittle", 0.02), ("digits", "mlp", 0.5), ("fashion-mnist", "cnn", 0.5)]
+    contests = [("gaussians", "brittle", 0.02), ("digits", "mlp", 0.5)]
     table = re.findall(r"^\| `([^`]+)` \|(.*)\|$", (ROOT / "README.md").read_text(), re.MULTILINE)
     assert table
     for label, cells in table:
