@@ -51,7 +51,7 @@ class Traced(Tensor):
 
     data = property(lambda self: self.detach(), _leave)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"Traced{tuple(self.shape)}"
 
 
