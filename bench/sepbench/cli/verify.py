@@ -15,7 +15,7 @@ from sepbench.verify.sharing import Checker
 
 
 def verify_command(folder: Path, plugins: list[Path], device: str, *, trust: bool, processes: int | None = None) -> int:
-    store, console = Store(folder), Console(stderr=True)
+    store, console = Store(folder), Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     contents = store.read_existing()
     checker = Checker(folder, tuple(plugins), checked_device(device), trust)
     shown = {id(record): record for record, _ in row_owners(contents.records).values() if record.header.score}
@@ -32,9 +32,10 @@ def verify_command(folder: Path, plugins: list[Path], device: str, *, trust: boo
     for message in contents.damaged:
         report(message)
     found = zip(records, checker.complaints(records, processes or min(provenance.cores(), 8)), strict=True)
-    for record, complaints in track(
-        found, "records", len(records), console=console, transient=True, disable=not console.is_terminal
-    ):
+    bar = track(found, "records", len(records), console=console, transient=True, disable=not console.is_terminal)
+    for number, (record, complaints) in enumerate(bar, 1):
+        if not console.is_terminal:
+            console.print(f"[{number}/{len(records)}] {record.header.job.title}")
         for message in complaints:
             report(f"{record.header.job.title} ({store.path_of(record.header.job).name}): {message}")
     same_release = all(record.header.origin.version == __version__ for record in contents.records)
