@@ -45,7 +45,8 @@ def _table(name: str, split: Rows, seed: int) -> Task:
     details: dict[str, Any] = {"class_names": tuple(map(str, data.target_names)), "shape": data.data.shape[1:]}
     task = prepared(data.data, Division.of(data.target, seed=seed), Schema(), "minmax", **details)
     # The scaling is part of these datasets' definition, so a model of the user's sees the scaled values too.
-    return _measuring(replace(task, schema=Schema(), notes=()), split)
+    schema = Schema(captions=tuple(name.removesuffix(" (cm)") for name in map(str, data.feature_names)))
+    return _measuring(replace(task, schema=schema, notes=()), split)
 
 
 def _measuring(task: Task, split: Rows) -> Task:

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 from pandas.testing import assert_frame_equal
+from sklearn.datasets import load_wine
 
+from sepbench.contracts.errors import InputError
 from sepbench.contracts.task import digest_of
 from sepbench.plugins.building import build_task
 from sepbench.plugins.registry import Registry
@@ -52,3 +54,17 @@ def test_a_new_defense_enters_the_published_contests():
     (experiment,) = experiments_of(PUBLISHED, {"dataset": ["digits"], "norm": "2", "seeds": 1})
     expected = {"dataset": "digits", "model": "mlp", "norm": "2", "eps": [0.1, 0.25, 0.5, 0.9], "points": 300}
     assert experiment == expected | {"attack": "strong", "seeds": 1, "rejection": "error"}
+
+
+def test_outside_a_clone_the_name_means_the_installed_tables(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_frame_equal(open_folder(Path("leaderboard")).tables.results, source.tables.results)
+    (tmp_path / "leaderboard").mkdir()
+    with pytest.raises(InputError, match="holds no records"):
+        open_folder(Path("leaderboard"))
+
+
+def test_examples_from_the_bundled_tables_name_their_columns(source):
+    wine = source.tables.results.query("dataset == 'wine'").record
+    shown = source.examples[source.examples.record.isin(wine)].to_csv()
+    assert load_wine().feature_names[-1] in shown and "feature " not in shown

@@ -332,7 +332,7 @@ def test_a_forged_record_of_the_first_format(tmp_path, edit):
 
 
 def test_processes_share_the_records(folder, monkeypatch):
-    monkeypatch.setattr(sharing, "_FEW", 1)
+    monkeypatch.setattr(sharing, "_WORTH_SHARING_S", 0)
     next(folder.glob("models/*")).write_bytes(b"")
     assert sepbench("verify", folder, "--jobs", 2).out.count("is damaged") == 4
 

@@ -21,7 +21,7 @@ _AGREEMENT = 0.75
 
 
 @dataclass(frozen=True)
-class Traced:
+class TracedScores:
     """Differentiable scores of `function`, which itself returns labels or scores.
 
     `gates` has the number of each comparison that holds on every accepted input, and a factor that makes it so.
@@ -43,7 +43,7 @@ class Traced:
         return View(scores, torch.stack(gates).amin(0) if gates else None)
 
 
-def read(function: Callable[[Tensor], Any], base: Model, x: Tensor, *, detector: bool) -> Traced | None:
+def read(function: Callable[[Tensor], Any], base: Model, x: Tensor, *, detector: bool) -> TracedScores | None:
     """Trace `function` on the trial inputs `x`. None if it has no scores that explain its answers."""
     with torch.enable_grad():
         trace = Trace(x.detach(), base.classes)
@@ -58,7 +58,7 @@ def read(function: Callable[[Tensor], Any], base: Model, x: Tensor, *, detector:
             scores = reading(trace, result)
             if scores is not None and (scores.argmax(1) == answers)[accepted].float().mean() >= _AGREEMENT:
                 gates = tuple(_gates(trace, accepted)) if detector or not accepted.all() else ()
-                return Traced(function, base, reading, gates, trace.mended)
+                return TracedScores(function, base, reading, gates, trace.mended)
     return None
 
 

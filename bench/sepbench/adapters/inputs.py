@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from sepbench.adapters.layers import Affine, Permute, Select
+from sepbench.adapters.layers import Permute, Rescale, Select
 from sepbench.adapters.probe import Probe
 
 Layers = list[nn.Module]
@@ -15,7 +15,7 @@ def own_units(probe: Probe) -> Layers:
     """From features to the values that the user gave: scaling undone, and without the markers of missing cells."""
     schema, layers = probe.schema, Layers()
     if schema.spread is not None and schema.shift is not None:
-        layers.append(Affine(schema.spread, schema.shift))
+        layers.append(Rescale(schema.spread, schema.shift))
     if schema.columns and (kept := schema.columns[-1].features.stop) < probe.rows.x.shape[1]:
         layers.append(Select(range(kept)))
     return [layer.to(probe.rows.x.device) for layer in layers]

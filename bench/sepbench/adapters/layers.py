@@ -12,7 +12,7 @@ Route = tuple[Any, ...]
 """The keys, places or attributes that lead to one part of what a model returns."""
 
 
-class Affine(nn.Module):
+class Rescale(nn.Module):
     """x·`factor` + `shift`."""
 
     factor: Tensor

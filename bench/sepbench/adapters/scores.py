@@ -18,7 +18,7 @@ from sepbench.contracts.protocols import Classifier
 
 
 @dataclass
-class Scored:
+class ByScores:
     """A black box that answers with its highest score."""
 
     adapted: Adapted
@@ -31,7 +31,7 @@ class Scored:
 def scoring(
     chain: nn.Sequential, output: Output, probe: Probe, cost: Cost, *, singly: bool, classes: Sequence[str] | None
 ) -> nn.Module | Classifier:
-    """A module from features to scores; or a `Scored`, if `chain` computes outside torch."""
+    """A module from features to scores; or a `ByScores`, if `chain` computes outside torch."""
     width = max(2, output.width)
     if classes and len(classes) != width:
         raise probe.refusal(f"scores {width} classes, but classes= names {len(classes)}.")
@@ -48,7 +48,7 @@ def scoring(
             return candidate
     unseen = Cost.guessed(probe.rows.x.shape[1], getattr(getattr(chain[-1], "function", None), "operations", None))
     cost = replace(cost, operations=max(cost.operations, unseen.operations))
-    return Scored(replace(adapted, flags=("black-box",), cost=cost, scores=_Detached(network), decisive=True))
+    return ByScores(replace(adapted, flags=("black-box",), cost=cost, scores=_Detached(network), decisive=True))
 
 
 def _for_any_batch(chain: nn.Sequential, output: Output, probe: Probe, *, singly: bool) -> nn.Sequential:

@@ -22,7 +22,7 @@ from sepbench.scoring.stages import call
 
 
 @dataclass(frozen=True)
-class Answer:
+class Radii:
     """One method's radii for a ground's correctly classified points."""
 
     ground: Ground
@@ -49,10 +49,10 @@ def _grounds(trial: Trial) -> list[Ground]:
     return [ground, replace(ground, base=base)]
 
 
-def answers(trial: Trial) -> list[Answer]:
+def answers(trial: Trial) -> list[Radii]:
     """Every method that applies, to every model, in every norm."""
 
-    def in_norm(norm: float) -> list[Answer]:
+    def in_norm(norm: float) -> list[Radii]:
         made, refusals = [], ["it has no methods"]
         for ground in _grounds(trial):
             setting, points = ground.setting(norm), ground.points
@@ -71,7 +71,7 @@ def answers(trial: Trial) -> list[Answer]:
                     shaped(evidence.candidates, points.x, method.name)
                 radius = lower if evidence.radius is None else torch.as_tensor(evidence.radius)
                 require(radius.shape == (len(points),), f"{method.name} gave radii of shape {tuple(radius.shape)}.")
-                made.append(Answer(ground, norm, method.name, radius))
+                made.append(Radii(ground, norm, method.name, radius))
         if not made:
             raise NotApplicable(refusals[-1])
         return made

@@ -11,7 +11,7 @@ from sepbench.contracts.task import Task
 from sepbench.reports import merging, wording
 from sepbench.reports.boards import Board, Contest
 from sepbench.reports.examples import examples_table
-from sepbench.reports.merging import Source
+from sepbench.reports.merging import Material
 from sepbench.reports.originals import Originals
 from sepbench.reports.plain import plain
 from sepbench.reports.site import write_leaderboard
@@ -50,7 +50,7 @@ def leaderboard_command(
     print(f"Wrote {out / 'README.md'}, {out / 'index.html'}, {out / 'leaderboard.tex'} and {out / 'figures'}")
 
 
-def _with_examples(source: Source, folder: Path, notices: Console) -> Source:
+def _with_examples(source: Material, folder: Path, notices: Console) -> Material:
     if not merging.is_run(folder):
         return source
     results = source.tables.results

@@ -95,6 +95,8 @@ class Schema:
     """The name of the column of labels."""
     decimals: NDArray[np.int64] | None = field(default=None, repr=False)
     """With `shift`, the decimal places that each feature had before scaling, or −1 if it had many."""
+    captions: tuple[str, ...] = ()
+    """What reports call the features of data without `columns`. No model is matched to them."""
 
     @classmethod
     def of(

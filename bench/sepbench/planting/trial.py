@@ -32,7 +32,7 @@ _CALLS, _ROWS = 16, 32
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Recovery:
     """Of the test points `tried`, how many got an error `planted`, and how many of those each adversary `found`."""
 
     tried: int
@@ -48,7 +48,7 @@ def plant_errors(
     threat: Threat,
     points: int,
     seed: int = 0,
-) -> Outcome:
+) -> Recovery:
     """Up to `points` errors at the largest ε. The defense is built once, on the model as it was trained.
 
     Raises:
@@ -70,7 +70,7 @@ def plant_errors(
             break
     if not hits:
         raise NotApplicable(f"no error could be planted at {tried} points; a larger ε may reach past the defense")
-    return Outcome(tried, len(hits), tuple(map(sum, zip(*hits, strict=True))))
+    return Recovery(tried, len(hits), tuple(map(sum, zip(*hits, strict=True))))
 
 
 @contextmanager

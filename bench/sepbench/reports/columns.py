@@ -22,7 +22,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Column:
+class TableColumn:
     key: str
     title: str
     meaning: str
@@ -30,7 +30,7 @@ class Column:
     numeric: bool = True
 
 
-def columns(display: Display) -> list[Column]:
+def columns(display: Display) -> list[TableColumn]:
     attacked, certified, better = (display.term(key) for key in ("attacked", "certified", "better"))
     clean_meaning, attacked_meaning, certified_meaning = _ACCURACIES if display.accuracy else _RISKS
     over_seeds = "The mean over seeds, ± their standard deviation, and the 95% interval."
@@ -46,30 +46,30 @@ def columns(display: Display) -> list[Column]:
         return Cell([display.rate(entry.certified.mean)], caveat(entry), display.interval(entry.certified))
 
     return [
-        Column(
+        TableColumn(
             "rank",
             "Rank",
             f"By {certified}: one more than the number of rows that are clearly better. An = marks a shared rank. "
             "A row without a trusted certificate has none.",
             lambda entry, board: Cell([str(entry.rank)]) if entry.rank else _absent(board),
         ),
-        Column("defense", "Defense", "", lambda entry, _: Cell(display.defense(entry.series)), numeric=False),
-        Column("model", "Model", "", lambda entry, _: Cell([display.name(entry.series.model)]), numeric=False),
-        Column(
+        TableColumn("defense", "Defense", "", lambda entry, _: Cell(display.defense(entry.series)), numeric=False),
+        TableColumn("model", "Model", "", lambda entry, _: Cell([display.name(entry.series.model)]), numeric=False),
+        TableColumn(
             "clean",
             display.heading("clean"),
             f"{clean_meaning} An abstention counts as an error. {better.capitalize()} is better.",
             lambda entry, _: Cell([display.rate(entry.risk.mean)]),
         ),
-        Column("attacked", display.heading("attacked"), f"{attacked_meaning} {over_seeds}", found),
-        Column(
+        TableColumn("attacked", display.heading("attacked"), f"{attacked_meaning} {over_seeds}", found),
+        TableColumn(
             "strong",
             "Strong adversary",
             f"The same row's {attacked} under the strong adversary, on the same seeds.",
             lambda entry, board: Cell([display.rate(entry.under_strong)] if board.aside else ()),
         ),
-        Column("certified", display.heading("certified"), f"{certified_meaning} With its 95% interval.", proved),
-        Column(
+        TableColumn("certified", display.heading("certified"), f"{certified_meaning} With its 95% interval.", proved),
+        TableColumn(
             "proof",
             "Proof",
             f"Who proved the certificate. {SEVERAL_PROOFS} A claimed one comes from code that is not sepbench's: "
@@ -77,31 +77,31 @@ def columns(display: Display) -> list[Column]:
             lambda entry, board: Cell([Name(proof([entry]))]) if entry.certified else _absent(board),
             numeric=False,
         ),
-        Column(
+        TableColumn(
             "by_attack",
             "By attack",
             f"The rank by {attacked}, among the rows that met the same version of the adversary. A flagged row has "
             "none, unless the flag is about timing or a trusted proof makes the row exact.",
             _by_attack,
         ),
-        Column(
+        TableColumn(
             "ratio",
             "Ratio",
             "Adversarial risk over the floor of these test points. No classifier gets below 1. Absent where the "
             "floor is 0.",
             lambda entry, board: _ratio(entry, board.floor),
         ),
-        Column(
+        TableColumn(
             "ratio_all",
             "Ratio, all data",
             "Adversarial risk over the floor of all labelled points. That floor is a better estimate, but no bound "
             "on the test points, so this can fall below 1.",
             lambda entry, board: _ratio(entry, board.floor_all),
         ),
-        Column(
+        TableColumn(
             "time", "µs/query", "Time per query, warm and batched.", lambda e, _: Cell([wording.figure(e.query_us)])
         ),
-        Column(
+        TableColumn(
             "status",
             "Status",
             "Exact: attacks and certificate meet. Bracketed: the truth lies between them. Attack only: there is no "
@@ -124,7 +124,7 @@ _ACCURACIES = (
 )
 
 
-def used(display: Display, boards: Iterable[Board]) -> list[Column]:
+def used(display: Display, boards: Iterable[Board]) -> list[TableColumn]:
     """The columns that say something about `boards`."""
     rows = [(entry, board) for board in boards for entry in board.entries]
     return [column for column in columns(display) if any(column.cell(*row).main for row in rows)]

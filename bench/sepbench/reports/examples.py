@@ -102,8 +102,9 @@ def _images(pair: NDArray[np.float64], task: Task, x: NDArray[np.float32]) -> tu
 def _changes(pair: NDArray[np.float64], task: Task) -> list[tuple[str, str, str]]:
     table, moved = task.schema.decode(torch.from_numpy(pair)), np.abs(pair[1] - pair[0])
     sizes = [moved[column.features.start : column.features.stop].max() for column in task.schema.columns] or moved
+    names = task.schema.names or task.schema.captions or [f"feature {i}" for i in range(len(moved))]
     return [
-        (str(table.columns[i]) if task.schema.columns else f"feature {i}", *_apart(*table.iloc[:, i].tolist()))
+        (str(names[i]), *_apart(*table.iloc[:, i].tolist()))
         for i in np.argsort(np.negative(sizes), kind="stable").tolist()
         if sizes[i] > 0
     ]

@@ -16,11 +16,13 @@ from sepbench.reports.series import Row, with_grids
 from sepbench.reports.training import title_of
 from sepbench.results.tables import COLUMNS, Tables, load_tables
 
+PUBLISHED = Path(__file__).parents[1] / "board"
+"""The tables of this release's leaderboard, which are installed with it."""
 _JOB = (*ROW, "seed")
 
 
 @dataclass(frozen=True)
-class Source:
+class Material:
     """All that a leaderboard is made from."""
 
     tables: Tables
@@ -31,10 +33,12 @@ def is_run(folder: Path) -> bool:
     return any(folder.glob("records/*.npz")) or any(folder.glob("failures/*.npz"))
 
 
-def open_folder(folder: Path) -> Source:
-    """A run from its records, and a leaderboard from its CSV files."""
+def open_folder(folder: Path) -> Material:
+    """A run from its records, and a leaderboard from its CSV files. Outside a clone, `leaderboard` is `PUBLISHED`."""
+    if folder == Path("leaderboard") and not folder.exists():
+        folder = PUBLISHED
     if is_run(folder):
-        return Source(load_tables([folder]))
+        return Material(load_tables([folder]))
     if not (folder / "results.csv").is_file():
         raise InputError(
             f"{folder} holds no records and no results.csv. Give the --out folder of a run or leaderboard."
@@ -42,10 +46,10 @@ def open_folder(folder: Path) -> Source:
     tables, path = read_tables(folder), folder / examples.FILE
     if (folder / points.FILE).exists():
         tables = replace(tables, points=points.unpacked(folder / points.FILE, tables.results))
-    return Source(tables, read_table(path, examples.COLUMNS) if path.exists() else no_examples())
+    return Material(tables, read_table(path, examples.COLUMNS) if path.exists() else no_examples())
 
 
-def merge(sources: Sequence[Source]) -> Source:
+def merge(sources: Sequence[Material]) -> Material:
     """Where two give the same row on the same test points, the later one counts.
 
     Rows stand side by side if they met different versions of the adversary, or were tuned for different
@@ -54,7 +58,7 @@ def merge(sources: Sequence[Source]) -> Source:
     return reduce(_merge, sources)
 
 
-def _merge(earlier: Source, later: Source) -> Source:
+def _merge(earlier: Material, later: Material) -> Material:
     old, new = earlier.tables, later.tables
     replaced = {key for row in with_grids(new.results.to_dict("records")) for key in _keys(row)}
     stays = [replaced.isdisjoint(_keys(row)) for row in with_grids(old.results.to_dict("records"))]
@@ -77,7 +81,7 @@ def _merge(earlier: Source, later: Source) -> Source:
     frames = {name: joined(getattr(old, name), getattr(new, name)) for name in COLUMNS}
     frames["runs"] = frames["runs"].drop_duplicates(ignore_index=True)
     pictures = (*(replace(each, record=names.get(each.record, each.record)) for each in old.pictures), *new.pictures)
-    merged = Source(Tables(**frames, pictures=pictures), joined(earlier.examples, later.examples))
+    merged = Material(Tables(**frames, pictures=pictures), joined(earlier.examples, later.examples))
     return _narrowed(merged, merged.tables.results)
 
 
@@ -86,7 +90,7 @@ def _keys(row: Row) -> tuple[tuple[object, ...], ...]:
     return (*same, row["grid"]), (*same, row["chosen"])
 
 
-def only(source: Source, specs: Sequence[str]) -> Source:
+def only(source: Material, specs: Sequence[str]) -> Material:
     """The rows of these datasets, models and defenses. A kind of which none is named is kept whole."""
     results, skipped = source.tables.results, source.tables.skipped
     known = specs_of(source.tables)
@@ -111,7 +115,7 @@ def _names(frame: pd.DataFrame) -> pd.DataFrame:
     return frame[["dataset", "model", "defense", "label"]].assign(title=titles)
 
 
-def _narrowed(source: Source, results: pd.DataFrame) -> Source:
+def _narrowed(source: Material, results: pd.DataFrame) -> Material:
     """`source` with these of its results, and only what belongs to them."""
     tables, records = source.tables, set(results["record"])
     attacks = tables.attacks
@@ -125,7 +129,7 @@ def _narrowed(source: Source, results: pd.DataFrame) -> Source:
         points=tables.points[tables.points["record"].isin(records)],
         pictures=tuple(picture for picture in tables.pictures if picture.record in records),
     )
-    return Source(kept, source.examples[source.examples["record"].isin(records)])
+    return Material(kept, source.examples[source.examples["record"].isin(records)])
 
 
 def _values(frame: pd.DataFrame, columns: Sequence[str]) -> set[tuple[object, ...]]:

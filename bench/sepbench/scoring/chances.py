@@ -16,7 +16,7 @@ from sepbench.contracts.task import Split
 from sepbench.scoring.candidates import stretched
 from sepbench.scoring.certificates import Proofs
 from sepbench.scoring.judge import Judge
-from sepbench.scoring.ledger import Source
+from sepbench.scoring.ledger import Finder
 
 MOST_DRAWS, LEAST_DRAWS = 512, 32
 _WORK = 2e11
@@ -57,7 +57,7 @@ class Chances:
     def undecided(self, level: int) -> Tensor:
         return self._errors[level] < self._draws // 4
 
-    def submit(self, source: Source, rows: Tensor, candidates: Tensor, tally: Tensor, *, minimal: bool) -> None:
+    def submit(self, source: Finder, rows: Tensor, candidates: Tensor, tally: Tensor, *, minimal: bool) -> None:
         """An attack may have stopped at a lucky draw, so its direction is followed to each ε, `minimal` or not."""
         x = self.points.x[rows]
         for variant in (*stretched(x, candidates, self.threat, self.box), candidates):

@@ -24,7 +24,7 @@ _HALVINGS = 8
 
 
 @dataclass(frozen=True)
-class Source:
+class Finder:
     """The stage that candidates come from. Those that do not `count` only test certificates and spare proofs."""
 
     name: str
@@ -57,7 +57,7 @@ class Ledger:
         self.finder = torch.full_like(points.y, -1)
         self._earlier: list[tuple[Tensor, Tensor, Tensor]] = []
         rows = unsure.nonzero()[:, 0]
-        self._try(Source("the clean point", 0), rows, points.x[rows], self.upper.clone())
+        self._try(Finder("the clean point", 0), rows, points.x[rows], self.upper.clone())
 
     def undecided(self, level: int) -> Tensor:
         return (self.upper > self.grid[level]) & ~self.proofs.certified[level]
@@ -65,7 +65,7 @@ class Ledger:
     def level_of(self, gap: Tensor) -> Tensor:
         return torch.searchsorted(self.grid, gap.contiguous())
 
-    def submit(self, source: Source, rows: Tensor, candidates: Tensor, tally: Tensor, *, minimal: bool) -> None:
+    def submit(self, source: Finder, rows: Tensor, candidates: Tensor, tally: Tensor, *, minimal: bool) -> None:
         """Judge valid `candidates` for the points `rows`, and lower `tally` (n,), the stage's own `upper`, to match."""
         x = self.points.x[rows]
         if minimal:
@@ -74,7 +74,7 @@ class Ledger:
             self._try(source, rows, scaled(x, candidates, _DEEPER, self.threat.norm, self.box), tally)
         self._try(source, rows, candidates, tally)
 
-    def tighten(self, source: Source) -> None:
+    def tighten(self, source: Finder) -> None:
         """Bisect from each witness toward its point, so that curves are tight between the grid's values."""
         rows, norm = ((self.finder >= 0) & (self.upper > 0)).nonzero()[:, 0], self.threat.norm
         if self.judge.sampled:
@@ -122,7 +122,7 @@ class Ledger:
             return arrays | {"abstention": self.abstention}
         return arrays | {"witness_label": self.judge.labels(self.witness[rows])}
 
-    def _try(self, source: Source, rows: Tensor, candidates: Tensor, tally: Tensor) -> None:
+    def _try(self, source: Finder, rows: Tensor, candidates: Tensor, tally: Tensor) -> None:
         """Ask about the candidates that would improve on `tally`: by a level or, where asking is cheap, in distance."""
         gap = distance(candidates, self.points.x[rows], self.threat.norm)
         better = self.level_of(gap) < self.level_of(tally[rows])

@@ -17,7 +17,7 @@ from sepbench.host.quiet import checkpoint, clock
 from sepbench.results.header import StepReport
 from sepbench.scoring.candidates import admit, shaped
 from sepbench.scoring.chances import Chances
-from sepbench.scoring.ledger import Ledger, Source
+from sepbench.scoring.ledger import Finder, Ledger
 
 
 @dataclass(eq=False)
@@ -25,7 +25,7 @@ class Entrant:
     """A stage of one job, and its work so far. `author` is the plugin that answers for its proofs."""
 
     method: Method
-    source: Source
+    source: Finder
     author: str
     claimed: bool = False
     place: str = ""

@@ -21,7 +21,7 @@ from sepbench.scoring.contestant import Contestant, is_ours
 from sepbench.scoring.diagnostics import PROBES
 from sepbench.scoring.doubts import attack_flags, reach_flags
 from sepbench.scoring.findings import Findings
-from sepbench.scoring.ledger import Ledger, Source
+from sepbench.scoring.ledger import Finder, Ledger
 from sepbench.scoring.lineup import attack_methods, proof_methods
 from sepbench.scoring.memory import Stateful
 from sepbench.scoring.stages import Audit, Entrant, run_attack, run_proof
@@ -48,11 +48,11 @@ class Provers:
             return provers
         if certifier := contestant.certifier(fresh_noise=fresh_noise):
             method = own_certificate(defense.plugin.name, certifier, contestant.setting.threat)
-            provers.own = Entrant(method, Source(method.name, first), "it", claimed=not contestant.trusted)
+            provers.own = Entrant(method, Finder(method.name, first), "it", claimed=not contestant.trusted)
         for verifier in verifiers:
             outside, author = not is_ours(verifier), f"verifier {verifier.label!r}"
             for method in proof_methods(verifier, contestant.setting, contestant.seed):
-                source = Source(method.name, first + len(provers.all), counts or verifier.label != "auto")
+                source = Finder(method.name, first + len(provers.all), counts or verifier.label != "auto")
                 provers.verifiers.append(Entrant(method, source, author, claimed=outside))
         return provers
 
@@ -97,7 +97,7 @@ class _Contest:
         if self.standalone and not first:
             self._enter_ambush(ledger)
         for _ in range(2):  # The second time only for witnesses that began far too deep.
-            ledger.tighten(Source("bisection", 0))
+            ledger.tighten(Finder("bisection", 0))
         self.provers.dear(who, ledger, target)
         if not (self.standalone or first):
             self._enter_ambush(ledger)
@@ -143,7 +143,7 @@ class _Contest:
     def _enter_ambush(self, ledger: Ledger) -> None:
         if self.contestant.ambush is not None:
             rows, valid, _ = admit(ledger.points.x, self.contestant.ambush, math.inf, ledger.threat.norm, ledger.box)
-            source = Source(AMBUSH, len(self.attacks), counts=self.standalone)
+            source = Finder(AMBUSH, len(self.attacks), counts=self.standalone)
             ledger.submit(source, rows, valid, ledger.nearest.clone(), minimal=False)
 
     def _attack(self, ledger: Ledger | Chances, target: Target) -> None:
@@ -168,7 +168,7 @@ def face_strong(
     of named attacks shows what those attacks find.
     """
     setting, grid = contestant.setting, contestant.setting.threat.eps
-    attacks = [Entrant(method, Source(method.name, i), method.name) for i, method in enumerate(attack_methods(cascade))]
+    attacks = [Entrant(method, Finder(method.name, i), method.name) for i, method in enumerate(attack_methods(cascade))]
     ambush = [] if contestant.ambush is None or not standalone or contestant.judge.random else [_ambush(len(attacks))]
     provers = Provers.of(contestant, verifiers, len(attacks) + len(ambush), counts=standalone)
     audit = affordable(cascade.audit, setting) if standalone else cascade.audit
@@ -213,7 +213,7 @@ def face_strong(
 
 
 def _ambush(number: int) -> Entrant:
-    return Entrant(Method(AMBUSH, lambda *_: Evidence(), "attack", "black-box"), Source(AMBUSH, number), AMBUSH)
+    return Entrant(Method(AMBUSH, lambda *_: Evidence(), "attack", "black-box"), Finder(AMBUSH, number), AMBUSH)
 
 
 def _undecided(ledger: Ledger | Chances) -> Tensor:

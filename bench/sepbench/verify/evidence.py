@@ -1,7 +1,7 @@
 """Checks a record's answers and witnesses against its rebuilt defense."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -125,8 +125,18 @@ def _games(arrays: dict[str, Tensor], contestant: Contestant, points: Split) -> 
 
 
 def _says(judge: Judge, x: Tensor, recorded: Tensor) -> Tensor:
-    return torch.stack([judge.labels(x) == recorded for _ in range(1 if judge.repeatable else TRIES)]).any(0)
+    return _ever(judge, lambda: judge.labels(x) == recorded)
 
 
 def _errs(judge: Judge, x: Tensor, y: Tensor) -> Tensor:
-    return torch.stack([judge.wrong(x, y) for _ in range(1 if judge.repeatable else TRIES)]).any(0)
+    return _ever(judge, lambda: judge.wrong(x, y))
+
+
+def _ever(judge: Judge, holds: Callable[[], Tensor]) -> Tensor:
+    """(n,) the rows that hold in some pass. A classifier with fixed answers has one pass."""
+    seen = holds()
+    for _ in range(0 if judge.repeatable else TRIES - 1):
+        if seen.all():
+            break
+        seen |= holds()
+    return seen

@@ -10,8 +10,8 @@ from sepbench.results.store import Store
 from sepbench.running.work import configure
 from sepbench.verify.rebuild import Rebuilder
 
-_FEW = 8
-"""So few records are checked sooner than a process starts."""
+_WORTH_SHARING_S = 40
+"""Records that took less than this to make are checked sooner here than in processes that have yet to start."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Checker:
 
     def complaints(self, records: Sequence[Record], processes: int) -> Iterator[list[str]]:
         """What is wrong with each of `records`, in their order."""
-        if processes == 1 or len(records) <= _FEW:
+        processes = min(processes, len(records))
+        if processes <= 1 or sum(map(_seconds, records)) < _WORTH_SHARING_S:
             rebuilder = self.rebuilder()
             return (list(rebuilder.check(record)) for record in records)
         from joblib import Parallel, delayed  # type: ignore[import-untyped,unused-ignore]
@@ -37,6 +38,11 @@ class Checker:
     def rebuilder(self) -> Rebuilder:
         configure(self.device)
         return Rebuilder(Store(self.folder), self.plugins, self.device, trust=self.trust)
+
+
+def _seconds(record: Record) -> float:
+    score = record.header.score
+    return score.fit_s + sum(step.seconds for step in (*score.steps, *score.provers)) if score else 0.0
 
 
 _rebuilder_of = lru_cache(maxsize=1)(Checker.rebuilder)

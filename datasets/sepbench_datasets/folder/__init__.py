@@ -11,7 +11,7 @@ from pydantic import Field
 
 import sepbench
 from sepbench import Auto, Box, Division, InputError, Natural, Task
-from sepbench_datasets.folder.framing import Frame
+from sepbench_datasets.folder.framing import Framing
 from sepbench_datasets.folder.listing import Listing
 from sepbench_datasets.preparing import MAX_PIXELS, UNITS, Share, listed, share_of, split_note
 
@@ -43,7 +43,7 @@ def folder(
         raise InputError(f"{path.name} is not a folder.")
     listing = Listing.of(path)
     files, division = _divided(listing, share_of(test), seed)
-    frame = Frame.fitting(files, resample, *(None if each == "auto" else each for each in (size, resize, channels)))
+    frame = Framing.fitting(files, resample, *(None if each == "auto" else each for each in (size, resize, channels)))
     if (values := len(files) * math.prod(frame.shape)) > MAX_PIXELS:
         raise InputError(f"{values:,} values, and the limit is {MAX_PIXELS:,}. Take fewer images, or a smaller size=.")
     x, order = sepbench.mapped_zeros((len(files), math.prod(frame.shape))), division.order

@@ -20,7 +20,7 @@ SMALL = 300
 
 
 @dataclass(frozen=True)
-class Frame:
+class Framing:
     """`shape` is (channels, height, width). An image of another size has its shorter side scaled to `resize`."""
 
     shape: tuple[int, int, int]
@@ -31,7 +31,7 @@ class Frame:
     @classmethod
     def fitting(
         cls, files: list[Path], resample: str, size: int | None, resize: int | None, channels: int | None
-    ) -> "Frame":
+    ) -> "Framing":
         """Chooses what is None. Grey images stay grey unless they are as large as networks for photographs take."""
         sizes, colours = map(set, zip(*map(_header, files), strict=True))
         (width, height), *others = sizes

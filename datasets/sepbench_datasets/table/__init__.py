@@ -37,6 +37,8 @@ def table(
     or a missing cell. `ranges`, as in age:18..90+income:0.., bounds columns in their own units; `box` bounds every
     feature after scaling. `test` is the share held out for testing, `all`, or a file of test rows.
     """
-    from sepbench_datasets.table.reading import Request, read_task
+    from sepbench_datasets.table.reading import TableOptions, read_task
 
-    return read_task(Request(path, label, ignore, fixed, categories, ranges, scale, box, test, decimal, sheet, seed))
+    return read_task(
+        TableOptions(path, label, ignore, fixed, categories, ranges, scale, box, test, decimal, sheet, seed)
+    )

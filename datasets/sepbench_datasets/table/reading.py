@@ -16,7 +16,7 @@ from sepbench_datasets.table.labels import as_text, class_names, label_column
 
 
 @dataclass(frozen=True)
-class Request:
+class TableOptions:
     """The parameters of the `table` plugin."""
 
     path: Path
@@ -33,7 +33,7 @@ class Request:
     seed: int
 
 
-def read_task(request: Request) -> Task:
+def read_task(request: TableOptions) -> Task:
     cells = read_cells(request.path, request.label, request.sheet)
     names, given = list(cells.table.columns), len(cells.table)
     ignored = matching(request.ignore, names, "ignore")
@@ -75,7 +75,7 @@ def read_task(request: Request) -> Task:
     )
 
 
-def _test_rows(path: Path, request: Request, training: Cells, names: list[str]) -> pd.DataFrame:
+def _test_rows(path: Path, request: TableOptions, training: Cells, names: list[str]) -> pd.DataFrame:
     try:
         cells = read_cells(path, request.label, None)
     except InputError as error:
@@ -87,7 +87,7 @@ def _test_rows(path: Path, request: Request, training: Cells, names: list[str]) 
     return cells.table[names].rename(index=lambda place: f"{path.name}, {place}")
 
 
-def _features(table: pd.DataFrame, has_types: bool, request: Request) -> tuple[pd.DataFrame, list[str]]:
+def _features(table: pd.DataFrame, has_types: bool, request: TableOptions) -> tuple[pd.DataFrame, list[str]]:
     """The columns that can be features, and a warning for each of the others."""
     categories = matching(request.categories, list(table.columns), "categories")
     table = table if has_types else typed(table, request.decimal, categories)
@@ -108,7 +108,7 @@ def _notes(schema: Schema, classes: tuple[str, ...], ignored: list[str]) -> Iter
         yield f"Missing cells stay missing under attack; there are some in {listed(gaps)}."
 
 
-def _as_first_released(request: Request, label: str, task: Task) -> Task:
+def _as_first_released(request: TableOptions, label: str, task: Task) -> Task:
     """0.1.0 took the column called label, or else the last, and gave every model the scaled features."""
     same = request.label is not None and request.label.strip().casefold() == label.casefold()
     return replace(task if same else read_task(request), schema=Schema(), former=None)

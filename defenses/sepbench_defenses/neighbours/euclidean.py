@@ -17,7 +17,7 @@ from torch import Tensor
 
 import sepbench
 from sepbench_defenses.bracket import Bracket, room_around
-from sepbench_defenses.neighbours.polyhedron import PATIENCE, Array, Region
+from sepbench_defenses.neighbours.polyhedron import PATIENCE, Array, Polyhedron
 from sepbench_defenses.neighbours.sites import TREE_DIMENSION, Sites
 
 MAX_SOLVES = 800
@@ -99,14 +99,14 @@ def _nearest_error(
     """A lower bound on the distance to an error, and the step to the nearest error found."""
     near = np.flatnonzero(bounds <= grid[-1])
     queue = sorted(zip(bounds[near].tolist(), near.tolist(), strict=True))
-    regions: dict[int, Region] = {}
+    regions: dict[int, Polyhedron] = {}
     best, upper = None, math.inf
     for solves in range(1, MAX_SOLVES + 1):
         if not queue or queue[0][0] > grid[-1]:
             return math.inf, None
         bound, rival = queue[0]
         if rival not in regions:
-            regions[rival] = Region(sites[rival] - point, own, sizes, low, high)
+            regions[rival] = Polyhedron(sites[rival] - point, own, sizes, low, high)
         region, hair = regions[rival], 2.0**-22 * float(np.linalg.norm(np.abs(point) + bound))
         if not region.tighten():
             return bound, region.inside(hair)

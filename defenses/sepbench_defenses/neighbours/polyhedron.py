@@ -18,7 +18,7 @@ RIDGE = 1e-10
 PATIENCE = 25
 
 
-class Region:
+class Polyhedron:
     """The steps between `low` and `high` that bring the origin nearer to `rival` than to all rows of `own`.
 
     `sizes` are the squared lengths of `own`. `bound` is a proven lower bound on a step's length, and `step` the

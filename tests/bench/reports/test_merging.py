@@ -1,13 +1,13 @@
 import pytest
 
 from sepbench import InputError
-from sepbench.reports.merging import Source, merge, only
+from sepbench.reports.merging import Material, merge, only
 from sepbench.reports.standings import contests
 from support.report_tables import job, joined, losing, result, scored, tables
 
 
 def entries(*sources):
-    merged = merge([Source(each) for each in sources]).tables
+    merged = merge([Material(each) for each in sources]).tables
     return [entry for contest in contests(merged.results, merged.points) for entry in contest.entries]
 
 
@@ -42,17 +42,17 @@ def test_an_edited_defense_replaces_its_row_whatever_it_chose():
 
 def test_a_mended_job_is_no_longer_listed_as_failed():
     failed = [job(name, outcome="failed", run="old") for name in "ab"]
-    merged = merge([Source(tables(skipped=failed, runs=[{"run": "old"}])), Source(tables([result("a", 2)]))]).tables
+    merged = merge([Material(tables(skipped=failed, runs=[{"run": "old"}])), Material(tables([result("a", 2)]))]).tables
     assert (merged.skipped["label"].tolist(), merged.runs["run"].tolist()) == (["b"], ["old"])
 
 
 def test_merging_twice_counts_attacks_once():
-    source = Source(tables([result("a", 2, record="r")], [job("a", attack="pgd", record="r", queries=5)]))
+    source = Material(tables([result("a", 2, record="r")], [job("a", attack="pgd", record="r", queries=5)]))
     assert merge([source, source]).tables.attacks["queries"].tolist() == [5]
 
 
 def test_only_keeps_what_is_named_of_each_kind():
-    source = Source(tables([result(name, 2, dataset=dataset) for name in "abc" for dataset in ("x", "y")]))
+    source = Material(tables([result(name, 2, dataset=dataset) for name in "abc" for dataset in ("x", "y")]))
     assert only(source, ["a", "c", "y"]).tables.results["record"].tolist() == ["y/a/mlp/0", "y/c/mlp/0"]
     with pytest.raises(InputError, match="no dataset, model or defense is called 'z'"):
         only(source, ["z"])
@@ -60,7 +60,9 @@ def test_only_keeps_what_is_named_of_each_kind():
 
 def test_the_attacks_of_two_versions_of_the_adversary_are_not_added_up():
     old, new = (
-        Source(tables([result("a", 2, record=v, adversary_version=v)], [job("a", attack="pgd", record=v, alone=count)]))
+        Material(
+            tables([result("a", 2, record=v, adversary_version=v)], [job("a", attack="pgd", record=v, alone=count)])
+        )
         for v, count in (("1", 5), ("2", 7))
     )
     merged = merge([old, new]).tables

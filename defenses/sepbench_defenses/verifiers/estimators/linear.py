@@ -29,7 +29,7 @@ BLOCK = 2**20
 
 
 @dataclass(frozen=True)
-class Margins:
+class PairwiseMargins:
     """Class i is the answer where it beats every other class j: where (`signs(i)`·(`weight`·x + `bias`))[j] > 0.
 
     Rounding moves each entry of `weight`·x + `bias` by at most that of `error`·|x| + `least_error`.
@@ -75,7 +75,7 @@ def _is_linear(final: Any) -> bool:
     return kind(final) in BY_SCORES or (kind(final) in BY_DUELS and final.kernel == "linear" and not final.break_ties)
 
 
-def _read(fitted: Fitted, like: Tensor) -> Margins:
+def _read(fitted: Fitted, like: Tensor) -> PairwiseMargins:
     final, duels = fitted.final, kind(fitted.final) in BY_DUELS
     weight = _dense(final.coef_)
     bias = np.broadcast_to(np.asarray(final.intercept_, dtype=np.float64), len(weight))
@@ -93,14 +93,14 @@ def _read(fitted: Fitted, like: Tensor) -> Margins:
     unit = ROUNDING * (len(fitted.steps) + 1)
     parts = (torch.tensor(part, device=like.device) for part in (wide[0], bias, unit * wide[1], unit * least))
     weights, biases, error, least_error = parts
-    return Margins(weights, biases, error, least_error, len(fitted.labels), duels)
+    return PairwiseMargins(weights, biases, error, least_error, len(fitted.labels), duels)
 
 
 def _dense(matrix: Any) -> Floats:
     return np.atleast_2d(np.asarray(matrix.toarray() if hasattr(matrix, "toarray") else matrix, dtype=np.float64))
 
 
-def _solve(margins: Margins, own: int, query: sepbench.Query) -> tuple[Tensor, Tensor, Tensor]:
+def _solve(margins: PairwiseMargins, own: int, query: sepbench.Query) -> tuple[Tensor, Tensor, Tensor]:
     """For points of one class: the radius, an input just past the boundary, and one just short of it."""
     x, signs, reach = query.x.double(), margins.signs(own), query.reach
     low, high = sepbench.limits(x, query.box)

@@ -66,7 +66,7 @@ class Crossed:
     inputs: Tensor
 
 
-class Dual:
+class BallDual:
     """The bound on the margins of some pairs of a region `owner` and a `rival`. Tensors have a row for each pair."""
 
     def __init__(self, stretch: Stretch, bounds: Bounds, owner: Tensor, rival: Tensor) -> None:
@@ -168,7 +168,7 @@ def ball_margins(
 
     A pair stops once it is positive or rises too slowly to become so. If `all_or_none`, its whole region then stops.
     """
-    dual, alive = Dual(stretch, bounds, owner, rival), torch.arange(len(owner), device=owner.device)
+    dual, alive = BallDual(stretch, bounds, owner, rival), torch.arange(len(owner), device=owner.device)
     best = bounds.regions.x.new_full((len(owner),), -math.inf)
     before, taken = best.clone(), torch.zeros_like(best)
     for step in range(1, MAX_STEPS + 1):

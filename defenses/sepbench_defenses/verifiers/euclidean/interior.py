@@ -1,6 +1,6 @@
 """A primal-dual interior-point method for semidefinite programs whose constraints are products of two affine forms.
 
-It uses Nesterov and Todd's scaling and Mehrotra's corrector. It only proposes multipliers: `Program.bound` decides.
+It uses Nesterov and Todd's scaling and Mehrotra's corrector. It only proposes multipliers: `Semidefinite.bound` decides.
 """
 
 import math
@@ -19,7 +19,7 @@ DAMPING = 0.8
 
 
 @dataclass(frozen=True)
-class Program:
+class Semidefinite:
     """Minimise `objective`·v over vectors v with v[0] = 1 and entries in [−1, 1], relaxed to a matrix X = vvᵀ.
 
     The next `ball` entries of v have length at most 1. With f = `forms`·v, each entry of (`left`·f)·(`right`·f) is at
@@ -77,7 +77,7 @@ class Iterate:
 
 
 @dataclass(frozen=True)
-class Step:
+class Direction:
     """Changes to X and to the products' values, then to the Lagrangian and to the prices."""
 
     moments: Floats
@@ -86,7 +86,7 @@ class Step:
     prices: Floats
 
 
-def iterates(program: Program, prices: Floats) -> Iterator[Iterate]:
+def iterates(program: Semidefinite, prices: Floats) -> Iterator[Iterate]:
     """Ever better solutions, until the arithmetic gives out. The Lagrangian of `prices` must be positive definite."""
     try:
         root = np.linalg.inv(np.linalg.cholesky(program.lagrangian(prices))).T
@@ -107,7 +107,7 @@ def iterates(program: Program, prices: Floats) -> Iterator[Iterate]:
 class _Newton:
     """The equations of one iteration, in the `frame` in which both X and the Lagrangian are diag(`level`)."""
 
-    def __init__(self, program: Program, root: Floats, surplus: Floats, prices: Floats) -> None:
+    def __init__(self, program: Semidefinite, root: Floats, surplus: Floats, prices: Floats) -> None:
         from scipy.linalg import lapack
 
         squares, axes = np.linalg.eigh(root.T @ program.lagrangian(prices) @ root)
@@ -139,7 +139,7 @@ class _Newton:
         """Each constraint's value at X = `matrix`."""
         return np.append(np.einsum("ij,ij->i", self.left @ matrix, self.right), np.vdot(self.ball, matrix))
 
-    def corrected(self) -> Step:
+    def corrected(self) -> Direction:
         """A step toward the optimum shows how far to aim, and which second-order terms to cancel."""
         level, nothing = self.level, np.zeros_like(self.prices)
         first = self._toward(np.zeros_like(self.ball), nothing, nothing)
@@ -152,13 +152,13 @@ class _Newton:
         target = np.diag(centre / level) - (cross + cross.T) / (level[:, None] + level)
         return self._toward(target, self.measured(target), (centre - first.surplus * first.prices) * self.reciprocal)
 
-    def lengths(self, step: Step, damping: float) -> tuple[float, float]:
+    def lengths(self, step: Direction, damping: float) -> tuple[float, float]:
         """How much of a step X can take, and how much the prices can."""
         forward = max(self._fall(step.moments), float((-step.surplus[1:] / self.surplus[1:]).max()))
         back = max(self._fall(step.lagrangian), float((-step.prices * self.reciprocal).max()))
         return damping / max(forward, damping), damping / max(back, damping)
 
-    def _toward(self, target: Floats, reached: Floats, aim: Floats) -> Step:
+    def _toward(self, target: Floats, reached: Floats, aim: Floats) -> Direction:
         """X + dX + dZ becomes `target`, which measures `reached`, and the same for the surpluses becomes `aim`."""
         from scipy.linalg import lapack
 
@@ -166,7 +166,7 @@ class _Newton:
         half = (self.left.T * (change[:-1] / -2)) @ self.right
         shift = half + half.T - change[-1] * self.ball
         surplus = aim - self.surplus * (1 + change * self.reciprocal)
-        return Step(target - np.diag(self.level) - shift, surplus, shift, change)
+        return Direction(target - np.diag(self.level) - shift, surplus, shift, change)
 
     def _fall(self, change: Floats) -> float:
         """The reciprocal of the longest step along `change` that keeps diag(`level`) positive definite."""

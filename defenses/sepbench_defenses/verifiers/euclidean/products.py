@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sepbench_defenses.verifiers.estimators.pipeline import Floats, Ints
-from sepbench_defenses.verifiers.euclidean.interior import Iterate, Program
+from sepbench_defenses.verifiers.euclidean.interior import Iterate, Semidefinite
 from sepbench_defenses.verifiers.euclidean.lifting import Lifting
 
 PARALLEL = 1e-7
@@ -76,7 +76,7 @@ class Products:
         return float(max(slope, abs(lifting.constant[row]) / 1e6, 1e-100))
 
     @cached_property
-    def program(self) -> Program:
+    def program(self) -> Semidefinite:
         lifting, n, ball = self.lifting, self.lifting.neurons, self.basis.shape[1]
         chosen = np.append(np.arange(n), n + self.rival)
         parts = [lifting.constant[chosen], lifting.by_step[chosen] @ self.basis, lifting.by_neuron[chosen]]
@@ -89,7 +89,7 @@ class Products:
         own = [[[0], [0]], [a, not_a], [b, not_b], [a, minus_b], [0 * sides, sides]]
         first, second = np.concatenate([*own, self.pairs], 1)
         forms = np.concatenate([one, alpha, beta, faces])
-        return Program(objective, ball, forms, self.factors[first], self.factors[second])
+        return Semidefinite(objective, ball, forms, self.factors[first], self.factors[second])
 
     def start(self) -> Floats:
         """Prices whose Lagrangian is positive definite, of about the size that they have at the optimum."""

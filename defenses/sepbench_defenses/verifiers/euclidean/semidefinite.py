@@ -28,7 +28,7 @@ def affordable(neurons: int, dimension: int, rivals: int, budget: float) -> bool
 
 
 @dataclass
-class Attempt:
+class SemidefiniteProof:
     """On the one region of `bounds`, with the work `left`. The `step` (d,) is the best attack seen, at `margin`."""
 
     bounds: Bounds

@@ -10,7 +10,7 @@ from torch import Tensor
 import sepbench
 from sepbench_defenses.verifiers.euclidean.balls import LOOK, ball_margins, step_work
 from sepbench_defenses.verifiers.euclidean.norms import norm_work
-from sepbench_defenses.verifiers.euclidean.semidefinite import Attempt, affordable
+from sepbench_defenses.verifiers.euclidean.semidefinite import SemidefiniteProof, affordable
 from sepbench_defenses.verifiers.euclidean.stretch import Stretch
 from sepbench_defenses.verifiers.graph.nodes import Affine, Graph
 from sepbench_defenses.verifiers.linear.margins import first_least, open_margins
@@ -82,7 +82,7 @@ def semidefinite_bounds(target: sepbench.Target, query: sepbench.Query) -> sepbe
         hardest = least.argsort(stable=True)[: int((least <= 0).sum())]
         for row in pairs.owner[hardest].unique().tolist():
             own = hardest[pairs.owner[hardest] == row]
-            attempt = Attempt(propagate(network, regions[row : row + 1], query.budget / 4), float(left[row]))
+            attempt = SemidefiniteProof(propagate(network, regions[row : row + 1], query.budget / 4), float(left[row]))
             safe[row] = attempt.proves(pairs.rival[own], pairs.normal[own])
             left[row] = attempt.left
             if attempt.step is not None and attempt.margin <= 0:

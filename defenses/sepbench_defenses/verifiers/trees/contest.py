@@ -12,7 +12,7 @@ import numpy as np
 
 from sepbench_defenses.verifiers.estimators.pipeline import Bools, Floats, Ints
 from sepbench_defenses.verifiers.trees.ensemble import NONE
-from sepbench_defenses.verifiers.trees.reach import LEEWAY, Reach
+from sepbench_defenses.verifiers.trees.reach import LEEWAY, Reachable
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Contest:
+class Duel:
     """Only the features that matter are counted, and their cells are numbered in one sequence.
 
     Attributes:
@@ -51,7 +51,7 @@ class Contest:
     last: Ints
 
     @classmethod
-    def of(cls, reach: Reach, own: int, rival: int, *, every_leaf: bool = False) -> "Contest":
+    def of(cls, reach: Reachable, own: int, rival: int, *, every_leaf: bool = False) -> "Duel":
         """Leaves that gain nothing are left out, unless `every_leaf` is wanted."""
         gain, need = reach.stakes(own, rival)
         kept, conditions, cuts = (gain > 0) | every_leaf, reach.conditions, reach.ensemble.cuts

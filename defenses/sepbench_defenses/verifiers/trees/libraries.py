@@ -18,7 +18,7 @@ LONE_TREES = ("DecisionTreeClassifier", "ExtraTreeClassifier")
 
 
 @dataclass(frozen=True)
-class Tree:
+class FittedTree:
     """Node 0 is the root. A row goes `left` where its `column` is at most the `threshold`. A leaf's `left` is −1.
 
     A leaf adds its `value` (nodes, classes) to the classes' scores.
@@ -43,7 +43,7 @@ class Reading:
         repeatable: whether it adds its trees in a fixed order.
     """
 
-    trees: list[Tree]
+    trees: list[FittedTree]
     seen: Callable[[Floats], Floats]
     scores: Callable[[Floats], Floats]
     unit: float = DOUBLE
@@ -70,11 +70,11 @@ def _refuse(condition: object, reason: str) -> None:
         raise sepbench.NotApplicable(reason)
 
 
-def _grown(estimator: Any, value: Floats, columns: Ints | None = None) -> Tree:
+def _grown(estimator: Any, value: Floats, columns: Ints | None = None) -> FittedTree:
     tree = estimator.tree_
     column = np.maximum(tree.feature, 0)
     column = column if columns is None else columns[column]
-    return Tree(column, tree.threshold, tree.children_left, tree.children_right, value)
+    return FittedTree(column, tree.threshold, tree.children_left, tree.children_right, value)
 
 
 def _shares(estimator: Any, classes: int) -> Floats:
@@ -149,7 +149,7 @@ def _histogram_boosting(model: Any, classes: int) -> Reading:
             nodes = predictor.nodes
             left = np.where(nodes["is_leaf"], -1, nodes["left"].astype(np.int64))
             value = _for_class(nodes["value"], index, classes)
-            trees.append(Tree(nodes["feature_idx"], nodes["num_threshold"], left, nodes["right"], value))
+            trees.append(FittedTree(nodes["feature_idx"], nodes["num_threshold"], left, nodes["right"], value))
     return Reading(trees, np.asarray, lambda rows: _paired(model.decision_function(named(model, rows))), boosted=True)
 
 
@@ -177,7 +177,7 @@ def _xgboost(model: Any, classes: int) -> Reading:
         # XGBoost goes left below a threshold, not at it.
         threshold = np.nextafter(numbers, np.float32(-np.inf)).astype(np.float64)
         column, left, right = (np.array(tree[key]) for key in ("split_indices", "left_children", "right_children"))
-        trees.append(Tree(column, threshold, left, right, weight * _for_class(numbers, index, classes)))
+        trees.append(FittedTree(column, threshold, left, right, weight * _for_class(numbers, index, classes)))
 
     def scores(rows: Floats) -> Floats:
         given = rows if wrapped else xgboost.DMatrix(rows)
@@ -208,7 +208,7 @@ def _lightgbm(model: Any, classes: int) -> Reading:
         value = _for_class(np.pad(value, (len(column), 0)), number % classes, classes)
         end = (0, len(value) - len(column))
         left = np.pad(left, end, constant_values=-1)
-        trees.append(Tree(np.pad(column, end), np.pad(threshold, end), left, np.pad(right, end), value))
+        trees.append(FittedTree(np.pad(column, end), np.pad(threshold, end), left, np.pad(right, end), value))
 
     def seen(values: Floats) -> Floats:
         return np.where(np.abs(values) <= LIGHTGBM_ZERO, 0.0, values)

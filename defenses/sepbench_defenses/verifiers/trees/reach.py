@@ -20,7 +20,7 @@ NUDGE = 1e-6
 class Conditions:
     """A leaf is reached when all its rows hold: its `feature` lies above the cut `over` and below the cut `under`.
 
-    `leaf` counts within a `Reach`. A cut that no allowed input fails is `NONE`. A leaf names a feature only once.
+    `leaf` counts within a `Reachable`. A cut that no allowed input fails is `NONE`. A leaf names a feature only once.
     """
 
     leaf: Ints
@@ -30,7 +30,7 @@ class Conditions:
 
 
 @dataclass(frozen=True)
-class Reach:
+class Reachable:
     """The `leaves` within `radius` of `x`, in order of tree. A cost is a distance to the power p, or itself in ℓ∞.
 
     `toll` is what it costs to cross each cut, and `right` tells on which side of it `x` lies.
@@ -46,7 +46,7 @@ class Reach:
     cost: Floats
 
     @classmethod
-    def of(cls, ensemble: Ensemble, x: Floats, low: Floats, high: Floats, norm: float, radius: float) -> "Reach":
+    def of(cls, ensemble: Ensemble, x: Floats, low: Floats, high: Floats, norm: float, radius: float) -> "Reachable":
         """Each feature stays between `low` and `high`."""
         cuts = ensemble.cuts
         right = x[cuts.feature] >= cuts.above
@@ -74,10 +74,10 @@ class Reach:
         """The greatest cost allowed."""
         return _limit(self.radius, self.norm)
 
-    def within(self, radius: float) -> "Reach":
+    def within(self, radius: float) -> "Reachable":
         """The same for a smaller radius."""
         kept = self.cost <= _limit(radius, self.norm)
-        return Reach(
+        return Reachable(
             self.ensemble, self.x, self.norm, radius, self.toll, self.right, self.leaves[kept], self.cost[kept]
         )
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sepbench_defenses.verifiers.estimators.pipeline import Bools, Floats, Ints
-from sepbench_defenses.verifiers.trees.contest import Contest, Region
+from sepbench_defenses.verifiers.trees.contest import Duel, Region
 from sepbench_defenses.verifiers.trees.reach import LEEWAY
 
 
@@ -36,7 +36,7 @@ class Solution:
 class Relaxation:
     """Maximise `gain`·v subject to `matrix`·v ≤ `limits`. Each solve starts from the basis of the one before."""
 
-    def __init__(self, contest: Contest) -> None:
+    def __init__(self, contest: Duel) -> None:
         import highspy
         from scipy import sparse
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sepbench_defenses.verifiers.estimators.pipeline import Ints
-from sepbench_defenses.verifiers.trees.contest import Contest, Region
+from sepbench_defenses.verifiers.trees.contest import Duel, Region
 from sepbench_defenses.verifiers.trees.relaxation import Relaxation, Solution
 
 CLIMB = 200
@@ -29,14 +29,14 @@ class Work:
         self.left -= amount
 
 
-def climbed(contest: Contest, start: Ints, work: Work) -> Ints | None:
+def climbed(contest: Duel, start: Ints, work: Work) -> Ints | None:
     """Cells that gain enough, if a local search from `start` finds some."""
     cells, steps = contest.climb(start, contest.need, min(CLIMB, 1 + int(max(0, work.left) / contest.size_of_pass)))
     work.spend(steps * contest.size_of_pass)
     return cells if contest.total(cells) >= contest.need else None
 
 
-def search(contest: Contest, work: Work, wins: Callable[[Ints], bool] = lambda _: True) -> Ints | None:
+def search(contest: Duel, work: Work, wins: Callable[[Ints], bool] = lambda _: True) -> Ints | None:
     """Cells within the radius that gain enough and that `wins` accepts, or None if there are none.
 
     `wins` must answer alike for all choices that reach the same leaves.
@@ -83,7 +83,7 @@ def search(contest: Contest, work: Work, wins: Callable[[Ints], bool] = lambda _
     return None
 
 
-def _choice(contest: Contest, region: Region, solution: Solution) -> int | None:
+def _choice(contest: Duel, region: Region, solution: Solution) -> int | None:
     """The cell at which to divide a region, or None if it has one cell of each feature."""
     cells = np.arange(len(contest.owner))
     divides = (cells > region.first[contest.owner]) & (cells <= region.last[contest.owner])
@@ -92,7 +92,7 @@ def _choice(contest: Contest, region: Region, solution: Solution) -> int | None:
     return int(np.where(divides, merit, -1).argmax()) if divides.any() else None
 
 
-def _first_open(contest: Contest, region: Region) -> int | None:
+def _first_open(contest: Duel, region: Region) -> int | None:
     """A cell at which a condition of a living leaf divides the region."""
     alive, first, last = region.alive[contest.leaf], region.first[contest.feature], region.last[contest.feature]
     cells = np.concatenate(
@@ -101,7 +101,7 @@ def _first_open(contest: Contest, region: Region) -> int | None:
     return int(cells[0]) if len(cells) else None
 
 
-def _halves(contest: Contest, region: Region, cell: int) -> list[Region]:
+def _halves(contest: Duel, region: Region, cell: int) -> list[Region]:
     """The parts of `region` before `cell`, and from it on."""
     first, last = region.first.copy(), region.last.copy()
     first[contest.owner[cell]], last[contest.owner[cell]] = cell, cell - 1

@@ -10,10 +10,10 @@ import torch
 
 import sepbench
 from sepbench_defenses.verifiers.estimators.pipeline import Floats, Ints, fitted_of
-from sepbench_defenses.verifiers.trees.contest import Contest
+from sepbench_defenses.verifiers.trees.contest import Duel
 from sepbench_defenses.verifiers.trees.ensemble import NONE, Ensemble, ensemble_of
 from sepbench_defenses.verifiers.trees.libraries import is_known
-from sepbench_defenses.verifiers.trees.reach import Reach
+from sepbench_defenses.verifiers.trees.reach import Reachable
 from sepbench_defenses.verifiers.trees.search import OutOfWork, Work, climbed, search
 
 CLOSE = 1e-3
@@ -48,7 +48,7 @@ class Case:
 
     def settle(self, radii: tuple[float, ...], work: Work) -> None:
         """Raises `OutOfWork` with whatever was learnt kept."""
-        reach = Reach.of(self.ensemble, self.x, self.low, self.high, self.norm, min(radii[-1], self.upper))
+        reach = Reachable.of(self.ensemble, self.x, self.low, self.high, self.norm, min(radii[-1], self.upper))
         own = int(np.argmax(self.labels == self.y))
         safe = {int(rival): reach.safe_radius(own, rival) for rival in (self.labels != self.y).nonzero()[0].tolist()}
         rivals = sorted(safe, key=lambda rival: safe[rival])
@@ -62,17 +62,17 @@ class Case:
             if not self._decide(near, own, [rival for rival in rivals if safe[rival][0] < near.radius], work):
                 return
 
-    def _decide(self, reach: Reach, own: int, rivals: list[int], work: Work) -> bool:
+    def _decide(self, reach: Reachable, own: int, rivals: list[int], work: Work) -> bool:
         """Prove the reach safe or find an error in it. False if that cannot be done."""
         work.spend(10 * len(reach.conditions.leaf))
         for rival in rivals:
-            contest = Contest.of(reach, own, rival)
+            contest = Duel.of(reach, own, rival)
             work.spend(6 * contest.size_of_pass)
             found = climbed(contest, contest.home, work)
             if found is not None and self._offer(contest.input_at(found)):
                 return True
         for rival in rivals:
-            contest = Contest.of(reach, own, rival)
+            contest = Duel.of(reach, own, rival)
             if (found := search(contest, work)) is None:
                 continue
             if self._offer(contest.input_at(found)) or self._break_ties(reach, own, rival, work):
@@ -82,9 +82,9 @@ class Case:
         self.lower = reach.radius
         return True
 
-    def _break_ties(self, reach: Reach, own: int, rival: int, work: Work) -> bool:
+    def _break_ties(self, reach: Reachable, own: int, rival: int, work: Work) -> bool:
         """Search again where rounding decides, which depends on every tree's leaf. Whether an error was found."""
-        contest = Contest.of(reach, own, rival, every_leaf=True)
+        contest = Duel.of(reach, own, rival, every_leaf=True)
 
         def wins(cells: Ints) -> bool:
             work.spend(20_000 * len(self.ensemble.roots))

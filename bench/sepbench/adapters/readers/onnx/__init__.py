@@ -11,7 +11,7 @@ from sepbench.adapters.inputs import own_units
 from sepbench.adapters.layers import Batches
 from sepbench.adapters.probe import Probe, refusing, sample, summary
 from sepbench.adapters.readers.extras import extra
-from sepbench.adapters.readers.onnx.graph import Graph, Untranslatable
+from sepbench.adapters.readers.onnx.graph import OnnxGraph, Untranslatable
 from sepbench.adapters.readers.onnx.runtime import Converted, Runtime, class_labels
 
 TOLERANCE = 1e-4
@@ -32,12 +32,12 @@ def read_onnx(path: Path, probe: Probe) -> Any:
     # Beside the data too, as attacks will go there.
     x = torch.cat([x, x + (0.1 * x.std().nan_to_num() + 1e-3) * torch.randn_like(x)])
     try:
-        return _translated(Graph(onnx, model, runtime.signature), runtime, x)
+        return _translated(OnnxGraph(onnx, model, runtime.signature), runtime, x)
     except Untranslatable as reason:
         return _black_box(runtime, str(reason), probe)
 
 
-def _translated(graph: Graph, runtime: Runtime, x: Tensor) -> nn.Module:
+def _translated(graph: OnnxGraph, runtime: Runtime, x: Tensor) -> nn.Module:
     """The graph on whole batches if that works, and else on those of the size that it was saved for."""
     size, expected, reason = runtime.signature.batch, runtime(x), ""
     for module in (graph, *([Batches(graph, size, size)] if size else [])):

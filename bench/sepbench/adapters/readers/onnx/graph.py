@@ -38,7 +38,7 @@ class Node:
         values.update(zip(self.outputs, result if isinstance(result, tuple) else (result,), strict=False))
 
 
-class Graph(nn.Module):
+class OnnxGraph(nn.Module):
     """From a batch to the floating-point outputs, by name. A trace sees no arithmetic on shapes."""
 
     def __init__(self, onnx: Any, model: Any, signature: Signature) -> None:
