@@ -187,7 +187,7 @@ class _Data:
         }
 
 
-def _cell(column: columns.Column, entry: Entry, board: Board) -> object:
+def _cell(column: columns.TableColumn, entry: Entry, board: Board) -> object:
     """Text, or [text, aside, mark]. Flags are drawn apart from the status, each with its meaning."""
     cell = column.cell(entry, board)
     text = columns.status(entry) if column.key == "status" else wording.text(cell.main)

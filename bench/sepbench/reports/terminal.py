@@ -112,7 +112,7 @@ def _caption(contest: Contest, board: Board, display: Display) -> str:
     return f"ε={board.eps:g}, {display.term('floor')}{symbol} {display.rate(board.floor)}{everywhere}"
 
 
-def _cell(column: columns.Column, entry: Entry, board: Board, *, roomy: bool) -> Text:
+def _cell(column: columns.TableColumn, entry: Entry, board: Board, *, roomy: bool) -> Text:
     text = wording.text(column.cell(entry, board).main)
     if column.numeric:
         return Text(text.removesuffix("%") or wording.NOTHING)

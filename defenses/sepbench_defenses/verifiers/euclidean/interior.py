@@ -1,6 +1,7 @@
 """A primal-dual interior-point method for semidefinite programs whose constraints are products of two affine forms.
 
-It uses Nesterov and Todd's scaling and Mehrotra's corrector. It only proposes multipliers: `Semidefinite.bound` decides.
+It uses Nesterov and Todd's scaling and Mehrotra's corrector. It only proposes multipliers, and
+`Semidefinite.bound` decides.
 """
 
 import math
