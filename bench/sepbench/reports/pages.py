@@ -77,7 +77,7 @@ def _image(description: str, path: str) -> str:
 def _first_places(contests: Sequence[Contest], display: Display) -> str:
     rows = [[md.phrase(who), *map(str, counts)] for who, counts in summary.tally(contests, display)]
     table = md.table(["Defense", "First alone:", "Tied for first:", "Behind or unproven:"], rows)
-    about = "Over every dataset, norm and ε that has most of the rows and a winner, on a defense's best base model."
+    about = "Over every dataset, norm and ε that has most of the rows and a winner, on a defense's best row."
     return table and md.join("## First places", about, table)
 
 

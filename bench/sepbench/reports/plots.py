@@ -19,7 +19,7 @@ from sepbench.reports.series import Series, grouped
 from sepbench.reports.wording import Display
 
 _FLOOR_AREA: dict[str, Any] = {"facecolor": "#d4d4d4", "edgecolor": style.FLOOR, "linewidth": 0.6}
-_CLOSED_FORM: dict[str, Any] = {"color": style.FLOOR, "linestyle": ":", "linewidth": 1.2}
+_CLOSED_FORM: dict[str, Any] = {"color": "black", "linestyle": "", "marker": "x", "markeredgewidth": 0.8, "zorder": 3}
 _FILLS = ("full", "none", "left", "bottom", "right", "top")
 _MARGIN = 0.04
 
@@ -42,6 +42,7 @@ def risk_plot(contest: Contest, display: Display) -> bytes:
             for series in own:
                 _curve(ax, contest.series[series], looks[series.model], display)
             ax.locator_params("x", nbins=4)
+            ax.xaxis.set_major_formatter("{x:g}")
             ax.locator_params("y", nbins=3)
         return style.png(figure)
 
@@ -50,18 +51,19 @@ def paper_figure(contest: Contest, display: Display, newcomers: Collection[str] 
     """The leading defenses on one pair of axes, as wide as a paper's text. By format: `pdf` and `svg`."""
     shown, keys = leaders(contest, newcomers), []
     with style.styled():
-        figure = Figure(figsize=(5.5, 3.9))
+        figure = Figure()
         ax = figure.add_subplot(xlabel=f"ε ({wording.norm_symbol(contest.norm)})")
         ax.set(ylabel=f"{display.term('attacked')} (%)", title=caption(_title(contest, display), 70))
         _frame(ax, contest, shown, display)
         for i, series in enumerate(shown):
             _curve(ax, contest.series[series], style.series(i), display)
             remarks = notes.remarks(contest, contest.series[series].values())
-            name = caption(wording.text(display.who(series)), 60) + remarks
+            name = caption(wording.text(display.who(series)), 80) + remarks
             keys.append(Line2D([], [], label=name, fillstyle=_fill(contest.series[series]), **style.series(i)))
         handles = [*keys, *_keys(contest, shown, display)]
         across = 2 if max(len(str(key.get_label())) for key in keys) <= 42 else 1
         figure.legend(handles=handles, loc="outside lower center", ncols=across, handlelength=2.8, fontsize=7.5)
+        figure.set_size_inches(5.5, 3.4 + 0.16 * math.ceil(len(handles) / across))
         return {kind: style.saved(figure, kind) for kind in ("pdf", "svg")}
 
 
@@ -98,8 +100,8 @@ def _percent(risks: ArrayLike, display: Display) -> NDArray[np.float64]:
 def _frame(ax: Axes, contest: Contest, shown: Sequence[Series], display: Display) -> None:
     """The floor, and limits that hold the rows `shown`.
 
-    The floor is known at the grid alone. Under whole curves each value holds until the next, as a chord could
-    cross them.
+    The floor and its closed form are known at the grid alone, and a chord could cross whole curves. So under those
+    each floor holds until the next, and the closed form has marks without a line.
     """
     boards, reach = contest.boards, contest.boards[-1].eps or 1
     eps, floors = [board.eps for board in boards], [board.floor for board in boards]
@@ -107,9 +109,7 @@ def _frame(ax: Axes, contest: Contest, shown: Sequence[Series], display: Display
     whole = any(is_whole(contest.series[series]) for series in shown)
     span = [*eps, (1 + _MARGIN) * reach]
     ax.fill_between(span, floor, _percent(0, display), step="post" if whole else None, **_FLOOR_AREA)
-    ax.plot(
-        _spanned(eps), np.resize(_percent([b.closed_form for b in boards], display), len(_spanned(eps))), **_CLOSED_FORM
-    )
+    ax.plot(eps, _percent([board.closed_form for board in boards], display), **_CLOSED_FORM)
     rates = [(entry.proven or entry.attacked).mean for series in shown for entry in contest.series[series].values()]
     rates += [board.closed_form for board in boards]
     ax.set(xlim=(-_MARGIN * reach, (1 + _MARGIN) * reach), ylim=_limits(rates, display))

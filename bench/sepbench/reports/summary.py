@@ -129,7 +129,7 @@ def tally(contests: Sequence[Contest], display: Display) -> list[tuple[Phrase, t
     """For each defense: how often it is first alone, tied for first, and neither, over every ε that has a winner."""
 
     def name(entry: Entry) -> tuple[str, ...]:
-        return *display.defense(entry.series), *[" (claimed)"] * entry.claimed
+        return display.name(entry.series.title), *[" (claimed)"] * entry.claimed
 
     entered, shared, alone = (Counter[tuple[str, ...]]() for _ in range(3))
     for board in (board for contest in contests for board in contest.attended if board.winners):

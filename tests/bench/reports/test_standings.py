@@ -218,3 +218,8 @@ def test_named_attacks_are_set_against_the_version_that_did_most(counts):
     rows = [result("a", count, adversary_version=v) for v, count in zip("12", counts, strict=True)]
     _, named = contests(tables([*rows, result("a", 1, adversary="pgd")]).results)
     assert named.entries[0].under_strong == 0.2
+
+
+def test_a_defense_is_counted_once_whatever_its_verifier():
+    rows = [result("a", 5, 5), result("a", 5, 6, verifier="auto:effort=0.1", record="other"), result("b", 60, 60)]
+    assert summary.tally(contests(tables(rows).results), Display()) == [(("a",), (1, 0, 0)), (("b",), (0, 0, 1))]
