@@ -60,13 +60,21 @@ def commonest_model(rows: Iterable[Series]) -> str:
 
 
 def with_grids(rows: list[Row]) -> list[Row]:
-    """`rows` with each `grid` as numbers. Where a table does not give it, it is the ε of the job's rows."""
+    """`rows` with each `grid` as numbers. Where a table does not give it, it is the ε of the job's rows.
+
+    A defense that has an `auto` parameter and reports no choice may have learned for its grid, as `voronoi` does.
+    The grid then stands as what it chose, so that two grids never pass for one classifier.
+    """
     jobs = grouped(rows, lambda row: row["record"])
     grids = {record: tuple(sorted({row["eps"] for row in own})) for record, own in jobs.items()}
-    return [
-        row | {"grid": tuple(map(float, row["grid"].split("+"))) if row.get("grid") else grids[row["record"]]}
-        for row in rows
-    ]
+
+    def completed(row: Row) -> Row:
+        grid = tuple(map(float, row["grid"].split("+"))) if row.get("grid") else grids[row["record"]]
+        untold = not row["chosen"] and "=auto," in row["params"] + ","
+        chosen = "left at auto for ε = " + ",".join(f"{eps:g}" for eps in grid) if untold else row["chosen"]
+        return row | {"grid": grid, "chosen": chosen}
+
+    return list(map(completed, rows))
 
 
 def split(rows: list[Row]) -> dict[Series, list[Row]]:

@@ -169,6 +169,16 @@ def test_a_row_opens_and_terms_are_explained_in_place(visit):
     assert "not proven correct" in page.inner_text("#meaning:popover-open")
 
 
+def test_a_link_to_an_opened_row_shows_its_name_below_the_headings(visit):
+    page = visit(tables([result(f"row{i:02}", i, i) for i in range(40)]), 390)
+    page.locator(".name").nth(9).click()
+    page.evaluate("history.scrollRestoration = 'manual'")
+    page.reload()
+    name = page.locator(".name").nth(9).bounding_box()
+    bottom = page.evaluate("document.querySelector('.board th.certified').getBoundingClientRect().bottom")
+    assert bottom <= name["y"] < 200
+
+
 def test_names_stay_text(visit):
     page = visit(hostile_tables([*HOSTILE, "</script><!--"]))
     assert page.title() == "sepbench leaderboard"

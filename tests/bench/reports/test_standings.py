@@ -158,6 +158,10 @@ def test_named_attacks_beside_the_strong_adversary_have_no_winner():
     assert (len(strong.headline.winners), len(named.headline.winners)) == (1, 0)
 
 
+def learned(params):
+    return [result("a", 5, 5, params=params, grid=grid, eps=eps) for grid, eps in (("0.1", 0.1), ("0.1+0.3", 0.3))]
+
+
 def tuned(grid, seed, sigma):
     return [
         result("a", 5, 5, eps=float(eps), grid=grid, seed=seed, chosen=f"sigma={sigma}", record=f"{grid}/{seed}")
@@ -172,6 +176,8 @@ def tuned(grid, seed, sigma):
         ([*tuned("0.1+0.3", 0, 1), *tuned("0.2", 0, 1)], [()]),
         ([*tuned("0.1+0.3", 0, 1), *tuned("0.2", 0, 2)], [("tuned for ε = 0.1, 0.3",), ("tuned for ε = 0.2",)]),
         ([*tuned("0.1", 0, 1), *tuned("0.1+0.2", 1, 2)], [("tuned for ε = 0.1",), ("tuned for ε = 0.1, 0.2",)]),
+        (learned("radius=auto"), [("tuned for ε = 0.1",), ("tuned for ε = 0.1, 0.3",)]),
+        (learned("radius=1"), [()]),
         ([result("a", 5, 5), result("a", 5, verifier="none")], [(), ("verifier none",)]),
         ([result("a", 5, 5, adversary_version=v) for v in "12"], [("adversary 1",), ("adversary 2",)]),
         ([result("a", 5, 5, params=p) for p in ("k=1", "k=2")], [("k=1",), ("k=2",)]),
