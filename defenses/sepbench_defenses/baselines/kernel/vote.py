@@ -49,7 +49,7 @@ class Kernel:
             by_class = self.exponents(part).split(self._counts, 1)
             parts.append(torch.stack([_log_sum(exponents) for exponents in by_class], 1) / self.temperature)
         scores = torch.cat(parts)
-        unvoted = scores.detach().amin(1, keepdim=True).expand(-1, self.classes) - 100
+        unvoted = scores.amin(1, keepdim=True).expand(-1, self.classes) - 100
         return unvoted.index_copy(1, self.labels.unique_consecutive(), scores)
 
     def radius(self, x: Tensor, y: Tensor, norm: float) -> Tensor:
@@ -138,7 +138,7 @@ class Kernel:
 
 def _log_sum(exponents: Tensor) -> Tensor:
     """logsumexp along rows."""
-    top = exponents.detach().amax(1, keepdim=True)
+    top = exponents.amax(1, keepdim=True)
     return (exponents - top).clamp_(min=FLOOR).exp_().sum(1).log() + top[:, 0]
 
 
