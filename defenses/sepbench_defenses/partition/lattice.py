@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+import sepbench
 from sepbench_defenses.partition.arrays import (
     FARTHEST,
     Floats,
@@ -107,6 +108,7 @@ class Lattices:
         first = np.full(len(z), among)
         todo, start = np.arange(len(z) if radius > 0 else 0), 0
         while len(todo) and start < among:
+            sepbench.checkpoint()
             step = max(len(self.shifts) // _DRAWN, 256 // len(todo))
             shifts = self.shifts[start : min(among, start + step)]
             for part in blocks(len(todo), shifts.size):

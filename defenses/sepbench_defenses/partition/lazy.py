@@ -126,6 +126,7 @@ class LazyBalls:
         best, when = self._earliest(z, self._centres.near(anchor, spread + self._radius))
         todo, start = np.arange(len(z)), 0.0
         while len(todo):
+            sepbench.checkpoint()
             self._check_size(len(todo))
             known, regions = len(self._centres), len(self._regions)
             until = np.minimum(when[todo], start + _STRIDE)

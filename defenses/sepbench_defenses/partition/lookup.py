@@ -5,6 +5,7 @@ from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 
+import sepbench
 from sepbench_defenses.partition.arrays import Floats, Ints, Mask, blocks, firsts, length
 from sepbench_defenses.partition.frame import principal_axes
 
@@ -60,6 +61,7 @@ class Scan:
         result = np.full(len(z), len(order))
         todo, start = np.arange(len(z)), 0
         while len(todo) and start < len(order):
+            sepbench.checkpoint()
             step = max(min(max(start, 64), 2048), 2**16 // (len(todo) * z.shape[1]))
             columns = order[start : start + step]
             table = self._rows.take(columns, axis=0).T

@@ -42,6 +42,7 @@ def greedy_net(stream: Floats, spacing: float, indexer: Indexer, patience: float
     seen = 1
     index = indexer(stream[kept])
     while seen < len(stream):
+        sepbench.checkpoint()
         block = np.arange(
             seen, min(len(stream), seen + max(128, seen if indexer.axes is not None else min(seen, 4096)))
         )

@@ -70,6 +70,7 @@ def learn_sites(
     optimiser = torch.optim.Adam([moving], fused=True)
     steps = max(LEAST_STEPS, epochs * len(data) // BATCH) if len(sites.y.unique()) > 1 else 0
     for step, batch in zip(range(steps), jittered_batches(data, jitter, box, generator), strict=False):
+        sepbench.checkpoint()
         progress = (step + 0.5) / steps
         optimiser.param_groups[0]["lr"] = RATE * min(20 * progress, 1 - progress)
         x = (batch.x - centre) / spread

@@ -51,6 +51,7 @@ class SchemeA:
         votes = np.empty(0, dtype=np.int64)
         start = 0
         while start < len(self._points) and len(votes) < ballot.votes:
+            sepbench.checkpoint()
             stop = start + min(max(1024, 3 * start), 2**21 // len(centre))
             near = start + np.flatnonzero(distances(centre[None], self._points[start:stop], p)[0] <= radius)
             while len(near) and len(votes) < ballot.votes:

@@ -84,6 +84,7 @@ class Voter:
         if ((h - coarse).abs() <= NEGLIGIBLE * lifted[:FIRST_STAGE].abs().amax(0)).all():
             h = coarse
         for part, out in zip(h.split(rows), ballots.split(rows), strict=True):
+            sepbench.checkpoint()
             copies = (part[:, None] + lifted).float().flatten(0, 1)
             labels = self.base(copies) if self.tail is None else self.scores(copies).max(1).indices
             out.copy_(labels.view(len(part), len(lifted)))

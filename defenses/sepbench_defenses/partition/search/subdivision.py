@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+import sepbench
 from sepbench_defenses.partition.arrays import Floats, Ints, Mask, firsts, least_of_each, length
 from sepbench_defenses.partition.cells import Carved, Nearby
 from sepbench_defenses.partition.schemes import UNKNOWN, CellLabels
@@ -132,6 +133,7 @@ def subdivide(inquiry: Inquiry, partition: Carved, near: Nearby, labels: CellLab
     failed = ~tried
     stack = [(start.keep(tried), 0)]
     while stack:
+        sepbench.checkpoint()
         boxes, depth = stack.pop()
         if len(boxes.box) > _MAX_PAIRS // 4 and np.ptp(boxes.point):
             lower = boxes.point <= (boxes.point.min() + boxes.point.max()) // 2

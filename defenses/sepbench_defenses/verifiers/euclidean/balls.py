@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+import sepbench
 from sepbench_defenses.verifiers.euclidean.stretch import Link, Stretch
 from sepbench_defenses.verifiers.graph.nodes import Affine
 from sepbench_defenses.verifiers.linear.lines import chord
@@ -172,6 +173,7 @@ def ball_margins(
     best = bounds.regions.x.new_full((len(owner),), -math.inf)
     before, taken = best.clone(), torch.zeros_like(best)
     for step in range(1, MAX_STEPS + 1):
+        sepbench.checkpoint()
         if not len(alive):
             break
         best[alive] = best[alive].fmax(dual.improve(step).nan_to_num(-math.inf, -math.inf))

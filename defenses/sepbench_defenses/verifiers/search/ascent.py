@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+import sepbench
 from sepbench_defenses.verifiers.search.dual import Domains, Dual, columns
 from sepbench_defenses.verifiers.search.program import Goals, Program
 
@@ -60,6 +61,7 @@ def ascend(program: Program, goals: Goals, domains: Domains, schedule: Schedule)
     moments = [(torch.zeros_like(each), torch.full_like(each, 1e-30)) for each in (dual.multiplier, dual.share)]
     scale = 1 / (dual.half + 1e-20)
     for step in range(schedule.steps):
+        sepbench.checkpoint()
         rate = schedule.first * (schedule.last / schedule.first) ** (step / max(1, schedule.steps - 1))
         changes = []
         for gradient, (mean, square) in zip(dual.forward(), moments, strict=True):

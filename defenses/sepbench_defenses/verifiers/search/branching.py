@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import sepbench
 from sepbench_defenses.verifiers.search.ascent import Schedule, Solved
 from sepbench_defenses.verifiers.search.dual import Domains, columns
 from sepbench_defenses.verifiers.search.program import Goals, Program
@@ -38,6 +39,7 @@ def branch_and_bound(search: Search, program: Program, goals: Goals, roots: Wait
     search.alive &= hopeful(stack, FIRST_HOPE)
     program = tightened(search, program, cuts)
     while stack:
+        sepbench.checkpoint()
         parts = [stack.pop().domains]
         while stack and sum(map(len, parts)) + len(stack[-1].domains) <= limit:
             parts.append(stack.pop().domains)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+import sepbench
 from sepbench_defenses.verifiers.estimators.pipeline import Ints
 from sepbench_defenses.verifiers.trees.contest import Duel, Region
 from sepbench_defenses.verifiers.trees.relaxation import Relaxation, Solution
@@ -43,6 +44,7 @@ def search(contest: Duel, work: Work, wins: Callable[[Ints], bool] = lambda _: T
     """
     need, pending, relaxation, visited = contest.need, [contest.whole], None, 0
     while pending:
+        sepbench.checkpoint()
         work.spend(2 * contest.size_of_pass)
         if (region := contest.narrowed(pending.pop(), need)) is None:
             continue
