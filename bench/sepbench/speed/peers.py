@@ -106,7 +106,8 @@ def adversary(points: int = 500, peer_points: int = 12) -> Iterator[Comparison]:
     sample = attacked[:peer_points].tolist()
     with global_seed(0):
         peer_s, theirs = timed(lambda: {row for row in sample if peer(row)})
-    ours = set(arrays["witness_point"].tolist()) & set(sample)
+    ours = {row for row in sample if arrays["upper"][row] <= eps}
+    proven = {row for row in sample if arrays["radius"][row] >= eps}
     yield Comparison(
         f"strong adversary on ball-carving, a point (of {len(attacked)}; the peer, of {len(sample)})",
         "Foolbox HopSkipJump",
@@ -114,7 +115,7 @@ def adversary(points: int = 500, peer_points: int = 12) -> Iterator[Comparison]:
         peer_s / len(sample),
         100,
         f"of those {len(sample)}, breaks {len(ours)} against {len(theirs)}",
-        theirs <= ours,
+        theirs <= ours and ours.isdisjoint(proven),
     )
 
 
