@@ -1,0 +1,1 @@
+"""Proofs about networks and tree ensembles. This library imports nothing of sepbench."""

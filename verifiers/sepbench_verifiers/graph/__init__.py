@@ -1,0 +1,1 @@
+"""A network as a graph of operators, and its readers."""

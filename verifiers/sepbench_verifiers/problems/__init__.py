@@ -1,0 +1,1 @@
+"""What is to be proved: a set of inputs, and a condition on the outputs."""
