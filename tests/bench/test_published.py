@@ -11,9 +11,9 @@ from sepbench.contracts.task import digest_of
 from sepbench.plugins.building import build_task
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Spec
-from sepbench.reports.csv_tables import read_tables
-from sepbench.reports.merging import open_folder
-from sepbench.reports.published import experiments_of
+from sepbench.reports.folders.csv_tables import read_tables
+from sepbench.reports.folders.merging import open_folder
+from sepbench.reports.folders.published import experiments_of
 from sepbench.reports.site import write_leaderboard
 
 PUBLISHED = Path(__file__).parents[2] / "leaderboard"

@@ -12,10 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from sepbench.authoring.checks import run_checks
+from sepbench.host.plain import plain
 from sepbench.plugins.declaring import KINDS, Plugin
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Parameter, format_value, parameters
-from sepbench.reports.plain import plain
 
 _OUTCOME_STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim"}
 _BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}

@@ -14,7 +14,7 @@ from sepbench.claims.plot import plot
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.host.files import write_atomic
 from sepbench.host.provenance import hardware, libraries
-from sepbench.reports import markdown
+from sepbench.reports.text import markdown
 
 EXPERIMENTS = {
     module.EXPERIMENT.name: module.EXPERIMENT for module in (kernel, floor, cut, bounds, dimension, oblivious, cost)

@@ -9,7 +9,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 
 from sepbench.claims.evidence import Measurement
 from sepbench.claims.experiment import Finding, Panel
-from sepbench.reports import style
+from sepbench.reports.figures import style
 
 
 def plot(finding: Finding) -> bytes:

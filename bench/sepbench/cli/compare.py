@@ -9,15 +9,16 @@ from rich.text import Text
 
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.geometry import parse_eps
-from sepbench.reports import columns, comparison, notes, selecting, wording
-from sepbench.reports.boards import Board, Contest, Entry
-from sepbench.reports.comparison import MEASURES
-from sepbench.reports.merging import is_run, open_folder
-from sepbench.reports.originals import Originals
-from sepbench.reports.plain import plain
-from sepbench.reports.standings import contests
-from sepbench.reports.terminal import blank_table, print_whole
-from sepbench.reports.wording import Display
+from sepbench.host.plain import plain
+from sepbench.reports.folders.merging import is_run, open_folder
+from sepbench.reports.folders.originals import Originals
+from sepbench.reports.standings import comparison, selecting
+from sepbench.reports.standings.boards import Board, Contest, Entry
+from sepbench.reports.standings.comparison import MEASURES
+from sepbench.reports.standings.contests import contests
+from sepbench.reports.text import columns, notes, wording
+from sepbench.reports.text.terminal import blank_table, print_whole
+from sepbench.reports.text.wording import Display
 from sepbench.results.store import Store
 
 _LEGEND = (

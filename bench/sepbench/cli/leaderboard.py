@@ -8,14 +8,15 @@ from rich.console import Console
 
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.contracts.task import Task
-from sepbench.reports import merging, wording
-from sepbench.reports.boards import Board, Contest
-from sepbench.reports.examples import examples_table
-from sepbench.reports.merging import Material
-from sepbench.reports.originals import Originals
-from sepbench.reports.plain import plain
+from sepbench.host.plain import plain
+from sepbench.reports.folders import merging
+from sepbench.reports.folders.examples import examples_table
+from sepbench.reports.folders.merging import Material
+from sepbench.reports.folders.originals import Originals
 from sepbench.reports.site import write_leaderboard
-from sepbench.reports.terminal import print_contests
+from sepbench.reports.standings.boards import Board, Contest
+from sepbench.reports.text import wording
+from sepbench.reports.text.terminal import print_contests
 from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.results.tables import Tables

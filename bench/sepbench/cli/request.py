@@ -56,7 +56,7 @@ class Request:
         return replace(suite, experiments=tuple(experiments)), registry
 
     def _contests(self, leaderboard: Path, keys: Mapping[str, Any]) -> Suite:
-        from sepbench.reports.published import experiments_of
+        from sepbench.reports.folders.published import experiments_of
 
         if self.suite:
             raise InputError("beside: the leaderboard's contests are the suite. Leave the suite out.")

@@ -13,7 +13,7 @@ from sepbench.cli.request import Request, checked_device
 from sepbench.contracts.errors import InputError
 from sepbench.host import provenance, trust
 from sepbench.plugins.loading import PluginFile
-from sepbench.reports.terminal import print_table
+from sepbench.reports.text.terminal import print_table
 from sepbench.results.store import Store
 from sepbench.results.tables import COLUMNS
 from sepbench.running.forkserver import local_server

@@ -10,14 +10,15 @@ from rich.text import Text
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.geometry import parse_eps
 from sepbench.host.files import write_atomic
-from sepbench.reports import selecting, wording
-from sepbench.reports.examples import Example, examples_of
-from sepbench.reports.layout import slugs_of
-from sepbench.reports.merging import is_run
-from sepbench.reports.originals import Originals
-from sepbench.reports.plain import plain
-from sepbench.reports.standings import contests
-from sepbench.reports.terminal import blank_table, print_whole
+from sepbench.host.plain import plain
+from sepbench.reports.folders.examples import Example, examples_of
+from sepbench.reports.folders.merging import is_run
+from sepbench.reports.folders.originals import Originals
+from sepbench.reports.standings import selecting
+from sepbench.reports.standings.contests import contests
+from sepbench.reports.text import wording
+from sepbench.reports.text.layout import slugs_of
+from sepbench.reports.text.terminal import blank_table, print_whole
 from sepbench.results.store import Store
 from sepbench.results.tables import load_tables
 
@@ -67,7 +68,7 @@ def show_command(
         elif examples[0].images is None:
             _list(examples, console)
         else:
-            from sepbench.reports.gallery import gallery
+            from sepbench.reports.figures.gallery import gallery
 
             path = (out or folder / "examples") / f"{files[contest, series]}.png"
             write_atomic(path, gallery(examples, title))

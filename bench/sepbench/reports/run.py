@@ -3,12 +3,13 @@
 from pathlib import Path
 
 from sepbench.host.files import write_atomic
-from sepbench.reports import markdown as md
-from sepbench.reports import sections, wording
-from sepbench.reports.breakdown import Breakdown, totals
-from sepbench.reports.csv_tables import csv_files
-from sepbench.reports.series import grouped
-from sepbench.reports.standings import contests
+from sepbench.reports.folders.csv_tables import csv_files
+from sepbench.reports.folders.totals import totals
+from sepbench.reports.standings.contests import contests
+from sepbench.reports.standings.series import grouped
+from sepbench.reports.text import markdown as md
+from sepbench.reports.text import sections, wording
+from sepbench.reports.text.breakdown import Breakdown
 from sepbench.results.tables import Tables
 
 MARK = "<!-- Written by `sepbench run`. Edits are overwritten. -->"

@@ -8,15 +8,16 @@ import pandas as pd
 
 from sepbench.contracts.errors import InputError
 from sepbench.host.files import write_atomic
-from sepbench.reports import examples as gallery
-from sepbench.reports import points
-from sepbench.reports.breakdown import Breakdown, totals
-from sepbench.reports.csv_tables import csv_files, write_table
-from sepbench.reports.html import html_page
-from sepbench.reports.latex import latex_tables
-from sepbench.reports.layout import Chapter, chapters
-from sepbench.reports.pages import MARK, dataset_page, front_page
-from sepbench.reports.wording import Display
+from sepbench.reports.folders import examples as gallery
+from sepbench.reports.folders import points
+from sepbench.reports.folders.csv_tables import csv_files, write_table
+from sepbench.reports.folders.totals import totals
+from sepbench.reports.text.breakdown import Breakdown
+from sepbench.reports.text.latex import latex_tables
+from sepbench.reports.text.layout import Chapter, chapters
+from sepbench.reports.text.pages import MARK, dataset_page, front_page
+from sepbench.reports.text.wording import Display
+from sepbench.reports.web.page import html_page
 from sepbench.results.tables import Picture, Tables
 
 
@@ -76,8 +77,8 @@ def _plots(
     newcomers: Collection[str],
     earlier: Sequence[Path],
 ) -> Iterator[tuple[str, bytes]]:
-    from sepbench.reports.planar import planar_plot
-    from sepbench.reports.plots import cost_plot, paper_figure, risk_plot
+    from sepbench.reports.figures.planar import planar_plot
+    from sepbench.reports.figures.plots import cost_plot, paper_figure, risk_plot
 
     by_record = {picture.record: picture for picture in pictures}
     for chapter in parts:

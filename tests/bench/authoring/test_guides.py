@@ -10,7 +10,7 @@ import pytest
 
 import sepbench
 from sepbench.authoring.checks import run_checks
-from sepbench.reports.csv_tables import read_tables
+from sepbench.reports.folders.csv_tables import read_tables
 
 DOCS = Path(__file__).parents[3] / "docs"
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from sepbench import InputError
-from sepbench.reports.csv_tables import read_tables
+from sepbench.reports.folders.csv_tables import read_tables
 from sepbench.reports.run import write_run_report
 from sepbench.results.tables import COLUMNS, load_tables
 from support.report_tables import HOSTILE, hostile_tables, job, result, tables

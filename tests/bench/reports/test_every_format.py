@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from sepbench.reports import notes
 from sepbench.reports.run import run_report_files
 from sepbench.reports.site import write_leaderboard
-from sepbench.reports.terminal import print_table
-from sepbench.reports.wording import Display
+from sepbench.reports.text import notes
+from sepbench.reports.text.terminal import print_table
+from sepbench.reports.text.wording import Display
 from sepbench.results import flags
 from support.report_tables import job, result, tables
 

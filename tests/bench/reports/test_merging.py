@@ -1,8 +1,8 @@
 import pytest
 
 from sepbench import InputError
-from sepbench.reports.merging import Material, merge, only
-from sepbench.reports.standings import contests
+from sepbench.reports.folders.merging import Material, merge, only
+from sepbench.reports.standings.contests import contests
 from support.report_tables import job, joined, losing, result, scored, tables
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest
 
-from sepbench.reports.curves import curve, leaders
-from sepbench.reports.outcomes import Losses
-from sepbench.reports.paired import holm, p_value
-from sepbench.reports.ranks import Rate, ranks
-from sepbench.reports.standings import contests
+from sepbench.reports.standings.contests import contests
+from sepbench.reports.standings.curves import curve, leaders
+from sepbench.reports.standings.outcomes import Losses
+from sepbench.reports.standings.paired import holm, p_value
+from sepbench.reports.standings.ranks import Rate, ranks
 from support.report_tables import joined, losing, result, scored
 
 

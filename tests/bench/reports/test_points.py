@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from sepbench import InputError
-from sepbench.reports.merging import open_folder
-from sepbench.reports.points import FILE, coarsened
+from sepbench.reports.folders.merging import open_folder
+from sepbench.reports.folders.points import FILE, coarsened
 from sepbench.reports.site import write_leaderboard
-from sepbench.reports.standings import contests
+from sepbench.reports.standings.contests import contests
 from support.report_tables import joined, scored
 
 GRID = (4 / 255, 0.25)

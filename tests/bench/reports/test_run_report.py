@@ -9,10 +9,10 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from sepbench.reports import wording
-from sepbench.reports.breakdown import totals
+from sepbench.reports.folders.totals import totals
 from sepbench.reports.run import run_report_files
-from sepbench.reports.terminal import print_table
+from sepbench.reports.text import wording
+from sepbench.reports.text.terminal import print_table
 from support.report_tables import HOSTILE, hostile_tables, job, result, tables
 
 
@@ -108,5 +108,5 @@ def test_a_rate_is_never_rounded_to_none_or_all(share, text):
 
 
 def test_a_run_does_not_load_matplotlib():
-    code = "import sys, sepbench.reports.run, sepbench.reports.terminal; sys.exit('matplotlib' in sys.modules)"
+    code = "import sys, sepbench.reports.run, sepbench.reports.text.terminal; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -6,14 +6,14 @@ import pytest
 from PIL import Image
 
 from sepbench import InputError
-from sepbench.reports.csv_tables import read_tables
-from sepbench.reports.latex import escape
-from sepbench.reports.planar import planar_plot
-from sepbench.reports.plots import paper_figure
+from sepbench.reports.figures.planar import planar_plot
+from sepbench.reports.figures.plots import paper_figure
+from sepbench.reports.folders.csv_tables import read_tables
 from sepbench.reports.run import write_run_report
 from sepbench.reports.site import write_leaderboard
-from sepbench.reports.standings import contests
-from sepbench.reports.wording import Display
+from sepbench.reports.standings.contests import contests
+from sepbench.reports.text.latex import escape
+from sepbench.reports.text.wording import Display
 from sepbench.results.tables import Picture
 from support.report_tables import hostile_tables, job, result, tables
 

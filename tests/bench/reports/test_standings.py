@@ -3,9 +3,9 @@ from statistics import stdev
 
 import pytest
 
-from sepbench.reports import sections, summary
-from sepbench.reports.standings import contests, main_contests
-from sepbench.reports.wording import Display
+from sepbench.reports.standings.contests import contests, main_contests
+from sepbench.reports.text import sections, summary
+from sepbench.reports.text.wording import Display
 from support.report_tables import result, tables
 
 
