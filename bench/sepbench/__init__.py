@@ -4,16 +4,12 @@ The public names are listed in `sepbench.public`. They load on first use, so tha
 without importing torch.
 """
 
-import sys
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from sepbench._moved import OldNames
-
 __version__ = "0.2.0"
 
-sys.meta_path.append(OldNames())
 
 if TYPE_CHECKING:
     from sepbench.public import *  # noqa: F403

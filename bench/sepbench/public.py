@@ -2,21 +2,11 @@
 
 from sepbench.api import benchmark, evaluate
 from sepbench.authoring.checks import conformance_checks
-from sepbench.contracts.adversary import Attack, Cascade, Oblivious, Player, Step, Target
-from sepbench.contracts.box import limits
+from sepbench.contracts.adversary import Attack, Cascade, Oblivious, Player, Step
+from sepbench.contracts.box import Box, limits
 from sepbench.contracts.division import Division
 from sepbench.contracts.errors import BudgetExceeded, FalseCertificate, InputError, NotApplicable, PluginError, suggest
-from sepbench.contracts.geometry import (
-    Box,
-    Threat,
-    distance,
-    dual_norm,
-    length,
-    norm_ratio,
-    parse_eps,
-    sample_ball,
-    shrink,
-)
+from sepbench.contracts.geometry import Threat, distance, dual_norm, length, norm_ratio, parse_eps, sample_ball, shrink
 from sepbench.contracts.model import Model
 from sepbench.contracts.params import Auto, Count, ModelSpec, Natural, NonNegative, Positive, Probability
 from sepbench.contracts.protocols import (
@@ -39,6 +29,7 @@ from sepbench.contracts.schema import Column, Schema
 from sepbench.contracts.setting import Later, Setting, Training
 from sepbench.contracts.stage import Evidence, Method, Query, Stage
 from sepbench.contracts.steps import project, room, steepest, steepest_within
+from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split, Task
 from sepbench.host.cache import cache_folder
 from sepbench.host.mapped import blocks, mapped_zeros

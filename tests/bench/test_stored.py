@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from pandas.testing import assert_frame_equal
 
-from sepbench.results.record import FORMAT
+from sepbench.results.archive import FORMAT
 from sepbench.results.tables import load_tables
 from support.command import RATES, results, sepbench
 

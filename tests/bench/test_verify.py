@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from sepbench import load_task
-from sepbench.results.record import FileNote, Record
+from sepbench.results.header import FileNote
+from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.running.publish import publish
 from sepbench.verify import sharing

@@ -65,7 +65,7 @@ def benchmark(
     `evaluate` takes. The result's `attrs["details"]` is a `Details`.
     Raises `NotApplicable` if no row applies, and `FalseCertificate`, which holds the rows, if a certificate is false.
     """
-    from sepbench.results.record import Job, StoredSpec
+    from sepbench.results.header import Job, StoredSpec
     from sepbench.results.tables import tables_of
     from sepbench.running.plan import check_task, run_check
     from sepbench.scoring.identity import adversaries, identify, version_of

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from sepbench.authoring.trial import POINTS, Ground, Trial, require
-from sepbench.contracts.adversary import Oblivious, Step, Target
+from sepbench.contracts.adversary import Oblivious, Step
 from sepbench.contracts.box import limits
 from sepbench.contracts.errors import BudgetExceeded, NotApplicable
 from sepbench.contracts.geometry import distance, length, norm_name, shrink
 from sepbench.contracts.randomness import global_seed
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.stage import Method, Query
+from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split
 from sepbench.scoring.candidates import shaped
 from sepbench.scoring.lineup import attack_methods, line_up

@@ -9,7 +9,8 @@ from unittest import SkipTest
 
 from sepbench.contracts.errors import InputError, NotApplicable, PluginError, suggest
 from sepbench.plugins.declaring import KINDS
-from sepbench.plugins.registry import PluginFile, Registry, describe
+from sepbench.plugins.loading import PluginFile
+from sepbench.plugins.registry import Registry, describe
 from sepbench.plugins.specs import Bound, Spec
 
 _FOUNDATIONS = frozenset({"builds", "shapes", "label-range"})

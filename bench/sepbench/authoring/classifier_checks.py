@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from sepbench.authoring.trial import Trial, require
-from sepbench.contracts.adversary import ask
 from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import ABSTAIN, Classifier, Sampled
+from sepbench.contracts.target import ask
 from sepbench.scoring.diagnostics import depends_on_batch, is_repeatable
 
 

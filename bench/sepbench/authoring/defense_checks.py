@@ -5,7 +5,6 @@ from scipy.special import bdtrc
 
 from sepbench.authoring.classifier_checks import answers
 from sepbench.authoring.trial import POINTS, Ground, Trial, require
-from sepbench.contracts.adversary import ask
 from sepbench.contracts.errors import FalseCertificate, NotApplicable
 from sepbench.contracts.geometry import length, norm_name, sample_ball, shrink
 from sepbench.contracts.protocols import (
@@ -19,6 +18,7 @@ from sepbench.contracts.protocols import (
     Tuned,
 )
 from sepbench.contracts.randomness import generator_for
+from sepbench.contracts.target import ask
 from sepbench.plugins.specs import Bound
 from sepbench.results.flags import MEANINGS
 from sepbench.scoring.candidates import shaped

@@ -7,7 +7,7 @@ from sepbench.authoring.defense_checks import require_gradients
 from sepbench.authoring.trial import Trial, require
 from sepbench.contracts.errors import NotApplicable
 from sepbench.contracts.model import Model
-from sepbench.plugins.building import Weights
+from sepbench.plugins.weights import Weights
 
 
 def learns(trial: Trial) -> None:

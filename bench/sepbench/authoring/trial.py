@@ -11,16 +11,19 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from sepbench.contracts.box import Box
 from sepbench.contracts.errors import InputError, NotApplicable, PluginError
-from sepbench.contracts.geometry import Box, Threat
+from sepbench.contracts.geometry import Threat
 from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.randomness import generator_for
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Split, Task
-from sepbench.plugins.building import Weights, build_defense, build_model, build_task
+from sepbench.plugins.building import build_defense, build_task
+from sepbench.plugins.models import build_model
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Bound
+from sepbench.plugins.weights import Weights
 from sepbench.scoring.lineup import line_up, proof_methods
 
 Made = TypeVar("Made")

@@ -8,7 +8,8 @@ from sepbench.contracts.errors import InputError, NotApplicable, PluginError
 from sepbench.contracts.geometry import Threat
 from sepbench.host import progress
 from sepbench.planting.trial import PASS, plant_errors
-from sepbench.plugins.building import build_model, build_task
+from sepbench.plugins.building import build_task
+from sepbench.plugins.models import build_model
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Spec
 from sepbench.running.plan import check_task, run_check

@@ -10,7 +10,8 @@ import torch
 from sepbench.contracts.errors import InputError
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Spec
-from sepbench.suites.suite import Suite, load_suite, read_experiment
+from sepbench.suites.experiment import read_experiment
+from sepbench.suites.suite import Suite, load_suite
 
 
 @dataclass(frozen=True)

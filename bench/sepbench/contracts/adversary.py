@@ -9,9 +9,7 @@ from torch import Tensor
 
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.stage import DEFAULT_BUDGET, Access, Evidence, Method, Query
-from sepbench.contracts.target import Target as Target
-from sepbench.contracts.target import ask as ask
-from sepbench.contracts.target import is_wrong as is_wrong
+from sepbench.contracts.target import Target
 
 Attack: TypeAlias = Callable[[Target, Tensor, Tensor, float], Tensor]
 """Maps (target, x, y, ε) to candidates (n, d) or (k, n, d). A row of NaN stands for no candidate.

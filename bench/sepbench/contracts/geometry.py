@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sepbench.contracts.box import Box as Box
-from sepbench.contracts.box import limits
+from sepbench.contracts.box import Box, limits
 from sepbench.contracts.errors import InputError
 
 Rejection: TypeAlias = Literal["error", "allowed"]

@@ -7,7 +7,8 @@ from typing import Annotated, TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 
-from sepbench.contracts.geometry import Box, Threat
+from sepbench.contracts.box import Box
+from sepbench.contracts.geometry import Threat
 from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.task import Split, Task

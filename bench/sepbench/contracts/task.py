@@ -13,13 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from sepbench.contracts.box import Box
-from sepbench.contracts.division import MAX_CLASSES, TEST_SHARE, Division, as_array, label_array, number_labels
+from sepbench.contracts.division import TEST_SHARE, Division, as_array, label_array
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.schema import Schema
 from sepbench.host.mapped import blocks
-
-__all__ = ["MAX_CLASSES", "Split", "Task", "checked_arrays", "digest_of", "number_labels"]
 
 
 def digest_of(*tensors: Tensor) -> str:

@@ -12,11 +12,9 @@ from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.randomness import generator_for, global_seed, seed_of
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Task
-from sepbench.plugins.models import build_model as build_model
-from sepbench.plugins.models import given_model
+from sepbench.plugins.models import build_model, given_model
 from sepbench.plugins.registry import Registry, describe
 from sepbench.plugins.specs import Bound
-from sepbench.plugins.weights import Weights as Weights
 
 _listeners: list[list[Task]] = []
 

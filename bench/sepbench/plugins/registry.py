@@ -11,7 +11,7 @@ from sepbench.contracts.errors import InputError, suggest
 from sepbench.plugins import declaring
 from sepbench.plugins.declaring import Kind, Plugin
 from sepbench.plugins.digests import code_digest, modules_away_from, modules_behind
-from sepbench.plugins.loading import PluginFile as PluginFile
+from sepbench.plugins.loading import PluginFile
 from sepbench.plugins.specs import FOLDERS, Bound, Spec, bind, parameters
 
 

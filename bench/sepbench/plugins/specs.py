@@ -14,7 +14,6 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.contracts.params import NAMES_A_MODEL
 from sepbench.plugins.declaring import Plugin
-from sepbench.plugins.digests import file_digest as file_digest
 
 FOLDERS = "/"
 """Among a plugin's suffixes, this stands for any folder."""

@@ -3,41 +3,10 @@
 from dataclasses import dataclass, field
 from mmap import mmap
 
-from sepbench.results.archive import FORMAT, Arrays, Damaged, NewerFormat, pack, unpack
+from sepbench.results.archive import Arrays, Damaged, NewerFormat, pack, unpack
 from sepbench.results.header import (
-    About,
-    FileNote,
-    Frozen,
     Header,
-    Identity,
-    Job,
-    Level,
-    Origin,
-    Score,
-    StepReport,
-    StoredSpec,
-    Timing,
 )
-
-__all__ = [
-    "FORMAT",
-    "About",
-    "Arrays",
-    "Damaged",
-    "FileNote",
-    "Frozen",
-    "Header",
-    "Identity",
-    "Job",
-    "Level",
-    "NewerFormat",
-    "Origin",
-    "Record",
-    "Score",
-    "StepReport",
-    "StoredSpec",
-    "Timing",
-]
 
 
 @dataclass(frozen=True)

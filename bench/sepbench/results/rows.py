@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from scipy.special import betaincinv
 
 from sepbench.results import flags
-from sepbench.results.record import Arrays, Record, Score
+from sepbench.results.archive import Arrays
+from sepbench.results.header import Score
+from sepbench.results.record import Record
 
 Row = dict[str, Any]
 

@@ -17,7 +17,9 @@ from sepbench.contracts.errors import InputError
 from sepbench.host import mapped
 from sepbench.host.files import PARTIAL, replacing, write_atomic
 from sepbench.results import archive
-from sepbench.results.record import Damaged, Job, Record
+from sepbench.results.archive import Damaged
+from sepbench.results.header import Job
+from sepbench.results.record import Record
 
 if TYPE_CHECKING:
     from torch import Tensor

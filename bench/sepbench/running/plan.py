@@ -15,13 +15,12 @@ from sepbench.plugins.building import build_task
 from sepbench.plugins.declaring import Plugin
 from sepbench.plugins.registry import Registry, describe
 from sepbench.plugins.specs import FOLDERS, Bound, Spec, parameters
-from sepbench.results.record import FileNote, Job, StoredSpec
+from sepbench.results.header import FileNote, Job, StoredSpec
 from sepbench.running.keys import Keys
-from sepbench.scoring.identity import adversaries as adversaries
-from sepbench.scoring.identity import identify as identify
-from sepbench.scoring.identity import version_of
+from sepbench.scoring.identity import adversaries, identify, version_of
 from sepbench.separation.graph import refuse_if_dense
-from sepbench.suites.suite import MAX_JOBS, Experiment, Suite
+from sepbench.suites.experiment import MAX_JOBS, Experiment
+from sepbench.suites.suite import Suite
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from sepbench.reports.run import write_run_report
-from sepbench.results.record import Job
+from sepbench.results.header import Job
 from sepbench.results.store import Store
 from sepbench.results.tables import Tables, row_owners, tables_of
 

@@ -13,7 +13,9 @@ from sepbench.host.progress import Status
 from sepbench.host.text import brief
 from sepbench.plugins.declaring import Plugin
 from sepbench.plugins.loading import PluginFile
-from sepbench.results.record import Damaged, FileNote, Header, Job, Record
+from sepbench.results.archive import Damaged
+from sepbench.results.header import FileNote, Header, Job
+from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.running import shipping
 from sepbench.running.cluster import DaskPool
@@ -22,7 +24,8 @@ from sepbench.running.parcels import Parcel
 from sepbench.running.plan import BaseModel, Plan
 from sepbench.running.pools import LocalPool, Pool
 from sepbench.running.sandbox import Failure
-from sepbench.running.work import Data, Evaluate, Load, Order, Scored, Train, Trained, lock_folder, origin_of
+from sepbench.running.work import Data, Evaluate, Load, Order, Scored, Train, Trained, lock_folder
+from sepbench.scoring.recording import origin_of
 
 
 class Observer(Protocol):

@@ -21,14 +21,13 @@ from sepbench.plugins.models import build_model
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Bound, Spec
 from sepbench.plugins.weights import Weights
-from sepbench.results.record import FileNote, Job, Record
+from sepbench.results.header import FileNote, Job
+from sepbench.results.record import Record
 from sepbench.running.keys import SCORING, core_digest
 from sepbench.running.parcels import Parcel
 from sepbench.running.shipping import placed
 from sepbench.running.turnstile import working
-from sepbench.scoring.recording import origin_of as origin_of
-from sepbench.scoring.recording import record_job as record_job
-from sepbench.scoring.recording import spec_of as spec_of
+from sepbench.scoring.recording import record_job, spec_of
 
 _TRAIN_S, _FIT_S = "train_s", "fit_s"
 """The entries that hold, beside a model's or a defense's weights, how long it took to make them."""

@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from sepbench.contracts.adversary import Oblivious, Target, is_wrong
+from sepbench.contracts.adversary import Oblivious
 from sepbench.contracts.box import limits
 from sepbench.contracts.errors import BudgetExceeded
 from sepbench.contracts.geometry import distance
 from sepbench.contracts.protocols import ABSTAIN, Redrawable
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.setting import Setting
+from sepbench.contracts.target import Target, is_wrong
 from sepbench.contracts.task import Split
 from sepbench.host.quiet import clock
-from sepbench.results.record import StepReport
+from sepbench.results.header import StepReport
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.diagnostics import PROBES
 from sepbench.scoring.findings import Findings

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from sepbench.contracts.adversary import Target
 from sepbench.contracts.protocols import Partitioned
-from sepbench.results.record import Arrays
+from sepbench.contracts.target import Target
+from sepbench.results.archive import Arrays
 
 SIDE = 160
 

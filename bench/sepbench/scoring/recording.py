@@ -7,9 +7,10 @@ from sepbench.contracts.errors import NotApplicable
 from sepbench.contracts.model import Model
 from sepbench.contracts.task import Task, digest_of
 from sepbench.host import provenance
-from sepbench.plugins.building import Weights
 from sepbench.plugins.specs import Bound, Spec
-from sepbench.results.record import About, Header, Job, Origin, Record, StoredSpec
+from sepbench.plugins.weights import Weights
+from sepbench.results.header import About, Header, Job, Origin, StoredSpec
+from sepbench.results.record import Record
 from sepbench.scoring.harness import score
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sepbench.contracts.model import Model, checked_labels
 from sepbench.contracts.protocols import Classifier
-from sepbench.results.record import Timing
+from sepbench.results.header import Timing
 
 _WORK = 2**24
 """Input values that one timed batch may push through the base model."""

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from sepbench.api.defenses import benchmark
-from sepbench.contracts.geometry import Box
+from sepbench.contracts.box import Box
 from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Certifier
 from sepbench.contracts.randomness import generator_for

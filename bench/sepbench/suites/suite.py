@@ -8,9 +8,7 @@ from typing import Any
 
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.suites import FOLDER, builtin_suites
-from sepbench.suites.experiment import KEYS, MAX_JOBS, Experiment, read_experiment, refuse_unknown
-
-__all__ = ["MAX_JOBS", "Experiment", "Suite", "load_suite", "read_experiment"]
+from sepbench.suites.experiment import KEYS, Experiment, read_experiment, refuse_unknown
 
 MAX_BYTES = 1_000_000
 

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sepbench.results.record import Record, Score
+from sepbench.results.header import Score
+from sepbench.results.record import Record
 from sepbench.results.rows import broken_at
 from sepbench.scoring.certificates import certified
 from sepbench.scoring.chances import LEAST_DRAWS

@@ -12,7 +12,9 @@ from sepbench.contracts.protocols import ABSTAIN
 from sepbench.contracts.randomness import seed_of
 from sepbench.contracts.task import Split
 from sepbench.host.quiet import checkpoint
-from sepbench.results.record import Arrays, Record, Score
+from sepbench.results.archive import Arrays
+from sepbench.results.header import Score
+from sepbench.results.record import Record
 from sepbench.scoring.chances import count_errors
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.judge import Judge

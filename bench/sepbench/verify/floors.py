@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from sepbench.contracts.geometry import Threat
 from sepbench.contracts.task import Task
-from sepbench.results.record import Record, Score
+from sepbench.results.header import Score
+from sepbench.results.record import Record
 from sepbench.results.rows import broken_at
 from sepbench.scoring.floor import Conflicts
 from sepbench.separation.whole import floor_of_all

@@ -7,7 +7,8 @@ from sepbench.contracts.protocols import Tuned
 from sepbench.contracts.task import Task
 from sepbench.plugins.specs import Bound, format_params
 from sepbench.results import flags
-from sepbench.results.record import FORMAT, About, Header, Job, Score
+from sepbench.results.archive import FORMAT
+from sepbench.results.header import About, Header, Job, Score
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.identity import identify, version_of
 from sepbench.scoring.recording import spec_of

@@ -14,7 +14,8 @@ from sepbench.contracts.geometry import MAX_SLACK, widened
 from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split
 from sepbench.plugins.specs import Bound
-from sepbench.results.record import Record, Score
+from sepbench.results.header import Score
+from sepbench.results.record import Record
 from sepbench.results.rows import nearest_errors
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.floor import Conflicts

@@ -13,13 +13,17 @@ from sepbench.contracts.model import Model
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.task import Task, digest_of
 from sepbench.host.trust import is_trusted
-from sepbench.plugins.building import build_model, build_task
-from sepbench.plugins.digests import bytes_digest
+from sepbench.plugins.building import build_task
+from sepbench.plugins.digests import bytes_digest, file_digest
+from sepbench.plugins.loading import PluginFile
+from sepbench.plugins.models import build_model
 from sepbench.plugins.origin import is_built_in
-from sepbench.plugins.registry import PluginFile, Registry, describe
-from sepbench.plugins.specs import Bound, Spec, file_digest
+from sepbench.plugins.registry import Registry, describe
+from sepbench.plugins.specs import Bound, Spec
 from sepbench.plugins.weights import Weights
-from sepbench.results.record import About, Damaged, FileNote, Job, Record, Score
+from sepbench.results.archive import Damaged
+from sepbench.results.header import About, FileNote, Job, Score
+from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.floor import conflicts_at_each_eps

@@ -15,7 +15,9 @@ from sepbench.contracts.adversary import Cascade
 from sepbench.contracts.task import Split
 from sepbench.plugins.specs import Bound
 from sepbench.results import flags
-from sepbench.results.record import Arrays, Record, Score
+from sepbench.results.archive import Arrays
+from sepbench.results.header import Score
+from sepbench.results.record import Record
 from sepbench.results.rows import broken_in, proof_of
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.findings import Findings

@@ -15,7 +15,8 @@ import psutil
 import pytest
 from pandas.testing import assert_frame_equal
 
-from sepbench.results.record import Damaged, Record
+from sepbench.results.archive import Damaged
+from sepbench.results.record import Record
 from support.command import rates, results, sepbench, stamps, start
 
 GATED = """

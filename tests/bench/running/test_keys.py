@@ -9,7 +9,8 @@ import pytest
 from sepbench import Registry, run_file
 from sepbench.plugins.digests import file_digest
 from sepbench.running.plan import Plan
-from sepbench.suites.suite import Suite, read_experiment
+from sepbench.suites.experiment import read_experiment
+from sepbench.suites.suite import Suite
 from support.command import results, sepbench
 
 SMALL = ["--dataset", "iris", "--attack", "random-search", "--eps", 0.1]

@@ -10,7 +10,8 @@ import torch
 from sepbench import InputError, blocks, mapped_zeros
 from sepbench.host import mapped
 from sepbench.plugins.digests import file_digest
-from sepbench.results.record import FileNote, Header, Identity, Job, Origin, Record, StoredSpec
+from sepbench.results.header import FileNote, Header, Identity, Job, Origin, StoredSpec
+from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.running import shipping
 from sepbench.running.parcels import Parcel

@@ -6,7 +6,7 @@ from sklearn.datasets import load_breast_cancer
 from torch.distributions import Categorical, kl_divergence
 
 import sepbench
-from sepbench.plugins.building import build_model
+from sepbench.plugins.models import build_model
 from sepbench_defenses.models import intervals, networks, training
 from support.baselines import NORMS, blobs
 
