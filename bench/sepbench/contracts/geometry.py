@@ -11,10 +11,11 @@ from torch import Tensor
 
 from sepbench.contracts.box import Box, limits
 from sepbench.contracts.errors import InputError
+from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm
 
 Rejection: TypeAlias = Literal["error", "allowed"]
 MAX_SLACK = 1e-4
-NORMS = {"1": 1.0, "2": 2.0, "inf": math.inf}
+NORMS = {norm.name: norm for norm in (L1, L2, LINF)}
 
 
 def norm_name(norm: float) -> str:
@@ -22,7 +23,7 @@ def norm_name(norm: float) -> str:
     return f"{norm:g}"
 
 
-def parse_norm(norm: object) -> float:
+def parse_norm(norm: object) -> Norm:
     """The order p from `1`, `2` or `inf`, written as a number or as text."""
     name = str(norm).lower().removeprefix("l").removesuffix(".0")
     if name not in NORMS:
@@ -43,14 +44,14 @@ def parse_eps(eps: object) -> float:
         raise InputError(f"eps: expected a number, or a fraction such as 4/255, got {eps!r}.") from None
 
 
-def dual_norm(norm: float) -> float:
+def dual_norm(norm: float) -> Norm:
     """The q with 1/p + 1/q = 1."""
-    return math.inf if norm == 1 else 1 / (1 - 1 / norm)
+    return Norm(norm).dual
 
 
 def norm_ratio(inner: float, outer: float, dimension: int) -> float:
     """The least c with ‖v‖outer ≤ c·‖v‖inner for all v: the unit `inner` ball fits an `outer` ball of c."""
-    return float(dimension ** max(0.0, 1 / outer - 1 / inner))
+    return Norm(inner).ratio(outer, dimension)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Threat:
     Where `rejection` is `allowed`, the classifier is a detector: an attack on which it abstains has failed.
     """
 
-    norm: float
+    norm: Norm
     eps: tuple[float, ...]
     oblivious: bool = False
     rejection: Rejection = "error"
@@ -74,6 +75,7 @@ class Threat:
         for eps in self.eps:
             if not 0 <= eps < math.inf:
                 raise InputError(f"eps: must be finite and not negative, got {eps}.")
+        object.__setattr__(self, "norm", Norm(self.norm))
         object.__setattr__(self, "eps", tuple(sorted({float(eps) for eps in self.eps})))
 
     @classmethod
@@ -118,13 +120,12 @@ def widened(threat: Threat) -> Threat:
 
 def length(v: Tensor, norm: float) -> Tensor:
     """ℓp length along the last axis, in the precision of `v`."""
-    result: Tensor = torch.linalg.vector_norm(v, ord=norm, dim=-1)
-    return result
+    return Norm(norm).length(v)
 
 
 def distance(a: Tensor, b: Tensor, norm: float) -> Tensor:
     """ℓp distance between matching rows, in float64."""
-    return length(a.double() - b.double(), norm)
+    return Norm(norm).distance(a, b)
 
 
 def shrink(x: Tensor, candidate: Tensor, eps: float | Tensor, norm: float, box: Box | None) -> Tensor:
@@ -135,30 +136,12 @@ def shrink(x: Tensor, candidate: Tensor, eps: float | Tensor, norm: float, box: 
     """
     origin = x.double()
     target = candidate.double() if box is None else candidate.double().clamp(*limits(origin, box))
-    delta = target - origin
-    budget = torch.as_tensor(eps, dtype=torch.float64, device=x.device).unsqueeze(-1)
-    if norm == math.inf:
-        delta = delta.clamp(-budget, budget)
-    else:
-        size = length(delta, norm).unsqueeze(-1)
-        delta = torch.where(size > budget, delta * (budget / size * (1 - 1e-12)), delta)
+    delta = Norm(norm).shrink(target - origin, eps)
     rounded = (origin + delta).to(x.dtype)
     overshot = (rounded.double() - origin).abs() > delta.abs()
     return torch.where(overshot, torch.nextafter(rounded, x.expand_as(rounded)), rounded)
 
 
 def sample_ball(count: int, dimension: int, norm: float, generator: torch.Generator) -> Tensor:
-    """(count, dimension) float64 points on the CPU, uniform in the unit ℓp ball, for any p ≥ 1.
-
-    Coordinates with density ∝ exp(−|t|^p) give a direction with the cone measure (Barthe et al. 2005).
-    """
-    shape = (count, dimension)
-    if norm == math.inf:
-        return torch.rand(shape, generator=generator, dtype=torch.float64) * 2 - 1
-    if norm == 2:
-        direction = torch.randn(shape, generator=generator, dtype=torch.float64)
-    else:
-        rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
-        direction = torch.from_numpy(rng.gamma(1 / norm, size=shape) ** (1 / norm) * rng.choice((-1, 1), shape))
-    radius = torch.rand(count, generator=generator, dtype=torch.float64) ** (1 / dimension)
-    return direction * (radius / length(direction, norm)).unsqueeze(-1)
+    """(count, dimension) float64 points on the CPU, uniform in the unit ℓp ball, for any p ≥ 1."""
+    return Norm(norm).sample(count, dimension, generator)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sepbench.contracts.box import Box
 from sepbench.contracts.target import Target
+from sepbench_verifiers.problems.norms import Norm
 
 DEFAULT_BUDGET = 100_000
 Access: TypeAlias = Literal["white-box", "gradient", "black-box"]
@@ -25,7 +26,7 @@ class Query:
     """(n, d) float32."""
     y: Tensor
     """(n,) int64."""
-    norm: float
+    norm: Norm
     box: Box | None
     lower: Tensor
     """(n,) float64: the radius proved so far, or 0."""
@@ -35,6 +36,9 @@ class Query:
     """The positive radii to decide, ascending. Evidence at any other radius is kept too."""
     budget: float
     """The `Method`'s budget for each point: queries for an attack, and its own unit of counted work for a proof."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "norm", Norm(self.norm))
 
     def __len__(self) -> int:
         return len(self.y)
