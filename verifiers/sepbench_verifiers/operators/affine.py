@@ -1,0 +1,89 @@
+"""Sums of linear maps."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sepbench_verifiers.operators.base import FINE_UNIT, UNDERFLOW, UNIT, Operator, Range, gamma
+from sepbench_verifiers.operators.maps import Dense, Linear
+
+
+@dataclass(frozen=True, eq=False)
+class Affine(Operator):
+    """`bias` + Σ Mᵢ·inputᵢ, over the `maps`. Without maps it is a constant.
+
+    The model is off by at most `relative`·Σ |Mᵢ|·|inputᵢ| + `absolute`. `relative` is 0 only where each output is a
+    copy of one number, or of its negative. A method takes rows through the maps itself, and charges the `rounding`.
+    """
+
+    maps: tuple[Linear, ...]
+    bias: Tensor
+    relative: float
+    absolute: Tensor
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return tuple(each.inputs for each in self.maps)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.bias)
+
+    @property
+    def affine(self) -> "Affine":
+        return self
+
+    def __call__(self, *inputs: Tensor) -> Tensor:
+        return sum((_applied(each, x) for each, x in zip(self.maps, inputs, strict=True)), self.bias)
+
+    def rounding(self, *ranges: Range) -> Tensor:
+        if not self.relative:
+            return self.absolute
+        sizes = [each.magnitude for each in ranges]
+        parts = (_applied(each.magnitude, size) for each, size in zip(self.maps, sizes, strict=True))
+        error = self.relative * sum(parts)
+        if len(sizes) == 1 and isinstance(dense := self.maps[0], Dense):
+            # Adding the zero of a ReLU that is off rounds nothing.
+            error = error * ((sizes[0].count_nonzero(-1) + 4).double() / (dense.fan_in + 4)).clamp(max=1)[..., None]
+        return error + self.absolute
+
+    def interval(self, *ranges: Range) -> Range:
+        terms = list(zip(self.maps, ranges, strict=True))
+        if not self.relative:
+            # A middle and a half-width would lose the small end of a huge range, with no rounding to make up for it.
+            low = sum((_applied(m.positive, r.low) - _applied(m.negative, r.high) for m, r in terms), self.bias)
+            high = sum((_applied(m.positive, r.high) - _applied(m.negative, r.low) for m, r in terms), self.bias)
+            return Range(low, high).widened(self.absolute)
+        middle = self(*(each.middle for each in ranges))
+        half = sum((_applied(m.magnitude, r.width / 2) for m, r in terms), self.rounding(*ranges))
+        return Range(middle, middle).widened(half)
+
+
+def summed(
+    maps: tuple[Linear, ...], bias: Tensor, unit: float = UNIT, parts: Tensor | None = None, count: int = 0
+) -> Affine:
+    """A sum of products, taken in any order, with four more roundings for the bias and for the constants.
+
+    Where the bias is itself computed from several numbers, `parts` is the sum of their magnitudes, and `count` is how
+    many there are.
+    """
+    error = gamma(sum(each.fan_in for each in maps) + count + 4, unit)
+    return Affine(maps, bias, error, error * (bias.abs() if parts is None else parts) + UNDERFLOW)
+
+
+def rewritten(*maps: Linear, bias: Tensor | None = None) -> Affine:
+    """A sum that only our rewrite takes. The model rounds nothing here, but our float64 loses digits beside 1e20."""
+    bias = maps[0].weight.new_zeros(maps[0].outputs) if bias is None else bias
+    return Affine(maps, bias, FINE_UNIT, FINE_UNIT * bias.abs())
+
+
+def moved(*maps: Linear, bias: Tensor | None = None) -> Affine:
+    """Each output is one entry of an input, its negative, or a constant. Bounds add up the constants, and round."""
+    bias = maps[0].weight.new_zeros(maps[0].outputs) if bias is None else bias
+    return Affine(maps, bias, 0.0, FINE_UNIT * bias.abs().nan_to_num(0, 0))
+
+
+def _applied(linear: Linear, x: Tensor) -> Tensor:
+    result: Tensor = torch.unflatten(linear(x.reshape(-1, linear.inputs)), 0, x[None].shape[:-1])[0]
+    return result

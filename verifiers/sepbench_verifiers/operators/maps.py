@@ -1,0 +1,317 @@
+"""The linear maps of a network, between flat float64 vectors. A convolution is never written out as a matrix."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Support: TypeAlias = Tensor | None
+"""Ascending positions in a vector, outside which some coefficients are 0. None stands for every position."""
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(ABC):
+    """A matrix M of shape (`outputs`, `inputs`), each entry of which is one of `weight`, or 0."""
+
+    weight: Tensor
+
+    @property
+    @abstractmethod
+    def inputs(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def outputs(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def fan_in(self) -> int:
+        """The most products that one output sums."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """M·x for each row of `x` (n, inputs)."""
+
+    @abstractmethod
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        """Mᵀ·c for each column c of `columns` (positions of `support`, k), and the support of the result."""
+
+    def reach(self, support: Support) -> Support:
+        """The support that `pull` gives for `support`."""
+        if support is None:
+            return None
+        return self.pull(self.weight.new_zeros(len(support), 1), support)[1]
+
+    def transpose(self, rows: Tensor) -> Tensor:
+        """r·M for each row r of `rows` (n, outputs)."""
+        return spread(*self.pull(rows.T.contiguous(), None), self.inputs).T
+
+    @cached_property
+    def magnitude(self) -> Self:
+        """|M|, entry by entry."""
+        return replace(self, weight=self.weight.abs())
+
+    @cached_property
+    def positive(self) -> Self:
+        """max(M, 0), entry by entry."""
+        return replace(self, weight=self.weight.clamp(min=0))
+
+    @cached_property
+    def negative(self) -> Self:
+        """max(−M, 0), entry by entry."""
+        return replace(self, weight=(-self.weight).clamp(min=0))
+
+    @property
+    def entries(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The row, the column and the value of each entry that is not 0. Those in the same place add up."""
+        columns, values = self._rows()
+        rows, slots = values.nonzero().T
+        return rows, columns[rows, slots], values[rows, slots]
+
+    @abstractmethod
+    def _rows(self) -> tuple[Tensor, Tensor]:
+        """The columns and the values (outputs, k) of the products that each output sums."""
+
+    def _arange(self, count: int) -> Tensor:
+        return torch.arange(count, device=self.weight.device)
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Linear):
+    """M is `weight`."""
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    @cached_property
+    def fan_in(self) -> int:
+        return int(self.weight.count_nonzero(1).max())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x @ self.weight.T
+
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        return within(self.weight, support).T @ columns, None
+
+    def _rows(self) -> tuple[Tensor, Tensor]:
+        return self._arange(self.inputs).expand_as(self.weight), self.weight
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks(Linear):
+    """M has `count` copies of the matrix `weight` on its diagonal: one layer, applied to each token."""
+
+    count: int
+
+    @property
+    def inputs(self) -> int:
+        return self.count * self.weight.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.count * self.weight.shape[0]
+
+    @cached_property
+    def fan_in(self) -> int:
+        return int(self.weight.count_nonzero(1).max())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x.reshape(-1, self.weight.shape[1]) @ self.weight.T).view(len(x), self.outputs)
+
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        """Only the tokens that `support` touches are worked on."""
+        (height, width), reached, count = self.weight.shape, None, self.count
+        if support is not None:
+            tokens, place = (support // height).unique(return_inverse=True)
+            count, reached = len(tokens), (tokens[:, None] * width + self._arange(width)).flatten()
+            columns = spread(columns, place * height + support % height, count * height)
+        pulled = self.weight.T @ columns.reshape(count, height, columns.shape[1])
+        return pulled.flatten(0, 1), None if count == self.count else reached
+
+    def transpose(self, rows: Tensor) -> Tensor:
+        return (rows.reshape(-1, len(self.weight)) @ self.weight).view(len(rows), self.inputs)
+
+    def _rows(self) -> tuple[Tensor, Tensor]:
+        columns = self._arange(self.inputs).view(self.count, -1).repeat_interleave(len(self.weight), 0)
+        return columns, self.weight.repeat(self.count, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Scale(Linear):
+    """M is diagonal: `weight` is (size,)."""
+
+    @property
+    def inputs(self) -> int:
+        return len(self.weight)
+
+    @property
+    def outputs(self) -> int:
+        return len(self.weight)
+
+    @property
+    def fan_in(self) -> int:
+        return 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        return columns * within(self.weight, support)[:, None], support
+
+    def transpose(self, rows: Tensor) -> Tensor:
+        return rows * self.weight
+
+    def _rows(self) -> tuple[Tensor, Tensor]:
+        return self._arange(self.inputs)[:, None], self.weight[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Linear):
+    """Output j is Σₖ `weight[j, k]`·x[`index[j, k]`]: a permutation, a slice, padding, a sum or average pooling."""
+
+    index: Tensor
+    size: int
+    """Of the input."""
+
+    @property
+    def inputs(self) -> int:
+        return self.size
+
+    @property
+    def outputs(self) -> int:
+        return len(self.index)
+
+    @property
+    def fan_in(self) -> int:
+        return self.index.shape[1]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x[:, self.index] * self.weight).sum(2)
+
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        index, weight = within(self.index, support), within(self.weight, support)
+        reached = None
+        if support is not None:
+            reached, index = index.unique(return_inverse=True)
+        pulled = columns.new_zeros(self.size if reached is None else len(reached), columns.shape[1])
+        return pulled.index_add_(0, index.flatten(), (weight[:, :, None] * columns[:, None]).flatten(0, 1)), reached
+
+    def _rows(self) -> tuple[Tensor, Tensor]:
+        return self.index, self.weight
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Linear):
+    """`conv2d` with zero padding and no bias, on images of `shape` (channels, height, width)."""
+
+    shape: tuple[int, int, int]
+    stride: tuple[int, int] = (1, 1)
+    padding: tuple[int, int] = (0, 0)
+    dilation: tuple[int, int] = (1, 1)
+    groups: int = 1
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """The height and width that the kernel covers."""
+        height, width = (gap * (size - 1) + 1 for gap, size in zip(self.dilation, self.weight.shape[2:], strict=True))
+        return height, width
+
+    @cached_property
+    def output_shape(self) -> tuple[int, int, int]:
+        sides = zip(self.shape[1:], self.padding, self.span, self.stride, strict=True)
+        height, width = ((side + 2 * pad - span) // step + 1 for side, pad, span, step in sides)
+        return len(self.weight), height, width
+
+    @property
+    def inputs(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(self.output_shape)
+
+    @cached_property
+    def fan_in(self) -> int:
+        return int(self.weight.flatten(1).count_nonzero(1).max())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        options = (self.stride, self.padding, self.dilation, self.groups)
+        return torch.conv2d(x.reshape(-1, *self.shape), self.weight, None, *options).flatten(1)
+
+    def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
+        """Only the rectangle of the image that holds `support` is worked on."""
+        count = columns.shape[1]
+        columns, corner, (height, width) = self._cropped(columns, support)
+        (down, right), channels = self.stride, self.shape[0]
+        sides = ((height - 1) * down + self.span[0], (width - 1) * right + self.span[1])
+        pulled = columns.new_zeros(channels, *sides, count)
+        parts = self._taps @ columns.reshape(self.groups, -1, height * width * count)
+        grouped = pulled.unflatten(0, (self.groups, -1))
+        for tap, part in enumerate(
+            parts.view(self.groups, -1, channels // self.groups, height, width, count).unbind(1)
+        ):
+            top, left = (at * gap for at, gap in zip(divmod(tap, self.weight.shape[3]), self.dilation, strict=True))
+            grouped[:, :, top : top + height * down : down, left : left + width * right : right].add_(part)
+        starts = [at * step - pad for at, step, pad in zip(corner, self.stride, self.padding, strict=True)]
+        inside = [slice(max(0, at), max(0, at + side)) for at, side in zip(starts, sides, strict=True)]
+        reached = self._positions[:, inside[0], inside[1]]
+        top, left = (max(0, -at) for at in starts)
+        pulled = pulled[:, top : top + reached.shape[1], left : left + reached.shape[2]].reshape(-1, count)
+        return pulled, None if reached.numel() == self.inputs else reached.flatten()
+
+    def _rows(self) -> tuple[Tensor, Tensor]:
+        # Unfolding the positions, counted from 1, leaves 0 in the padding.
+        image = self._positions[None].double() + 1
+        patches = functional.unfold(image, self.weight.shape[2:], self.dilation, self.padding, self.stride)[0].long()
+        columns = patches.view(self.groups, -1, patches.shape[1]).mT.repeat_interleave(
+            len(self.weight) // self.groups, 0
+        )
+        return (columns - 1).flatten(0, 1), (self.weight.flatten(1)[:, None] * (columns > 0)).flatten(0, 1)
+
+    @cached_property
+    def _taps(self) -> Tensor:
+        """(groups, kernel positions × a group's input channels, a group's output channels)."""
+        return torch.unflatten(self.weight, 0, (self.groups, -1)).permute(0, 3, 4, 2, 1).flatten(1, 3).contiguous()
+
+    @cached_property
+    def _positions(self) -> Tensor:
+        return torch.arange(self.inputs, device=self.weight.device).view(self.shape)
+
+    def _cropped(self, columns: Tensor, support: Support) -> tuple[Tensor, tuple[int, int], tuple[int, int]]:
+        """`columns` on the least rectangle that holds `support`; its corner; and its sides."""
+        channels, height, width = self.output_shape
+        if support is None:
+            return columns, (0, 0), (height, width)
+        channel, row, column = support // (height * width), support // width % height, support % width
+        (top, bottom), (left, right) = (map(int, at.aminmax()) if len(at) else (0, 0) for at in (row, column))
+        height, width = bottom - top + 1, right - left + 1
+        places = (channel * height + row - top) * width + column - left
+        return spread(columns, places, channels * height * width), (top, left), (height, width)
+
+
+def picked(index: Tensor, size: int, weight: tuple[float, ...] = (1.0,)) -> Gather:
+    """The map from a vector of `size` to Σₖ `weight`[k]·(its entry `index`[j, k])."""
+    index = index.reshape(-1, len(weight))
+    return Gather(torch.tensor(weight, dtype=torch.float64, device=index.device).expand(index.shape), index, size)
+
+
+def within(values: Tensor, support: Support) -> Tensor:
+    """The rows of `values` at `support`."""
+    return values if support is None else values.index_select(0, support)
+
+
+def spread(columns: Tensor, support: Support, size: int) -> Tensor:
+    """`columns` with the zeros outside `support` written out, (size, k)."""
+    if support is None or len(support) == size:
+        return columns
+    return columns.new_zeros(size, columns.shape[1]).index_copy_(0, support, columns)
