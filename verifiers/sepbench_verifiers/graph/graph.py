@@ -78,7 +78,8 @@ class Graph:
 
     @property
     def device(self) -> torch.device:
-        assert isinstance(first := self.nodes[0].operator, Input)
+        first = self.nodes[0].operator
+        assert isinstance(first, Input)
         return first.device
 
     @cached_property

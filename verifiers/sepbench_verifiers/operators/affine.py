@@ -34,6 +34,10 @@ class Affine(Operator):
     def affine(self) -> "Affine":
         return self
 
+    def to(self, dtype: torch.dtype) -> "Affine":
+        maps = tuple(each.to(dtype) for each in self.maps)
+        return Affine(maps, self.bias.to(dtype), self.relative, self.absolute.to(dtype))
+
     def __call__(self, *inputs: Tensor) -> Tensor:
         return sum((_applied(each, x) for each, x in zip(self.maps, inputs, strict=True)), self.bias)
 
@@ -85,5 +89,4 @@ def moved(*maps: Linear, bias: Tensor | None = None) -> Affine:
 
 
 def _applied(linear: Linear, x: Tensor) -> Tensor:
-    result: Tensor = torch.unflatten(linear(x.reshape(-1, linear.inputs)), 0, x[None].shape[:-1])[0]
-    return result
+    return linear(x.reshape(-1, linear.inputs)).reshape(*x.shape[:-1], linear.outputs)

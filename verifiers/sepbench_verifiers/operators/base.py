@@ -1,13 +1,12 @@
 """What an operator provides. A method asks for these, never for an operator's kind.
 
-Tensors are flat, (..., size), and their leading axes broadcast. An operator has a formula, and the model computes it
+Values and ranges are flat, (n, size). An operator has a formula, and the model computes it
 in floating point, so the model's value may differ from the formula's by `rounding`. Intervals and relaxations hold for
 the model's value, when they are worked out in float64. Gradients flow through them, to the ranges and the parameters.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -46,26 +45,18 @@ class Range(NamedTuple):
 
 
 class Relaxation(Protocol):
-    """Linear bounds on an operator, which hold while its inputs are in the ranges that they were made for."""
+    """Linear bounds on an operator in n domains, each of which has its own ranges for the inputs."""
 
-    def pull(self, rows: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        """Rows gᵢ (..., size of input i) and a constant c (...), with `rows`·output ≥ Σ gᵢ·inputᵢ + c."""
+    @property
+    def start(self) -> Tensor | None:
+        """(p, n): good parameters, from which to optimise. None if there are none."""
 
+    def pull(self, columns: Tensor, parameters: Tensor | None = None) -> tuple[tuple[Tensor, ...], Tensor]:
+        """For k linear functions in each domain, `columns` (outputs, n, k): columns gᵢ (size of input i, n, k) and a
+        constant c (n, k), with `columns`·output ≥ Σ gᵢ·inputᵢ + c.
 
-@dataclass(frozen=True)
-class Planes:
-    """Entry by entry, Σ `below`ᵢ·inputᵢ + `drop` ≤ output ≤ Σ `above`ᵢ·inputᵢ + `lift`."""
-
-    below: tuple[Tensor, ...]
-    drop: Tensor
-    above: tuple[Tensor, ...]
-    lift: Tensor
-
-    def pull(self, rows: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        positive, negative = rows.clamp(min=0), rows.clamp(max=0)
-        slopes = zip(self.below, self.above, strict=True)
-        pulled = tuple((positive * below).addcmul(negative, above) for below, above in slopes)
-        return pulled, dot(positive, self.drop) + dot(negative, self.lift)
+        It holds for any `parameters` (p, n, k or 1) in [0, 1]. The result has the type of the columns.
+        """
 
 
 Add: TypeAlias = Callable[..., int]
@@ -108,7 +99,7 @@ class Operator(ABC):
 
     @property
     def entrywise(self) -> bool:
-        """Whether output j reads only entry j of each input, and `relax` gives `Planes` for tensors in any layout."""
+        """Whether output j reads only entry j of each input, and `relax` gives `Planes`."""
         return False
 
     @property
@@ -128,45 +119,13 @@ class Operator(ABC):
         """
         return add(self, *sources)
 
-    def relax(self, *ranges: Range, parameters: Tensor | None = None) -> Relaxation:
-        """Sound for any `parameters` in [0, 1]. Without them, a good choice is made."""
+    def relax(self, *ranges: Range) -> Relaxation:
+        """For ranges (n, size). The heavy work is done here, once, and `pull` is cheap."""
         raise NotImplementedError
 
-    def parameters(self, *ranges: Range) -> Tensor | None:
-        """(p, ..., outputs): where to start optimising the parameters of `relax`. They broadcast with the ranges."""
-        return None
-
     def split(self, *ranges: Range) -> tuple[Tensor, ...]:
-        """For each entry of each input, the point at which to cut its range. NaN where a cut gains nothing."""
+        """For each entry of each input, the point at which to cut its range. NaN where a tighter range is no gain."""
         return tuple(each.middle.where(each.low < each.high, torch.nan) for each in ranges)
-
-
-class Entrywise(Operator):
-    """The same function of each entry, or of each pair of entries."""
-
-    size: int
-
-    @property
-    def inputs(self) -> tuple[int, ...]:
-        return (self.size,)
-
-    @property
-    def outputs(self) -> int:
-        return self.size
-
-    @property
-    def entrywise(self) -> bool:
-        return True
-
-    @abstractmethod
-    def relax(self, *ranges: Range, parameters: Tensor | None = None) -> Planes: ...
-
-
-def dot(rows: Tensor, values: Tensor) -> Tensor:
-    """Along the last axis. Where the rows (..., k, size) share their values (..., 1, size), as a matrix product."""
-    if rows.ndim == values.ndim > 1 and values.shape[-2:] == (1, rows.shape[-1]):
-        return (rows @ values.mT)[..., 0]
-    return (rows * values).sum(-1)
 
 
 def gamma(steps: float, unit: float) -> float:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from sepbench_verifiers.operators.affine import Affine
-from sepbench_verifiers.operators.base import FINE_UNIT, UNDERFLOW, UNIT, Add, Entrywise, Operator, Planes, Range
+from sepbench_verifiers.operators.base import FINE_UNIT, UNDERFLOW, UNIT, Add, Operator, Range
 from sepbench_verifiers.operators.maps import Scale
+from sepbench_verifiers.operators.planes import Entrywise, Fan, Planes
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +34,12 @@ class Relu(Entrywise):
     def interval(self, *ranges: Range) -> Range:
         return Range(*map(self, ranges[0]))
 
-    def relax(self, *ranges: Range, parameters: Tensor | None = None) -> Planes:
+    def relax(self, *ranges: Range) -> Planes:
         ((low, high),) = ranges
-        above, lift = chord(low, high)
-        below = above.detach().round() if parameters is None else parameters[0].where((low < 0) & (high > 0), above)
-        return Planes((below,), torch.zeros_like(lift), (above,), lift)
-
-    def parameters(self, *ranges: Range) -> Tensor:
-        return chord(*ranges[0])[0].round()[None]
+        slope, lift = chord(low, high)
+        slopes = torch.stack([(low >= 0) & (high > 0), high > 0]).to(low.dtype)
+        below = Fan.of((slopes,), torch.zeros_like(slopes), slope.detach().round())
+        return Planes(below, Fan.of((slope[None],), lift[None]))
 
     def split(self, *ranges: Range) -> tuple[Tensor, ...]:
         ((low, high),) = ranges

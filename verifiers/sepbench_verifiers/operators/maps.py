@@ -51,6 +51,10 @@ class Linear(ABC):
         """r·M for each row r of `rows` (n, outputs)."""
         return spread(*self.pull(rows.T.contiguous(), None), self.inputs).T
 
+    def to(self, dtype: torch.dtype) -> Self:
+        """A copy that works on tensors of another type."""
+        return replace(self, weight=self.weight.to(dtype))
+
     @cached_property
     def magnitude(self) -> Self:
         """|M|, entry by entry."""
