@@ -92,7 +92,10 @@ def test_channels_last_with_uneven_padding_as_tensorflow_writes_it(tmp_path):
     ("node", "reason"),
     [
         (helper.make_node("Atan", ["x"], ["a"]), "operators Atan"),
-        (helper.make_node("Resize", ["x", "", "half"], ["a"], nearest_mode="floor"), "disagrees with onnxruntime"),
+        (
+            helper.make_node("Resize", ["x", "", "half"], ["a"], coordinate_transformation_mode="half_pixel_symmetric"),
+            "half_pixel_symmetric is not implemented",
+        ),
     ],
 )
 def test_what_is_not_translated_exactly_runs_as_a_black_box_and_says_so(tmp_path, node, reason):

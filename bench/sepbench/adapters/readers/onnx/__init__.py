@@ -11,8 +11,8 @@ from sepbench.adapters.inputs import own_units
 from sepbench.adapters.layers import Batches
 from sepbench.adapters.probe import Probe, refusing, sample, summary
 from sepbench.adapters.readers.extras import extra
-from sepbench.adapters.readers.onnx.graph import OnnxGraph, Untranslatable
-from sepbench.adapters.readers.onnx.runtime import Converted, Runtime, class_labels
+from sepbench.adapters.readers.onnx.runtime import Converted, Runtime, Signature, class_labels
+from sepbench_verifiers.graph.onnx import OnnxModule, Untranslatable
 
 TOLERANCE = 1e-4
 """Of the largest score. Float32 sums in another order differ by about a hundredth of this."""
@@ -32,12 +32,21 @@ def read_onnx(path: Path, probe: Probe) -> Any:
     # Beside the data too, as attacks will go there.
     x = torch.cat([x, x + (0.1 * x.std().nan_to_num() + 1e-3) * torch.randn_like(x)])
     try:
-        return _translated(OnnxGraph(onnx, model, runtime.signature), runtime, x)
+        return _translated(_LaidOut(model, runtime.signature), runtime, x)
     except Untranslatable as reason:
         return _black_box(runtime, str(reason), probe)
 
 
-def _translated(graph: OnnxGraph, runtime: Runtime, x: Tensor) -> nn.Module:
+class _LaidOut(OnnxModule):
+    def __init__(self, model: Any, signature: Signature) -> None:
+        super().__init__(model)
+        self.signature = signature
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        return super().forward(self.signature.laid_out(x))
+
+
+def _translated(graph: OnnxModule, runtime: Runtime, x: Tensor) -> nn.Module:
     """The graph on whole batches if that works, and else on those of the size that it was saved for."""
     size, expected, reason = runtime.signature.batch, runtime(x), ""
     for module in (graph, *([Batches(graph, size, size)] if size else [])):
