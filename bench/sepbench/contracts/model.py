@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 
 from sepbench.contracts.cost import Cost
 from sepbench.contracts.errors import PluginError
-from sepbench.contracts.protocols import ABSTAIN, Classifier, Differentiable, Logits
+from sepbench.contracts.protocols import ABSTAIN, Certifier, Classifier, Differentiable, Logits, Searchable
 from sepbench.host.quiet import checkpoint
 
 LARGEST = 2**22
@@ -67,6 +67,7 @@ class Model:
         classes: how many labels it may answer with. The data's classes come first, and a model may have more.
         logits: differentiable scores. None unless the source is a module or is `Differentiable`.
         scores: scores without a gradient, such as a forest's votes. None if the source gives only labels.
+        certify, candidates: the source's own, or None.
         flags: what a row that scores this model should say about it.
         warnings: what its user should be told.
         adapted: the rest of what is known about a model that sepbench did not train.
@@ -80,6 +81,8 @@ class Model:
         self.evaluations = 0
         self.flags, self.warnings = known.flags, known.warnings
         self.adapted = known
+        self.certify = source.certify if isinstance(source, Certifier) else None
+        self.candidates = source.candidates if isinstance(source, Searchable) else None
         self._cost = known.cost
         self._scores: Logits | None = None
         if isinstance(source, nn.Module):

@@ -36,6 +36,11 @@ class Query:
     """The positive radii to decide, ascending. Evidence at any other radius is kept too."""
     budget: float
     """The `Method`'s budget for each point: queries for an attack, and its own unit of counted work for a proof."""
+    aims: Tensor | None = None
+    """(n,) float64, only for a `pointwise` method: each point's own radius to decide. `radii` is then the largest."""
+    places: Tensor | None = None
+    listener: "Callable[[Tensor, Evidence, bool], None] | None" = None
+    """With `places`, the harness's end of `report`."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "norm", Norm(self.norm))
@@ -44,14 +49,30 @@ class Query:
         return len(self.y)
 
     def __getitem__(self, rows: slice | Tensor) -> "Query":
-        return replace(self, x=self.x[rows], y=self.y[rows], lower=self.lower[rows], upper=self.upper[rows])
+        each = {name: getattr(self, name) for name in ("x", "y", "lower", "upper", "aims", "places")}
+        return replace(self, **{name: value[rows] for name, value in each.items() if value is not None})
+
+    @property
+    def goals(self) -> Tensor:
+        """(k, n) float64: the radii to decide at each point, ascending. They are `aims`, or else `radii`."""
+        if self.aims is not None:
+            return self.aims[None]
+        return self.lower.new_tensor(self.radii)[:, None].expand(-1, len(self))
+
+    def report(self, evidence: "Evidence", *, finished: bool = True) -> None:
+        """Hand in evidence about these points before the stage returns, as in `query[rows].report(…)`.
+
+        It shows in the progress, and outlives a kill. A job that resumes does not ask again about `finished` points.
+        """
+        if self.listener and self.places is not None:
+            self.listener(self.places, evidence, finished)
 
     @property
     def reach(self) -> float:
         """The largest radius."""
         return self.radii[-1]
 
-    def open(self, radius: float) -> Tensor:
+    def open(self, radius: float | Tensor) -> Tensor:
         """(n,) the points that are neither proved safe nor broken at `radius`."""
         return (self.lower < radius) & (radius < self.upper)
 
@@ -84,6 +105,7 @@ class Method:
     An attack that is not `minimal` is called once for each ε, with that radius alone, and must stay within it. A
     `minimal` attack and a proof are called with all the radii, and their candidates may lie at any distance.
     `budget` is for each point and call; the harness holds an attack to it. `chunk` caps the points of a call.
+    A `pointwise` proof reads `Query.goals`, so that one call can ask for another radius at each point.
     """
 
     name: str
@@ -93,3 +115,4 @@ class Method:
     minimal: bool = False
     budget: float = DEFAULT_BUDGET
     chunk: int = 1024
+    pointwise: bool = False

@@ -28,6 +28,7 @@ class Plugin:
     oblivious: bool = False
     suffixes: tuple[str, ...] = ()
     version: str = ""
+    default: bool = False
 
     @property
     def description(self) -> str:
@@ -39,16 +40,19 @@ declared: list[Plugin] = []
 """Every decorated factory of this process. A `Registry` picks the ones from the modules that it loaded."""
 
 
-def defense(name: str, *, check: Callable[..., None] | None = None) -> Callable[[Factory], Factory]:
+def defense(
+    name: str, *, check: Callable[..., None] | None = None, default: bool = False
+) -> Callable[[Factory], Factory]:
     """Register `factory(setting: Setting, **params) -> Classifier`.
 
     `check(threat, dimension, **params)` runs before any training, and refuses by raising `InputError`.
+    Of sepbench's own defenses, attacks and verifiers, one each is the `default`: it runs where none is named.
     """
-    return _declare("defense", name, check=check)
+    return _declare("defense", name, check=check, default=default)
 
 
 def attack(
-    name: str, *, standalone: bool = False, oblivious: bool = False, version: str = ""
+    name: str, *, standalone: bool = False, oblivious: bool = False, version: str = "", default: bool = False
 ) -> Callable[[Factory], Factory]:
     """Register `factory(setting: Setting, **params) -> Attack | Step | Method | Cascade | Oblivious`.
 
@@ -56,15 +60,16 @@ def attack(
     one gets a row of its own; so does an `oblivious` one, whose factory returns an `Oblivious`. Each row keeps
     the `version`, and rows of different versions never share a rank by attack.
     """
-    return _declare("attack", name, standalone=standalone or oblivious, oblivious=oblivious, version=str(version))
+    alone = standalone or oblivious
+    return _declare("attack", name, standalone=alone, oblivious=oblivious, version=str(version), default=default)
 
 
-def verifier(name: str) -> Callable[[Factory], Factory]:
+def verifier(name: str, *, default: bool = False) -> Callable[[Factory], Factory]:
     """Register `factory(setting: Setting, **params) -> Stage | Method | Sequence[Method]`.
 
-    A bare `Stage` counts as a dear proof: it runs after the attacks, on the points that they left undecided.
+    A bare `Stage` runs after the attacks, on the points that they left undecided.
     """
-    return _declare("verifier", name)
+    return _declare("verifier", name, default=default)
 
 
 def dataset(name: str, *, suffixes: tuple[str, ...] = ()) -> Callable[[Factory], Factory]:

@@ -12,6 +12,7 @@ from sepbench.plugins import declaring
 from sepbench.plugins.declaring import Kind, Plugin
 from sepbench.plugins.digests import code_digest, modules_away_from, modules_behind
 from sepbench.plugins.loading import PluginFile
+from sepbench.plugins.origin import is_built_in
 from sepbench.plugins.specs import FOLDERS, Bound, Spec, bind, parameters
 
 
@@ -96,6 +97,15 @@ class Registry:
         if file:
             return file.digest + code_digest(modules_away_from(file))
         return code_digest(module for name in _homes(plugin) for module in modules_behind(name))
+
+
+def default_name(kind: Kind) -> str:
+    """The defense, attack or verifier that runs where none is named. Another package cannot change it."""
+    installed, broken = _installed()
+    for plugin in installed:
+        if plugin.kind == kind and plugin.default and is_built_in(plugin.factory):
+            return plugin.name
+    raise InputError(f"there is no default {kind}." + "".join(f" {k} failed to load: {v}" for k, v in broken.items()))
 
 
 def describe(error: BaseException) -> str:

@@ -93,9 +93,7 @@ class Contestant:
     @property
     def model(self) -> Model | None:
         """The model whose answers are exactly the defense's, if there is one."""
-        if type(self.classifier) is Model:
-            return self.classifier
-        return self.setting.base if self.built_in and self.defense.plugin.name == "undefended" else None
+        return self.classifier if type(self.classifier) is Model else None
 
     @property
     def trusted(self) -> bool:
@@ -106,8 +104,6 @@ class Contestant:
     def certifier(self, *, fresh_noise: bool = True) -> Certifier | None:
         """Who offers a certificate of its own. Noise that has made a certificate must not be what judges it."""
         offers: object = self.classifier
-        if self.model and not isinstance(self.model, Certifier):
-            offers = self.model.source
         if fresh_noise and self.judge.sampled and self.trusted and isinstance(offers, Redrawable):
             offers = offers.redraw(generator_for("proof", self.seed))
         return offers if isinstance(offers, Certifier) and not self.judge.random else None

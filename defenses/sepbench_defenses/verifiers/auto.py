@@ -45,7 +45,7 @@ def split(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evidence:
     return linear_bounds(network, target, query, query.budget / network.least_work)
 
 
-@sepbench.verifier("auto")
+@sepbench.verifier("auto", default=True)
 def auto(setting: sepbench.Setting, *, effort: sepbench.Positive = 1.0) -> Sequence[sepbench.Method]:
     """Proves what it can about a network, trees or a linear model. `effort` scales the work for each point."""
     lipschitz, balls, semidefinite = euclidean.methods(effort)
