@@ -27,7 +27,9 @@ def source():
 def test_the_pages_regenerate_from_the_csv_files(source, tmp_path):
     chapters = write_leaderboard(source.tables, tmp_path, claims=True, plots=False, examples=source.examples)
     # A later release may write the same tables with more columns.
-    written = [path.relative_to(tmp_path) for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".csv"]
+    written = [
+        path.relative_to(tmp_path) for path in tmp_path.rglob("[!.]*") if path.is_file() and path.suffix != ".csv"
+    ]
     assert {path.name for path in (PUBLISHED / "datasets").iterdir()} < {path.name for path in written}
     assert [path for path in written if (tmp_path / path).read_bytes() != (PUBLISHED / path).read_bytes()] == []
     assert_frame_equal(read_tables(tmp_path).results, source.tables.results)

@@ -12,8 +12,9 @@ from sepbench.claims.evidence import CONFIDENCE
 from sepbench.claims.experiment import Finding
 from sepbench.claims.plot import plot
 from sepbench.contracts.errors import InputError, suggest
-from sepbench.host.files import write_atomic
+from sepbench.host.files import Output
 from sepbench.host.provenance import hardware, libraries
+from sepbench.reports.folders.signatures import linked_from
 from sepbench.reports.text import markdown
 
 EXPERIMENTS = {
@@ -30,19 +31,18 @@ def write_claims(
     for name in only:
         if name not in EXPERIMENTS:
             raise InputError(f"only: unknown experiment {name!r}. {suggest(name, EXPERIMENTS)}")
-    page = out / "README.md"
-    if page.exists() and not page.read_bytes().startswith(HEADING.encode()):
-        raise InputError(f"out: {page} is not a page of claims, and would be overwritten. Choose another folder.")
-    out.mkdir(parents=True, exist_ok=True)
+    chosen = {name: experiment for name, experiment in EXPERIMENTS.items() if name in only or not only}
+    output = Output(out, "claims", linked_from(out, HEADING))
+    output.claim("README.md", *(f"{name}.{kind}" for name in chosen for kind in ("csv", "png")))
     findings = []
-    for name, experiment in EXPERIMENTS.items():
-        if name in only or not only:
-            on_start(experiment.title)
-            rows = experiment.measure(effort)
-            findings.append(Finding(experiment, rows, experiment.judge(rows)))
-            write_atomic(out / f"{name}.csv", _csv(findings[-1]))
-            write_atomic(out / f"{name}.png", plot(findings[-1]))
-    write_atomic(page, render(findings, " ".join(["sepbench claims --out DIR", *(f"--only {name}" for name in only)])))
+    for name, experiment in chosen.items():
+        on_start(experiment.title)
+        rows = experiment.measure(effort)
+        findings.append(Finding(experiment, rows, experiment.judge(rows)))
+        output.write(f"{name}.csv", _csv(findings[-1]))
+        output.write(f"{name}.png", plot(findings[-1]))
+    command = " ".join(["sepbench claims --out DIR", *(f"--only {name}" for name in only)])
+    output.write("README.md", render(findings, command))
     return findings
 
 

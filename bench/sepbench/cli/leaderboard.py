@@ -25,7 +25,7 @@ from sepbench.results.tables import Tables
 def leaderboard_command(
     folders: Sequence[Path], out: Path, names: Sequence[str] = (), only: Sequence[str] = (), *, accuracy: bool = False
 ) -> None:
-    if (out / "records").exists():
+    if merging.is_run(out):
         raise InputError(f"--out {out} is a run's folder, whose tables this would replace. Choose another.")
     if only and any(out.resolve() == folder.resolve() for folder in folders):
         raise InputError(f"--out {out} is also a source, and would lose the rows that --only drops. Choose another.")

@@ -13,9 +13,9 @@ from sepbench.cli.request import Request, checked_device
 from sepbench.contracts.errors import InputError
 from sepbench.host import provenance, trust
 from sepbench.plugins.loading import PluginFile
+from sepbench.reports.run import claim_folder
 from sepbench.reports.text.terminal import print_table
 from sepbench.results.store import Store
-from sepbench.results.tables import COLUMNS
 from sepbench.running.forkserver import local_server
 from sepbench.running.plan import Plan
 from sepbench.running.publish import publish
@@ -36,11 +36,7 @@ def run_command(
 ) -> int:
     if not 0 < time_limit_s < math.inf:
         raise InputError(f"time-limit: expected a positive number of seconds, got {time_limit_s}.")
-    if any(path.exists() and not path.is_dir() for path in (out, *out.parents)):
-        raise InputError(f"--out {out} is not a folder.")
-    taken = [name for name in ("README.md", *(f"{table}.csv" for table in COLUMNS)) if (out / name).exists()]
-    if taken and not any((out / name).exists() for name in (".lock", "records", "failures")):
-        raise InputError(f"--out {out} has a {taken[0]} that a run would replace. Choose another folder.")
+    claim_folder(out)
     display, store = Display(), Store(out)
     if scheduler is None:
         local_server.start()  # Its imports run while the suite is planned.

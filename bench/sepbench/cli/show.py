@@ -9,7 +9,7 @@ from rich.text import Text
 
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.geometry import parse_eps
-from sepbench.host.files import write_atomic
+from sepbench.host.files import Output
 from sepbench.host.plain import plain
 from sepbench.reports.folders.examples import Example, examples_of
 from sepbench.reports.folders.merging import is_run
@@ -70,8 +70,9 @@ def show_command(
         else:
             from sepbench.reports.figures.gallery import gallery
 
-            path = (out or folder / "examples") / f"{files[contest, series]}.png"
-            write_atomic(path, gallery(examples, title))
+            path = Output(out or folder / "examples", "show").write(
+                f"{files[contest, series]}.png", gallery(examples, title)
+            )
             console.print(Text(f"Wrote {path}"))
     if more := len(shown[_MOST_ROWS:]):
         console.print(f"\n{wording.counted(more, 'row')} more. Choose with a row's name, --dataset or --norm.")

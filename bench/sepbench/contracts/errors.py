@@ -4,9 +4,7 @@ import difflib
 from collections.abc import Iterable
 from typing import Any
 
-
-class InputError(ValueError):
-    """The user's request or file is wrong. The message names the cause; the command exits 2."""
+from sepbench.host.errors import InputError as InputError
 
 
 class NotApplicable(Exception):

@@ -2,24 +2,40 @@
 
 from pathlib import Path
 
-from sepbench.host.files import write_atomic
+from sepbench.host.files import Output
 from sepbench.reports.folders.csv_tables import csv_files
+from sepbench.reports.folders.merging import is_run
+from sepbench.reports.folders.signatures import is_page, looks_generated, mark
 from sepbench.reports.folders.totals import totals
 from sepbench.reports.standings.contests import contests
 from sepbench.reports.standings.series import grouped
 from sepbench.reports.text import markdown as md
 from sepbench.reports.text import sections, wording
 from sepbench.reports.text.breakdown import Breakdown
-from sepbench.results.tables import Tables
+from sepbench.results.tables import COLUMNS, Tables
 
-MARK = "<!-- Written by `sepbench run`. Edits are overwritten. -->"
+MARK = mark("run")
+
+
+def claim_folder(folder: Path) -> Output:
+    """Raises `InputError` if a run's report would replace a file of the user's in `folder`."""
+
+    def recognise(path: Path) -> bool:
+        # A leaderboard has tables of the same names, but no records to make them again from.
+        return is_page(path, MARK) or (
+            looks_generated(path) and (is_run(folder) or is_page(folder / "README.md", MARK))
+        )
+
+    output = Output(folder, "run", recognise)
+    output.claim("README.md", *(f"{name}.csv" for name in COLUMNS))
+    return output
 
 
 def write_run_report(tables: Tables, folder: Path) -> None:
     """Write `run_report_files` into `folder`, each file whole or not at all."""
-    folder.mkdir(parents=True, exist_ok=True)
+    output = claim_folder(folder)
     for name, contents in run_report_files(tables).items():
-        write_atomic(folder / name, contents)
+        output.write(name, contents)
 
 
 def run_report_files(tables: Tables) -> dict[str, bytes]:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from sepbench.contracts.errors import InputError
-from sepbench.host.files import write_atomic
+from sepbench.host.files import Output
 from sepbench.reports.folders import examples as gallery
 from sepbench.reports.folders import points
 from sepbench.reports.folders.csv_tables import csv_files, write_table
+from sepbench.reports.folders.signatures import linked_from
 from sepbench.reports.folders.totals import totals
 from sepbench.reports.text.breakdown import Breakdown
 from sepbench.reports.text.latex import latex_tables
@@ -46,28 +46,21 @@ def write_leaderboard(
     data = csv_files(tables, without=["points"])
     data |= {points.FILE: points.packed(tables.points), gallery.FILE: write_table(examples, gallery.COLUMNS)}
     absent = [name for name, frame in ((points.FILE, tables.points), (gallery.FILE, examples)) if frame.empty]
-    # The front page goes first: it marks the folder as a leaderboard, should the writing be interrupted.
     files = {
         "README.md": front_page(tables, parts, display, [name for name in data if name not in absent], claims=claims),
-        # An empty table is written only over an earlier one, whose rows would otherwise be taken for these.
-        **{name: contents for name, contents in data.items() if name not in absent or (out / name).exists()},
+        **{name: contents for name, contents in data.items() if name not in absent},
         **{chapter.page: dataset_page(tables, chapter, breakdown, display) for chapter in parts},
         "index.html": html_page(tables, parts, examples, display),
         "leaderboard.tex": latex_tables(parts, display),
     }
-    _refuse_to_overwrite(out, list(files))
+    output = Output(out, "leaderboard", linked_from(out, MARK))
+    # An empty table is written only over an earlier one, whose rows would otherwise be taken for these.
+    files |= {name: data[name] for name in absent if (out / name).exists()}
+    output.claim(*files, *(name for chapter in parts for name in chapter.pictures if plots))
     drawn = dict(_plots(parts, tables.pictures, display, newcomers, earlier) if plots else ())
     for name, contents in (files | drawn).items():
-        write_atomic(out / name, contents)
+        output.write(name, contents)
     return parts
-
-
-def _refuse_to_overwrite(out: Path, names: list[str]) -> None:
-    if out.exists() and not out.is_dir():
-        raise InputError(f"out: {str(out)!r} is not a folder.")
-    taken = [name for name in names if (out / name).exists()]
-    if taken and not ((out / "README.md").is_file() and (out / "README.md").read_bytes().startswith(MARK.encode())):
-        raise InputError(f"out: {str(out / taken[0])!r} exists and is not part of a leaderboard. Use another folder.")
 
 
 def _plots(

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from sepbench.contracts.errors import InputError
 from sepbench.host import mapped
-from sepbench.host.files import PARTIAL, replacing, write_atomic
+from sepbench.host.files import clear_abandoned, replacing, write_atomic
 from sepbench.results import archive
 from sepbench.results.archive import Damaged
 from sepbench.results.header import Job
@@ -23,8 +23,6 @@ from sepbench.results.record import Record
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_ABANDONED_AFTER_S = 3600
 
 
 @dataclass(frozen=True)
@@ -99,13 +97,8 @@ class Store:
     def locked(self) -> Iterator[None]:
         """Keep other runs from writing the tables meanwhile, and clear away what killed runs left."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.folder / ".lock"):
-            for path in [*self.folder.glob(f".*{PARTIAL}"), *self.folder.glob(f"*/.*{PARTIAL}")]:
-                try:
-                    if path.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
-                        path.unlink()
-                except FileNotFoundError:
-                    continue  # Another run has just finished writing it.
+        with FileLock(self.folder / ".sepbench-lock"):
+            clear_abandoned(self.folder)
             yield
 
 

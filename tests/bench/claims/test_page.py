@@ -35,6 +35,6 @@ def test_only_its_own_page_is_overwritten(tmp_path):
     for _ in range(2):
         write_claims(tmp_path, ["cut"], effort=0.01)
     (tmp_path / "README.md").write_text("# Mine")
-    with pytest.raises(sepbench.InputError, match="would be overwritten"):
+    with pytest.raises(sepbench.InputError, match="would be replaced"):
         write_claims(tmp_path, ["cut"], effort=0.01)
     assert (tmp_path / "README.md").read_text() == "# Mine"

@@ -118,7 +118,7 @@ def test_show_lists_a_tables_changes_and_draws_images(home):
     for (index, label, answer), before in zip(found, re.findall(r"petal +(\S+)", outcome.out), strict=True):
         assert table.label[int(index)] == label != answer
         assert table.petal[int(index)] == pytest.approx(float(before), abs=1e-4)
-    (picture,) = (home / "run" / "examples").iterdir()
+    (picture,) = (home / "run" / "examples").glob("*.png")
     assert picture.name in outcome.out and Image.open(picture).width > 300
     assert sepbench("show", "run", "--eps", "0").out.count("No adversarial example was found") == 4
 

@@ -28,7 +28,7 @@ def picture(record, witness_eps=0.1):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_every_link_leads_somewhere_and_every_file_is_linked(site):
         for page in site.rglob("*.md")
         for target in re.findall(r"\]\(([^#)]+)\)", page.read_text())
     }
-    assert linked == {path for path in site.rglob("*") if path.is_file()}
+    assert linked == {path for path in site.rglob("[!.]*") if path.is_file()}
     assert len(list(site.glob("datasets/*"))) == 3
     assert len(list(site.glob("plots/*.cells.png"))) == 1
 

@@ -37,6 +37,16 @@ class Chapter:
     def planar_plot(self) -> str:
         return f"plots/{self.slug}.cells.png"
 
+    @property
+    def pictures(self) -> list[str]:
+        """Every plot and figure."""
+        return [
+            *(self.figure(contest, kind) for contest in self.contests for kind in ("pdf", "svg")),
+            *map(self.risk_plot, self.plotted),
+            *[self.cost_plot] * bool(self.plotted),
+            *[self.planar_plot] * self.planar,
+        ]
+
     def risk_plot(self, contest: Contest) -> str:
         return f"plots/{self.stem(contest)}.png"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from sepbench.reports.folders.signatures import mark
 from sepbench.reports.standings.boards import Contest
 from sepbench.reports.standings.contests import main_contests
 from sepbench.reports.text import markdown as md
@@ -11,7 +12,7 @@ from sepbench.reports.text.layout import Chapter
 from sepbench.reports.text.wording import Display
 from sepbench.results.tables import Tables
 
-MARK = "<!-- Written by `sepbench leaderboard`. Edits are overwritten. -->"
+MARK = mark("leaderboard")
 
 
 def front_page(
