@@ -10,7 +10,7 @@ from sepbench.results.tables import load_tables
 from support.command import RATES, results, sepbench
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, FORMAT))
 def test_a_stored_run_gives_its_tables_and_verifies(version):
     folder = Path(__file__).parent / "stored" / f"format-{version}"
     columns = ["label", "adversary", "eps", "status", *RATES]

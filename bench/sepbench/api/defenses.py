@@ -19,7 +19,7 @@ from sepbench.plugins import declaring
 from sepbench.plugins.building import load_task
 from sepbench.plugins.declaring import Kind, Plugin
 from sepbench.plugins.models import build_model, given_model, warn
-from sepbench.plugins.registry import Registry
+from sepbench.plugins.registry import Registry, default_name
 from sepbench.plugins.specs import Bound, bind
 
 if TYPE_CHECKING:
@@ -46,17 +46,17 @@ class Details:
 @torch.enable_grad()
 def benchmark(
     dataset: str | Task,
-    defense: str | Factory = "undefended",
+    defense: str | Factory | None = None,
     *,
     eps: float | str | Sequence[float | str],
     model: Any = None,
-    attacks: str | Sequence[str | Factory] = ("strong",),
+    attacks: str | Sequence[str | Factory] | None = None,
     norm: float | str = 2,
     points: int = 500,
     seed: int = 0,
     device: str = "cpu",
     registry: Registry | None = None,
-    verifiers: str | Sequence[str | Factory] = ("auto",),
+    verifiers: str | Sequence[str | Factory] | None = None,
     rejection: Rejection = "error",
 ) -> "DataFrame":
     """Score one defense as `sepbench run` would, without workers or a results folder.
@@ -76,7 +76,9 @@ def benchmark(
     threat = Threat.of(norm, eps, rejection=rejection)
     if points < 1:
         raise InputError(f"points: expected a whole number of at least 1, got {points!r}.")
-    guard = _bound(registry, "defense", defense)
+    guard = _bound(registry, "defense", defense or default_name("defense"))
+    attacks = default_name("attack") if attacks is None else attacks
+    verifiers = default_name("verifier") if verifiers is None else verifiers
     named = [_bound(registry, "attack", attack) for attack in ([attacks] if isinstance(attacks, str) else attacks)]
     if not named:
         raise InputError("attacks: give at least one.")

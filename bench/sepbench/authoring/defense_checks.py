@@ -19,6 +19,7 @@ from sepbench.contracts.protocols import (
 )
 from sepbench.contracts.randomness import generator_for
 from sepbench.contracts.target import ask
+from sepbench.plugins.registry import default_name
 from sepbench.plugins.specs import Bound
 from sepbench.results.flags import MEANINGS
 from sepbench.scoring.candidates import shaped
@@ -40,7 +41,9 @@ def certificate(trial: Trial) -> None:
     def attack(norm: float) -> None:
         if check := trial.plugin.plugin.check:
             check(trial.ground.threat(norm), trial.ground.task.dimension, **trial.plugin.values)
-        attack_certificate(trial, trial.ground, norm, trial.plugin, trial.registry.bind("verifier", "auto"))
+        attack_certificate(
+            trial, trial.ground, norm, trial.plugin, trial.registry.bind("verifier", default_name("verifier"))
+        )
 
     trial.in_each_norm(attack)
 
@@ -58,7 +61,7 @@ def attack_certificate(trial: Trial, ground: Ground, norm: float, defense: Bound
         claimed = ledger.proofs.lower > 0
         if not claimed.any():
             raise NotApplicable("it certifies no point here")
-        found = face(contestant, [trial.registry.bind("attack", "strong:audit=0")], (), points)
+        found = face(contestant, [trial.registry.bind("attack", default_name("attack"))], (), points)
     except FalseCertificate as error:
         raise AssertionError(f"{where}, {error}.") from None
     except Stateful:

@@ -16,6 +16,7 @@ from sepbench.contracts.model import Model
 from sepbench.contracts.randomness import global_seed
 from sepbench.contracts.stage import Query
 from sepbench.contracts.target import Target
+from sepbench.plugins.registry import default_name
 from sepbench.scoring.candidates import shaped
 from sepbench.scoring.lineup import proof_methods
 from sepbench.scoring.stages import call
@@ -102,7 +103,7 @@ def proves_something(trial: Trial) -> None:
 
 def certificate(trial: Trial) -> None:
     """The strong adversary attacks every certified point."""
-    undefended = trial.registry.bind("defense", "undefended")
+    undefended = trial.registry.bind("defense", default_name("defense"))
     proved = {(id(answer.ground), answer.norm): answer for answer in _first_answers(trial) if answer.radius.any()}
     for answer in proved.values():
         attack_certificate(trial, answer.ground, answer.norm, undefended, trial.plugin)

@@ -10,7 +10,7 @@ from sepbench.host import progress
 from sepbench.planting.trial import PASS, plant_errors
 from sepbench.plugins.building import build_task
 from sepbench.plugins.models import build_model
-from sepbench.plugins.registry import Registry
+from sepbench.plugins.registry import Registry, default_name
 from sepbench.plugins.specs import Spec
 from sepbench.running.plan import check_task, run_check
 from sepbench.scoring.identity import adversaries
@@ -34,8 +34,8 @@ def plant_command(
     for name in registry.broken.keys() & {file.name for file in plugins}:
         raise InputError(f"{name} failed to load: {registry.broken[name]}")
     offered = [plugin.name for plugin in registry.all("defense") if registry.file_of(plugin)]
-    guards = [registry.bind("defense", spec) for spec in defenses or offered or ["undefended"]]
-    lineups = list(adversaries([registry.bind("attack", spec) for spec in attacks or ["strong"]]))
+    guards = [registry.bind("defense", spec) for spec in defenses or offered or [default_name("defense")]]
+    lineups = list(adversaries([registry.bind("attack", spec) for spec in attacks or [default_name("attack")]]))
     if any(lineup[0].plugin.oblivious for lineup in lineups):
         raise InputError("attack: an oblivious adversary faces no fixed classifier to plant an error in.")
     if not threat.reach:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sepbench.contracts.errors import InputError
-from sepbench.plugins.registry import Registry
+from sepbench.plugins.registry import Registry, default_name
 from sepbench.plugins.specs import Spec
 from sepbench.suites.experiment import read_experiment
 from sepbench.suites.suite import Suite, load_suite
@@ -33,7 +33,7 @@ class Request:
         if self.beside:
             suite = self._contests(self.beside, keys)
         elif from_flags:
-            suite = Suite((read_experiment(keys | {"defense": named or ["undefended"]}),))
+            suite = Suite((read_experiment(keys | {"defense": named or [default_name("defense")]}),))
         else:
             suite = load_suite(self.suite or "quick", keys)
         registry = Registry(self.plugins, suite.locate)
@@ -61,7 +61,9 @@ class Request:
 
         if self.suite:
             raise InputError("beside: the leaderboard's contests are the suite. Leave the suite out.")
-        experiments = (read_experiment(each | {"defense": "undefended"}) for each in experiments_of(leaderboard, keys))
+        experiments = (
+            read_experiment(each | {"defense": default_name("defense")}) for each in experiments_of(leaderboard, keys)
+        )
         return Suite(tuple(replace(experiment, defenses=()) for experiment in experiments))
 
 

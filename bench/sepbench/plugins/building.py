@@ -13,7 +13,7 @@ from sepbench.contracts.randomness import generator_for, global_seed, seed_of
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Task
 from sepbench.plugins.models import build_model, given_model
-from sepbench.plugins.registry import Registry, describe
+from sepbench.plugins.registry import Registry, default_name, describe
 from sepbench.plugins.specs import Bound
 
 _listeners: list[list[Task]] = []
@@ -70,7 +70,7 @@ class Built:
 
 def build(
     dataset: str | Task,
-    defense: str = "undefended",
+    defense: str | None = None,
     *,
     model: Any = None,
     eps: float | str | Sequence[float | str] = 0.0,
@@ -89,7 +89,7 @@ def build(
         build_model(registry, registry.bind("model", model or task.model), task) if named else given_model(model, task)
     )
     setting = Setting.of(task, base, threat, generator_for("defense", seed))
-    return Built(task, setting, build_defense(registry.bind("defense", defense), setting))
+    return Built(task, setting, build_defense(registry.bind("defense", defense or default_name("defense")), setting))
 
 
 def load_task(dataset: str, registry: Registry | None = None) -> Task:

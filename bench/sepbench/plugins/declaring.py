@@ -29,6 +29,7 @@ class Plugin:
     suffixes: tuple[str, ...] = ()
     version: str = ""
     default: bool = False
+    robust: Callable[..., tuple[str, str] | None] | None = None
 
     @property
     def description(self) -> str:
@@ -81,14 +82,19 @@ def dataset(name: str, *, suffixes: tuple[str, ...] = ()) -> Callable[[Factory],
 
 
 def model(
-    name: str, *, suffixes: tuple[str, ...] = (), check: Callable[..., None] | None = None
+    name: str,
+    *,
+    suffixes: tuple[str, ...] = (),
+    check: Callable[..., None] | None = None,
+    robust: Callable[..., tuple[str, str] | None] | None = None,
 ) -> Callable[[Factory], Factory]:
     """Register `factory(training: Training, **params) -> nn.Module | Classifier`.
 
     A module maps (n, d) inputs to (n, classes) scores. `suffixes` are as for datasets.
     `check(task, **params)` runs before any training, and refuses by raising `InputError`.
+    `robust(**params)` gives a title and a description for the model's own row, if it is trained to be robust.
     """
-    return _declare("model", name, suffixes=suffixes, check=check)
+    return _declare("model", name, suffixes=suffixes, check=check, robust=robust)
 
 
 def _declare(kind: Kind, name: str, **options: Any) -> Callable[[Factory], Factory]:

@@ -7,7 +7,6 @@ import math
 import mmap
 import struct
 import zipfile
-from collections.abc import Mapping
 from typing import IO, Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from sepbench.contracts.errors import InputError
 from sepbench.host import mapped
 
-FORMAT = 2
+FORMAT = 3
 Arrays = dict[str, NDArray[Any]]
 _LOCAL_HEADER, _ZIP64_FIELD = 30, 20
 """Bytes before a member's data, besides its name and its padding."""
@@ -57,7 +56,7 @@ def write(file: IO[bytes], header: bytes, arrays: Arrays) -> None:
                     member.write(np.ascontiguousarray(array[rows]).reshape(-1).view(np.uint8).data)
 
 
-def unpack(data: bytes | mmap.mmap, name: str) -> tuple[Mapping[str, Any], Arrays]:
+def unpack(data: bytes | mmap.mmap, name: str) -> tuple[dict[str, Any], Arrays]:
     """The header's fields and the arrays. Raises `NewerFormat`; any other exception means damage.
 
     Where `data` is a mapped file, its large arrays are views of it.

@@ -1,10 +1,12 @@
 """What a record's header says: the job, where it ran, and what the harness found besides the per-point arrays."""
 
 import hashlib
+import json
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from sepbench.plugins.registry import default_name
 from sepbench.results.archive import FORMAT
 
 _LONGEST = 2000
@@ -29,8 +31,10 @@ class Identity(Frozen):
     oblivious: bool
     norm: str
     seed: int
-    verifier: str = "auto"
+    verifier: str
     rejection: Literal["error", "allowed"] = "error"
+    threat: str = ""
+    """In words, what the threat model says besides the norm and ε."""
 
 
 class StoredSpec(Frozen):
@@ -47,6 +51,11 @@ class FileNote(Frozen):
     digest: str
 
 
+def slot_of(identity: dict[str, object], eps: tuple[float, ...], points: int) -> str:
+    named = (json.dumps(identity, separators=(",", ":"), ensure_ascii=False), eps, points)
+    return hashlib.sha256(repr(named).encode()).hexdigest()[:20]
+
+
 class Job(Frozen):
     """All that is needed to run a job again."""
 
@@ -57,7 +66,11 @@ class Job(Frozen):
     attacks: tuple[StoredSpec, ...]
     eps: tuple[float, ...]
     points: int
-    verifiers: tuple[StoredSpec, ...] = (StoredSpec(name="auto", params={}),)
+    verifiers: tuple[StoredSpec, ...] = ()
+    curve: bool = False
+    """Whether no ε was given, so that the grid follows the data and each point's own bracket is narrowed."""
+    proofs: bool = False
+    """Whether proofs are written, for anyone to replay."""
     adversary_version: str = ""
     device: str = "cpu"
     files: tuple[FileNote, ...] = ()
@@ -68,19 +81,21 @@ class Job(Frozen):
     """Names the weights that the defense fitted, if it fitted any."""
     key: str = ""
     """Covers the parameters, the seed, the data and the source of the code that does the work."""
+    file: Annotated[str, Field(pattern="^[0-9a-f]*$")] = ""
+    """The `slot` of a migrated record."""
 
     @property
     def slot(self) -> str:
         """The name of the record's file. Editing code or data changes the key, but not the slot."""
-        named = (self.identity.model_dump_json(exclude_defaults=True), self.eps, self.points)
-        return hashlib.sha256(repr(named).encode()).hexdigest()[:20]
+        named = self.identity.model_dump(exclude_defaults=True) | ({"curve": True} if self.curve else {})
+        return self.file or slot_of(named, self.eps, self.points)
 
     @property
     def title(self) -> str:
         who = self.identity
         adversary = f"{who.adversary}:{who.adversary_params}" if who.oblivious else who.adversary
         parts = [who.dataset, who.model, who.label, adversary, f"norm {who.norm}", f"seed {who.seed}"]
-        parts += [] if who.verifier == "auto" else [f"verifier {who.verifier}"]
+        parts += [] if who.verifier == default_name("verifier") else [f"verifier {who.verifier}"]
         return " / ".join(parts + ([] if who.rejection == "error" else ["rejection allowed"]))
 
 
@@ -105,6 +120,7 @@ class About(Frozen):
     classes: int
     points_digest: str
     facts: dict[str, float]
+    class_names: tuple[Brief, ...] = ()
 
 
 class Level(Frozen):
@@ -167,12 +183,18 @@ class Score(Frozen):
     """For a random defense: how many fresh answers are behind each mean error."""
     false_certificate: Brief = ""
     """The evidence, if an error was found inside a deterministic certificate."""
+    fingerprint: str = ""
+    """Of the numbers that an outside defense held when it was built, wherever it had them from."""
+    continued: bool = False
+    """Whether the job started from the work of an earlier or an interrupted one."""
 
 
 class Header(Frozen):
     """A record has a `score`, or else the `reason` why its job has none."""
 
     format: int = FORMAT
+    written_as: Annotated[int, Field(ge=1, le=FORMAT)] = FORMAT
+    """The format of the release that scored the job."""
     job: Job
     origin: Origin
     outcome: Literal["done", "not applicable", "failed"]

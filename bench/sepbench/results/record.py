@@ -4,9 +4,8 @@ from dataclasses import dataclass, field
 from mmap import mmap
 
 from sepbench.results.archive import Arrays, Damaged, NewerFormat, pack, unpack
-from sepbench.results.header import (
-    Header,
-)
+from sepbench.results.header import Header
+from sepbench.results.migration import migrated
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Record:
     def decode(cls, data: bytes | mmap, name: str) -> "Record":
         """Raises `Damaged` or `NewerFormat`, with `name` in the message."""
         try:
-            fields, arrays = unpack(data, name)
+            fields, arrays = migrated(*unpack(data, name))
             return cls(Header.model_validate(fields), arrays)
         except NewerFormat:
             raise

@@ -15,9 +15,6 @@ from sepbench.results.record import Record
 
 Row = dict[str, Any]
 
-_BUILT_IN_FORMAT_1 = ("undefended", "gaussian", "kernel", "pruned-nn", "cube", "ball-carving", "lipschitz")
-"""Format 1 does not say whose a certificate is."""
-
 
 def clopper_pearson(count: float, n: int, confidence: float = 0.95) -> tuple[float, float]:
     """The exact two-sided interval for a binomial share. A count may be a sum of mean errors."""
@@ -41,13 +38,12 @@ def witnesses_at(record: Record, level: int) -> NDArray[np.bool_]:
 
 def broken_at(record: Record, level: int) -> NDArray[np.bool_]:
     """(n,) points that are misclassified or have a witness."""
-    score, oblivious = record.header.score, record.header.job.identity.oblivious
-    return broken_in(record.arrays, level, sampled=bool(score and score.sampled), oblivious=oblivious)
+    return broken_in(record.arrays, level, oblivious=record.header.job.identity.oblivious)
 
 
-def broken_in(arrays: Arrays, level: int, *, sampled: bool, oblivious: bool = False) -> NDArray[np.bool_]:
-    """As `broken_at`. A `sampled` defense's clean abstention proves no error."""
-    broken: NDArray[np.bool_] = (arrays["clean"] != arrays["y"]) & ((arrays["clean"] >= 0) | (not sampled))
+def broken_in(arrays: Arrays, level: int, *, oblivious: bool = False) -> NDArray[np.bool_]:
+    """As `broken_at`, from a record's arrays."""
+    broken: NDArray[np.bool_] = (arrays["clean"] != arrays["y"]) & (arrays["upper"] == 0)
     levels = arrays["witness_level"]
     broken[arrays["witness_point"][levels == level if oblivious else levels <= level]] = True
     return broken
@@ -70,15 +66,11 @@ def _errors(record: Record, score: Score, level: int | None) -> float:
 
 def proof_of(record: Record, score: Score) -> Row:
     """Who proved the certificate, and why the others could not."""
-    arrays, defense = record.arrays, record.header.job.identity.defense
     names, claimed = [], score.claimed
-    if "prover" in arrays:
-        used = set(arrays["prover"].tolist())
+    if "prover" in record.arrays:
+        used = set(record.arrays["prover"].tolist())
         names = [step.name for number, step in enumerate(score.provers, len(score.steps)) if number in used]
         names = names or [step.name for step in score.provers if step.tried]
-    elif "certified" in arrays:
-        names, claimed = [defense], any(note.role != "dataset" for note in record.header.job.files)
-        claimed |= defense not in _BUILT_IN_FORMAT_1
     notes = dict.fromkeys(step.reason.removeprefix("not applicable: ") for step in score.provers if step.reason)
     return {
         "proof": ("claimed: " if claimed else "") + "+".join(dict.fromkeys(names)),
@@ -96,13 +88,14 @@ def result_rows(record: Record) -> Iterator[Row]:
     n = len(arrays["y"])
     shared = {
         **header.job.identity.model_dump(),
-        **about.model_dump(exclude={"facts"}),
+        **about.model_dump(exclude={"facts", "class_names"}),
         **score.timing.model_dump(),
         **_rate("risk", _errors(record, score, None), n),
         **proof_of(record, score),
         "grid": "+".join(f"{eps!r}".removesuffix(".0") for eps in header.job.eps),
         "draws": score.draws,
-        "adversary_version": header.job.adversary_version or ("1" if header.format == 1 else ""),
+        "adversary_version": header.job.adversary_version,
+        "curve": header.job.curve,
         "n": n,
         "fit_s": score.fit_s,
         "train_s": header.train_s,
@@ -139,6 +132,7 @@ def result_rows(record: Record) -> Iterator[Row]:
             "excess": lost / n - level.separation,
             "implied": level.implied,
             "padded": float((arrays["padding"] > eps).mean()) if "padding" in arrays else math.nan,
+            "replayed": _replayed(arrays, certified),
             "status": status,
             "flags": ";".join(flags.of_row(score.flags, score.alpha, exact=status == "exact", hidden=unresolved > 0)),
         }
@@ -167,30 +161,28 @@ def attack_rows(record: Record) -> Iterator[Row]:
             }
 
 
-def nearest_errors(record: Record) -> NDArray[np.float64]:
-    """(n,) the distance to each point's nearest error. Format 1 kept only the first ε that holds one."""
-    arrays = record.arrays
-    if "upper" in arrays:
-        return arrays["upper"]
-    upper = np.where(arrays["clean"] == arrays["y"], np.inf, 0.0)
-    np.minimum.at(upper, arrays["witness_point"], np.array(record.header.job.eps)[arrays["witness_level"]])
-    return upper
-
-
 def point_columns(record: Record) -> Row:
-    """A column for each field of `points.csv`. Format 1 kept no index."""
+    """A column for each field of `points.csv`."""
     arrays, job = record.arrays, record.header.job
     n = len(arrays["y"])
     return {
         **job.identity.model_dump(include={"dataset", "model", "defense", "label", "adversary", "norm", "seed"}),
+        "threat": job.identity.threat,
         "point": np.arange(n),
         "index": arrays.get("index", np.full(n, np.nan)),
         "y": arrays["y"],
         "clean": arrays["clean"],
         "lower": arrays.get("radius", np.zeros(n)),
-        "upper": nearest_errors(record),
+        "upper": arrays["upper"],
         "record": job.slot,
     }
+
+
+def _replayed(arrays: Arrays, certified: NDArray[np.bool_] | None) -> float:
+    """The share of the `certified` points whose certificate has a proof that replayed."""
+    if certified is None or not certified.any() or "replayed" not in arrays:
+        return math.nan
+    return float(arrays["replayed"][certified].mean())
 
 
 def _rate(name: str, count: float | None, n: int) -> Row:

@@ -24,7 +24,7 @@ _IDENTITY = {
     "oblivious": bool,
     "norm": str,
     "seed": int,
-    **_typed(str, "verifier rejection"),
+    **_typed(str, "verifier rejection threat"),
 }
 COLUMNS: dict[str, Mapping[str, Any]] = {
     "results": {
@@ -49,6 +49,9 @@ COLUMNS: dict[str, Mapping[str, Any]] = {
         "n_all": int,
         "grid": str,
         "draws": int,
+        "threat": str,
+        "replayed": float,
+        "curve": bool,
     },
     "attacks": {
         **_IDENTITY,
@@ -66,7 +69,7 @@ COLUMNS: dict[str, Mapping[str, Any]] = {
         "index": "Int64",
         **_typed(int, "y clean"),
         **_typed(float, "lower upper"),
-        "record": str,
+        **_typed(str, "record threat"),
     },
 }
 
@@ -94,6 +97,8 @@ class Tables:
     runs: pd.DataFrame
     pictures: tuple[Picture, ...] = ()
     points: pd.DataFrame = field(default_factory=lambda: _points([]))
+    class_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By `record`, where the record has them."""
 
 
 def load_tables(folders: Iterable[Path | str]) -> Tables:
@@ -128,7 +133,7 @@ def _tables(owners: Iterable[tuple[Record, float]]) -> Tables:
     for record, eps in owners:
         owned.setdefault(id(record), (record, set()))[1].add(eps)
     rows: dict[str, list[Row]] = {name: [] for name in ("results", "attacks", "skipped", "runs")}
-    pictures, points = [], []
+    pictures, points, names = [], [], {}
     for record, grid in sorted(owned.values(), key=lambda pair: pair[0].header.job.slot):
         header = record.header
         rows["results"] += [row for row in result_rows(record) if row["eps"] in grid]
@@ -136,13 +141,16 @@ def _tables(owners: Iterable[tuple[Record, float]]) -> Tables:
         rows["runs"].append({"run": header.origin.run, **header.origin.model_dump()})
         if header.score:
             points.append(pd.DataFrame(point_columns(record)))
+        if header.about and header.about.class_names:
+            names[header.job.slot] = header.about.class_names
         if header.failure:
             outcome = "failed" if header.outcome == "done" else header.outcome
             note = {"outcome": outcome, "reason": header.failure, "run": header.origin.run}
             rows["skipped"].append(header.job.identity.model_dump() | note)
         if "picture_labels" in record.arrays:
             pictures.append(_picture(record))
-    return Tables(**{name: _frame(name, rows[name]) for name in rows}, pictures=tuple(pictures), points=_points(points))
+    frames = {name: _frame(name, rows[name]) for name in rows}
+    return Tables(**frames, pictures=tuple(pictures), points=_points(points), class_names=names)
 
 
 def _points(frames: list[pd.DataFrame]) -> pd.DataFrame:

@@ -99,7 +99,7 @@ def _score(
                 separation=found.floor.lower,
                 separation_upper=found.floor.upper,
                 closed_form=task.closed_form and task.closed_form(threat.norm, found.eps * threat.conflict_scale),
-                implied=found.implied(broken_in(arrays, level, sampled=judge.sampled)) if fixed else 0,
+                implied=found.implied(broken_in(arrays, level)) if fixed else 0,
                 separation_all=whole.lower,
                 n_all=whole.n,
             )

@@ -22,7 +22,7 @@ def identify(
     attacks: Sequence[Bound],
     norm: float,
     seed: int,
-    verifiers: Sequence[Bound] | None = None,
+    verifiers: Sequence[Bound] = (),
     rejection: Rejection = "error",
 ) -> Identity:
     oblivious = attacks[0].plugin.oblivious
@@ -44,7 +44,7 @@ def identify(
         oblivious=oblivious,
         norm=norm_name(norm),
         seed=seed,
-        verifier="auto" if verifiers is None else "+".join(verifier.label for verifier in verifiers) or "none",
+        verifier="+".join(verifier.label for verifier in verifiers) or "none",
         rejection=rejection,
     )
 

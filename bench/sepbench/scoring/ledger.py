@@ -12,7 +12,6 @@ from torch import Tensor
 from sepbench.contracts.box import Box
 from sepbench.contracts.errors import FalseCertificate
 from sepbench.contracts.geometry import Threat, distance
-from sepbench.contracts.protocols import ABSTAIN
 from sepbench.contracts.task import Split
 from sepbench.scoring.candidates import scaled, stretched
 from sepbench.scoring.certificates import Proofs
@@ -47,8 +46,7 @@ class Ledger:
         self.clean = judge.labels(points.x) if clean is None else clean
         self.correct = self.clean == points.y
         self.proofs = Proofs(points.x, self.correct, threat)
-        unsure = (self.clean == ABSTAIN) & judge.sampled
-        self.upper = self.grid.new_full(points.y.shape, math.inf).where(self.correct | unsure, 0.0)
+        self.upper = self.grid.new_full(points.y.shape, math.inf).where(self.correct, 0.0)
         self.nearest = self.upper.clone()
         """As `upper`, with the errors that do not count."""
         self.abstention = torch.full_like(self.upper, math.inf)
@@ -56,8 +54,6 @@ class Ledger:
         self.witness, self.refused = points.x.clone(), points.x.clone()
         self.finder = torch.full_like(points.y, -1)
         self._earlier: list[tuple[Tensor, Tensor, Tensor]] = []
-        rows = unsure.nonzero()[:, 0]
-        self._try(Finder("the clean point", 0), rows, points.x[rows], self.upper.clone())
 
     def undecided(self, level: int) -> Tensor:
         return (self.upper > self.grid[level]) & ~self.proofs.certified[level]

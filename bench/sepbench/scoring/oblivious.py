@@ -104,9 +104,8 @@ def face_oblivious(adversary: Oblivious, contestant: Contestant, points: Split) 
     }
     rows_won = arrays["witness_point"].to(clean.device)
     gaps = distance(arrays["witness"], points.x[rows_won], setting.threat.norm)
-    unharmed = (clean == points.y) | ((clean == ABSTAIN) & contestant.judge.sampled)
     arrays["upper"] = (
-        gaps.new_full(clean.shape, math.inf).where(unharmed, 0.0).scatter_reduce(0, rows_won, gaps, "amin")
+        gaps.new_full(clean.shape, math.inf).where(clean == points.y, 0.0).scatter_reduce(0, rows_won, gaps, "amin")
     )
     if contestant.judge.sampled:
         arrays["abstention"] = abstention

@@ -39,6 +39,7 @@ def record_job(
         classes=task.classes,
         points_digest=digest_of(points.x, points.y),
         facts=dict(task.facts),
+        class_names=task.class_names,
     )
     try:
         found, arrays = score(job, task, base, defense, attacks, verifiers, weights)

@@ -13,6 +13,7 @@ from sepbench.contracts.stage import Evidence, Method
 from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split
 from sepbench.host.mapped import mapped_zeros, release
+from sepbench.plugins.registry import default_name
 from sepbench.plugins.specs import Bound
 from sepbench.scoring.candidates import admit
 from sepbench.scoring.certificates import certified, own_certificate
@@ -52,7 +53,9 @@ class Provers:
         for verifier in verifiers:
             outside, author = not is_ours(verifier), f"verifier {verifier.label!r}"
             for method in proof_methods(verifier, contestant.setting, contestant.seed):
-                source = Finder(method.name, first + len(provers.all), counts or verifier.label != "auto")
+                source = Finder(
+                    method.name, first + len(provers.all), counts or verifier.label != default_name("verifier")
+                )
                 provers.verifiers.append(Entrant(method, source, author, claimed=outside))
         return provers
 

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, Validation
 
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.contracts.geometry import Rejection, Threat, parse_eps, parse_norm
+from sepbench.plugins.registry import default_name
 from sepbench.plugins.specs import Spec, format_value
 
 MAX_JOBS = 100_000
@@ -77,20 +78,21 @@ class Experiment:
     eps: Annotated[tuple[float, ...], _each(lambda eps: [parse_eps(eps)], _ascending)]
     points: _Count
     seeds: _Count
-    verifiers: Annotated[tuple[Spec, ...], _each(_grid, without_none)] = (Spec("auto"),)
+    verifiers: Annotated[tuple[Spec, ...], _each(_grid, without_none)] = ()
     """Empty for `none`."""
     rejection: Rejection = "error"
 
 
-DEFAULTS: dict[str, Any] = {"model": [], "attack": "strong", "norm": 2, "points": 500, "seeds": 1}
+DEFAULTS: dict[str, Any] = {"model": [], "norm": 2, "points": 500, "seeds": 1}
 _REQUIRED: dict[str, Any] = {"dataset": [], "defense": [], "eps": []}
 
 
 def read_experiment(given: Mapping[str, Any]) -> Experiment:
     """Validate one experiment's keys, as TOML or the flags give them."""
     refuse_unknown(given, KEYS)
+    usual = {"attack": default_name("attack"), "verifier": default_name("verifier")}
     try:
-        return TypeAdapter(Experiment).validate_python(_REQUIRED | DEFAULTS | dict(given))
+        return TypeAdapter(Experiment).validate_python(_REQUIRED | DEFAULTS | usual | dict(given))
     except ValidationError as error:
         fault = error.errors()[0]
         key, cause = fault["loc"][0], fault.get("ctx", {}).get("error")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sepbench.results.header import Score
+from sepbench.results.migration import rules_of
 from sepbench.results.record import Record
 from sepbench.results.rows import broken_at
 from sepbench.scoring.certificates import certified
@@ -19,16 +20,16 @@ def malformed(record: Record, score: Score) -> Iterator[str]:
     """Faults of type, shape or range. No other check means anything after one."""
     job, arrays = record.header.job, record.arrays
     n, m, levels = job.points, len(arrays.get("witness_point", ())), len(job.eps)
-    current, proved = record.header.format > 1, score.alpha is not None
+    rules, proved = rules_of(record.header), score.alpha is not None
     expected: dict[str, tuple[type, tuple[int, ...], bool]] = {
         **dict.fromkeys(("y", "clean", "base"), (np.int64, (n,), True)),
         **dict.fromkeys(("witness_point", "witness_level", "witness_step"), (np.int64, (m,), True)),
         "witness": (np.float32, (m, record.header.about.dimension if record.header.about else 0), True),
-        "index": (np.int64, (n,), current),
-        "upper": (np.float64, (n,), current),
+        "index": (np.int64, (n,), rules.described),
+        "upper": (np.float64, (n,), True),
         "radius": (np.float64, (n,), proved),
         "certified": (np.bool_, (levels, n), proved),
-        "prover": (np.int64, (n,), proved and current),
+        "prover": (np.int64, (n,), proved),
         "abstention": (np.float64, (n,), score.sampled),
         "errors": (np.int64, (levels + 1, n), bool(score.draws)),
     }
@@ -41,7 +42,7 @@ def malformed(record: Record, score: Score) -> Iterator[str]:
             yield f"the array {name} holds NaN"
     ranges = {
         "witness_point": n - 1,
-        "witness_level": levels - (not current),
+        "witness_level": levels,
         "witness_step": len(score.steps) + len(score.provers) - 1,
         "errors": score.draws,
     }
@@ -64,8 +65,9 @@ def contradictions(record: Record, score: Score) -> Iterator[str]:
         return
     radius, correct = torch.tensor(arrays["radius"]), torch.tensor(arrays["clean"] == arrays["y"])
     derived = certified(radius, correct, grid, score.alpha).numpy()
-    # Format 1 kept the radius before its allowance for rounding, which may reach a little farther.
-    differ = arrays["certified"] != derived if record.header.format > 1 else arrays["certified"] & ~derived
+    differ = (
+        arrays["certified"] != derived if rules_of(record.header).exact_distances else arrays["certified"] & ~derived
+    )
     yield from name_points(differ.any(0), "a certificate cannot be proven again: it does not follow from its radius")
     for level, proved in enumerate(arrays["certified"]):
         yield from name_points(proved & broken_at(record, level), "a certified point is broken")

@@ -14,6 +14,7 @@ from sepbench.contracts.task import Split
 from sepbench.host.quiet import checkpoint
 from sepbench.results.archive import Arrays
 from sepbench.results.header import Score
+from sepbench.results.migration import Rules, rules_of
 from sepbench.results.record import Record
 from sepbench.scoring.chances import count_errors
 from sepbench.scoring.contestant import Contestant
@@ -30,7 +31,8 @@ def discrepancies(record: Record, score: Score, contestant: Contestant, points: 
     """A chunk at a time, in the batches that the run asked."""
     for rows in chunks(len(points), contestant.setting.dimension):
         checkpoint()
-        for complaint in _in_chunk(_arrays_of(record, rows, points.x.device), score, contestant, points[rows]):
+        arrays = _arrays_of(record, rows, points.x.device)
+        for complaint in _in_chunk(arrays, score, rules_of(record.header), contestant, points[rows]):
             yield complaint + (f", counting from point {rows.start}" if rows.start else "")
 
 
@@ -45,9 +47,11 @@ def _arrays_of(record: Record, rows: slice, device: torch.device) -> dict[str, T
     return {name: torch.tensor(array).to(device) for name, array in arrays.items()}
 
 
-def _in_chunk(arrays: dict[str, Tensor], score: Score, contestant: Contestant, points: Split) -> Iterator[str]:
+def _in_chunk(
+    arrays: dict[str, Tensor], score: Score, rules: Rules, contestant: Contestant, points: Split
+) -> Iterator[str]:
     setting, judge = contestant.setting, contestant.judge
-    yield from _budgets(arrays, score, contestant, points)
+    yield from _budgets(arrays, score, rules, contestant, points)
     if "stateful" in score.flags or "batch-dependent" in score.flags:
         return  # Its answers cannot be had again, which is why it has no rank.
     answers = setting.base(points.x)
@@ -67,7 +71,9 @@ def _in_chunk(arrays: dict[str, Tensor], score: Score, contestant: Contestant, p
         )
 
 
-def _budgets(arrays: dict[str, Tensor], score: Score, contestant: Contestant, points: Split) -> Iterator[str]:
+def _budgets(
+    arrays: dict[str, Tensor], score: Score, rules: Rules, contestant: Contestant, points: Split
+) -> Iterator[str]:
     threat, rows, witness = contestant.setting.threat, arrays["witness_point"], arrays["witness"]
     x, level = points.x[rows], arrays["witness_level"]
     grid = torch.tensor((*threat.eps, math.inf), dtype=torch.float64, device=rows.device)
@@ -80,8 +86,10 @@ def _budgets(arrays: dict[str, Tensor], score: Score, contestant: Contestant, po
     if not threat.oblivious:
         late = torch.searchsorted(grid, gap * (1 + 1e-12)) < level
         yield from name_points(late, "a witness is counted only at a larger ε than it needs", rows)
-    if "upper" in arrays:
-        unharmed = (arrays["clean"] == points.y) | ((arrays["clean"] == ABSTAIN) & score.sampled)
+    if rules.exact_distances:
+        unharmed = (arrays["clean"] == points.y) | (
+            (arrays["clean"] == ABSTAIN) & (score.sampled and not rules.abstention_breaks)
+        )
         upper = gap.new_full(unharmed.shape, math.inf).where(unharmed, 0.0).scatter_reduce(0, rows, gap, "amin")
         yield from name_points(~torch.isclose(upper, arrays["upper"], 1e-9, 0), "`upper` is not the witness's distance")
 

@@ -2,19 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from sepbench import __version__
 from sepbench.contracts.protocols import Tuned
 from sepbench.contracts.task import Task
 from sepbench.plugins.specs import Bound, format_params
 from sepbench.results import flags
-from sepbench.results.archive import FORMAT
 from sepbench.results.header import About, Header, Job, Score
+from sepbench.results.migration import rules_of
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.identity import identify, version_of
 from sepbench.scoring.recording import spec_of
-
-_FORMATS = {"0.1.0": 1, "0.2.0": 2, __version__: FORMAT}
-"""Every release so far. Less is checked of an older one's records, so a record must not invent one."""
 
 
 def misnamed(header: Header, defense: Bound, attacks: Sequence[Bound] | None, *, current: bool) -> Iterator[str]:
@@ -31,10 +27,8 @@ def misnamed(header: Header, defense: Bound, attacks: Sequence[Bound] | None, *,
         yield "its row names another verifier than it was made with"
     if (who.adversary, who.adversary_params, who.oblivious) != _adversary(job, defense, attacks):
         yield "its row names another adversary than it was made with"
-    if header.origin.version not in _FORMATS:
-        yield f"it comes from release {header.origin.version}, which sepbench {__version__} does not know. Upgrade it"
-    elif header.format != _FORMATS[header.origin.version] or (header.format == 1 and job.adversary_version):
-        yield f"release {header.origin.version} does not write such a record"
+    if header.origin.version != (release := rules_of(header).release):
+        yield f"it is said to come from release {header.origin.version}, but has the format of {release}"
     elif current and attacks and job.adversary_version != version_of(attacks):
         yield f"its adversary has version {version_of(attacks)!r}, not {job.adversary_version!r}"
 

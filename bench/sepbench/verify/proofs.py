@@ -15,8 +15,8 @@ from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split
 from sepbench.plugins.specs import Bound
 from sepbench.results.header import Score
+from sepbench.results.migration import rules_of
 from sepbench.results.record import Record
-from sepbench.results.rows import nearest_errors
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.floor import Conflicts
 from sepbench.scoring.ledger import Ledger
@@ -43,8 +43,10 @@ def unproven(
         return
     setting, device = contestant.setting, points.x.device
     clean, radius, stated = (torch.tensor(record.arrays[name]).to(device) for name in ("clean", "radius", "certified"))
-    upper = torch.tensor(nearest_errors(record)).to(device)
-    provers = Provers.of(contestant, verifiers, len(score.steps), counts=False, fresh_noise=record.header.format > 1)
+    upper = torch.tensor(record.arrays["upper"]).to(device)
+    provers = Provers.of(
+        contestant, verifiers, len(score.steps), counts=False, fresh_noise=rules_of(record.header).fresh_noise
+    )
     alphas, offered, proved, short = [], [], [], []
     for rows in chunks(len(points), setting.dimension):
         ledger = Ledger(contestant.judge, points[rows], setting.threat, setting.box, rows.start, clean[rows])
@@ -59,7 +61,7 @@ def unproven(
     if (alpha is None and (radius.any() or not contestant.model)) or (alpha or 0) > (score.alpha or 0):
         yield "the defense gives no such certificate"
         return
-    if record.header.format > 1 and not score.claimed and any(p.claimed and p.answered for p in provers.all):
+    if rules_of(record.header).described and not score.claimed and any(p.claimed and p.answered for p in provers.all):
         yield "its certificate is only claimed, and it does not say so"
     names = [[step.name for step in steps] for steps in (score.provers, (each.method for each in provers.all))]
     if record.header.origin.version == __version__ and names[0] != names[1]:

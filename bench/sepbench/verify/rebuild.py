@@ -69,7 +69,7 @@ class Rebuilder:
 
     def _against_the_code(self, record: Record, score: Score, about: About) -> Iterator[str]:
         header, job = record.header, record.header.job
-        current, first_format = header.origin.version == __version__, header.format == 1
+        current, first_format = header.origin.version == __version__, header.written_as == 1
         registry = self._registry(job)
         task = self._load_task(job, registry)
         task = task.as_first_released().to(self._device) if first_format else task

@@ -90,7 +90,7 @@ class _Outcome:
     @classmethod
     def of(cls, arrays: Arrays, raised: Iterable[str], score: Score, contestant: Contestant) -> "_Outcome":
         threat = contestant.setting.threat
-        how = {"sampled": score.sampled, "oblivious": threat.oblivious}
+        how = {"oblivious": threat.oblivious}
         broken = np.stack([broken_in(arrays, level, **how) for level in range(len(threat.eps))])
         proved = arrays.get("certified", np.zeros_like(broken))
         abstained = arrays.get("abstention", np.full(broken.shape[1], np.inf)) <= np.array(threat.eps)[:, None]

@@ -21,6 +21,7 @@ RATE = 0.2
 BIAS_RATE = 0.05
 TEMPERATURE = 0.4
 """The width of the loss's step from certified to not, in units of the radius."""
+_TITLE = ("Lipschitz network", "The base model alone, whose layers bound its Lipschitz constant.")
 
 
 class Fold(nn.Module):
@@ -36,7 +37,7 @@ class Fold(nn.Module):
         return nn.functional.prelu(x, self.slopes)
 
 
-@sepbench.model("lipnet", check=needs_training_data)
+@sepbench.model("lipnet", check=needs_training_data, robust=lambda **_: _TITLE)
 def lipnet(
     training: sepbench.Training,
     *,

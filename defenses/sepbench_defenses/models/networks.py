@@ -17,6 +17,19 @@ Norm: TypeAlias = Literal[1, 2, "inf"]
 Share: TypeAlias = Annotated[float, Field(gt=0, le=1)]
 MIN_STEPS = 800
 MIN_SIDE = 8
+_RECIPES = {
+    "pgd": ("PGD", "adversarially, on the examples that PGD finds"),
+    "trades": ("TRADES", "adversarially, with the TRADES loss"),
+    "ibp": ("IBP", "to be certified, on interval bounds"),
+    "noise": ("noise", "on inputs with Gaussian noise"),
+}
+
+
+def _recipe(**params: object) -> tuple[str, str] | None:
+    if not (recipes := [recipe for key, recipe in _RECIPES.items() if params.get(key)]):
+        return None
+    names, manners = (" and ".join(words) for words in zip(*recipes, strict=True))
+    return f"{names} training", f"The base model alone, trained {manners}."
 
 
 def _check(task: sepbench.Task, **params: object) -> None:
@@ -27,7 +40,7 @@ def _check(task: sepbench.Task, **params: object) -> None:
         raise sepbench.InputError("consistency compares noisy copies. Give noise too, as in noise=0.5,consistency=5.")
 
 
-@sepbench.model("linear", check=_check)
+@sepbench.model("linear", check=_check, robust=_recipe)
 def linear(
     training: sepbench.Training,
     *,
@@ -60,7 +73,7 @@ def linear(
     return _fitted([layer], training, recipe)
 
 
-@sepbench.model("mlp", check=_check)
+@sepbench.model("mlp", check=_check, robust=_recipe)
 def mlp(
     training: sepbench.Training,
     *,
@@ -100,7 +113,7 @@ def _needs_images(task: sepbench.Task, **params: object) -> None:
     _image_shape(task.shape or (task.dimension,))
 
 
-@sepbench.model("cnn", check=_needs_images)
+@sepbench.model("cnn", check=_needs_images, robust=_recipe)
 def cnn(
     training: sepbench.Training,
     *,

@@ -201,7 +201,7 @@ def test_a_row_does_not_win_by_running_at_an_eps_of_its_own():
         ("undefended", "mlp", "undefended"),
         ("undefended", "mlp:pgd=0,epochs=3", "undefended"),
         ("undefended", "mlp:pgd=0.5", "PGD training"),
-        ("undefended", "cnn:ibp=4/255,norm=inf", "IBP training"),
+        ("undefended", "cnn:ibp=0.02,norm=inf", "IBP training"),
         ("undefended", "cnn:noise=0.1,trades=1", "TRADES and noise training"),
         ("undefended", "lipnet:radius=0.5", "Lipschitz network"),
         ("undefended", "mine.py:pgd=1", "undefended"),

@@ -38,7 +38,7 @@ def test_a_mapped_tensor_is_not_copied():
 
 def record_of(**arrays):
     spec, words = StoredSpec(name="a", params={}), ("dataset", "model", "defense", "params", "label", "adversary")
-    who = Identity(**dict.fromkeys(words, "a"), adversary_params="", oblivious=False, norm="2", seed=0)
+    who = Identity(**dict.fromkeys(words, "a"), adversary_params="", verifier="", oblivious=False, norm="2", seed=0)
     job = Job(identity=who, dataset=spec, model=spec, defense=spec, attacks=(), eps=(1,), points=1)
     origin = Origin(command="", version="", hardware="", libraries="")
     return Record(Header(job=job, origin=origin, outcome="done"), arrays)

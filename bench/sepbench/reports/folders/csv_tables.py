@@ -13,7 +13,7 @@ import pandas as pd
 
 from sepbench.contracts.errors import InputError
 from sepbench.host.plain import shortened
-from sepbench.results.rows import _BUILT_IN_FORMAT_1
+from sepbench.results.migration import migrated_table
 from sepbench.results.tables import COLUMNS, Tables
 
 # A spreadsheet runs text that starts like a formula. An apostrophe in front stops that, and text that
@@ -25,8 +25,7 @@ _LONGEST_TEXT = 30_000
 
 _NAMES = list(COLUMNS["results"])
 _ADDED = frozenset(_NAMES[_NAMES.index("run") + 1 :])
-"""The columns that 0.1.0 did not write."""
-_MEANT_BY_ABSENCE = {"verifier": "auto", "rejection": "error", "adversary_version": "1"}
+"""The columns that the tables of an earlier release may lack."""
 _CHOICES = {"norm": {"1", "2", "inf"}, "status": {"exact", "bracketed", "attack only"}}
 
 
@@ -63,7 +62,7 @@ def read_table(path: Path, columns: Mapping[str, Any], optional: Collection[str]
         for name in _CHOICES.keys() & columns.keys():
             if unknown := set(texts[name]) - _CHOICES[name]:
                 raise ValueError(f"{shortened(min(unknown), 40)!r} is not a {name}.")
-        texts = _upgraded(texts, columns)
+        texts = migrated_table(texts, columns)
         return pd.DataFrame({name: _values(texts[name], kind) for name, kind in columns.items()}).astype(columns)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}.") from None
@@ -78,18 +77,6 @@ def _fields(column: "pd.Series[Any]", kind: Any) -> list[Any]:
     room = _LONGEST_REASON if column.name in ("reason", "proof_note") else _LONGEST_TEXT
     guarded = {text: "'" * bool(_NEEDS_APOSTROPHE.match(text)) + shortened(text, room) for text in set(values)}
     return [guarded[text] for text in values]
-
-
-def _upgraded(texts: pd.DataFrame, columns: Mapping[str, Any]) -> pd.DataFrame:
-    """`texts` with every column. In 0.1.0 a certificate was always the defense's own."""
-    if "proof" in columns and "proof" not in texts:
-        certified = texts["adv_risk_certified"] != ""
-        claimed = certified & ~texts["defense"].isin(_BUILT_IN_FORMAT_1)
-        proof = texts["defense"].mask(claimed, "claimed: " + texts["defense"]).where(certified, "")
-        grids = texts.groupby("record")["eps"].transform(lambda eps: "+".join(sorted(eps, key=float)))
-        texts = texts.assign(proof=proof, claimed=claimed.astype(str), grid=grids)
-    blanks = {name: {int: "0", bool: "false"}.get(kind, "") for name, kind in columns.items() if name not in texts}
-    return texts.assign(**{name: _MEANT_BY_ABSENCE.get(name, blank) for name, blank in blanks.items()})
 
 
 def _values(texts: "pd.Series[str]", kind: Any) -> list[Any]:

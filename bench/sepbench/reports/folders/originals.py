@@ -35,7 +35,7 @@ class Originals:
             return next((place for place in places if place.exists()), path)
 
         task = build_task(Registry(self._plugins, locate).bind("dataset", Spec(job.dataset.name, job.dataset.params)))
-        task = task.as_first_released() if record.header.format == 1 else task
+        task = task.as_first_released() if record.header.written_as == 1 else task
         points = task.test[: job.points]
         if about is None or digest_of(points.x, points.y) != about.points_digest:
             raise InputError(f"dataset {job.identity.dataset}: it no longer gives the test points of this run.")

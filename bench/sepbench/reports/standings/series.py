@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
+from sepbench.plugins.registry import default_name
 from sepbench.reports.standings.training import title_of
 
 Row: TypeAlias = dict[Any, Any]
@@ -111,7 +112,7 @@ def _chose_alike(some: list[Row], others: list[Row]) -> bool:
 
 
 def _tags(series: Series, namesakes: Sequence[Series]) -> tuple[str, ...]:
-    tags = [] if series.verifier == "auto" else [f"verifier {series.verifier}"]
+    tags = [] if series.verifier == default_name("verifier") else [f"verifier {series.verifier}"]
     rivals = [other for other in namesakes if other != series and other.verifier == series.verifier]
     marks: list[Callable[[Series], str]] = [
         lambda s: f"adversary {s.version or 'unversioned'}",

@@ -5,6 +5,7 @@ import math
 import pandas as pd
 
 from sepbench.host.plain import shortened
+from sepbench.plugins.registry import default_name
 from sepbench.reports.folders.totals import PER_JOB, ROW
 from sepbench.reports.standings.boards import Contest
 from sepbench.reports.standings.contests import adversary_of
@@ -55,7 +56,7 @@ def _finds(rows: list[Row], display: wording.Display) -> str:
         body.append(
             [
                 md.code(display.name(title_of(steps[0]["defense"], steps[0]["label"], steps[0]["model"])))
-                + ("" if verifier == "auto" else f" (verifier {md.text(verifier)})"),
+                + ("" if verifier == default_name("verifier") else f" (verifier {md.text(verifier)})"),
                 md.code(display.name(steps[0]["model"])),
                 f"{steps[0]['together']:,}",
                 f"**{_share(best)}**" if best else "",

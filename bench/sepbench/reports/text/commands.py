@@ -4,6 +4,7 @@ import itertools
 import shlex
 from collections.abc import Mapping
 
+from sepbench.plugins.registry import default_name
 from sepbench.reports.standings.boards import Contest, Entry
 
 
@@ -21,11 +22,11 @@ def command_of(contest: Contest, entry: Entry, runs: Mapping[str, str]) -> str:
         ("--dataset", contest.dataset),
         ("--model", series.model),
         ("--defense", series.label),
-        *(("--attack", attack) for attack in attacks if attacks != ["strong"]),
-        *(("--verifier", verifier) for verifier in series.verifier.split("+") if series.verifier != "auto"),
+        *(("--attack", attack) for attack in attacks if attacks != [default_name("attack")]),
+        *(("--verifier", each) for each in series.verifier.split("+") if series.verifier != default_name("verifier")),
         *[("--rejection", "allowed")] * contest.rejection,
         ("--norm", contest.norm),
-        *(("--eps", repr(eps).removesuffix(".0")) for eps in row["grid"]),
+        *(("--eps", repr(eps).removesuffix(".0")) for eps in row["grid"] if not row["curve"]),
         ("--points", str(contest.n)),
         ("--seeds", str(entry.rows[-1]["seed"] + 1)),
         ("--out", "runs/row"),
