@@ -1,7 +1,7 @@
 """The ways in which a request or a job can end without a result."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sepbench.host.errors import InputError as InputError
@@ -38,3 +38,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {by_lower[nearest[0]]!r}?"
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+
+
+def ambiguous(doubt: str, readings: Mapping[str, str]) -> InputError:
+    """The refusal of an input that can be read in several ways. `readings` maps an argument to what it would mean."""
+    choices = "; or ".join(f"{argument} if {meaning}" for argument, meaning in readings.items())
+    return InputError(f"{doubt} Say {choices}.")
