@@ -5,6 +5,7 @@ from sepbench.authoring.checks import conformance_checks
 from sepbench.contracts.adversary import Attack, Cascade, Oblivious, Player, Step
 from sepbench.contracts.box import Box, limits
 from sepbench.contracts.division import Division
+from sepbench.contracts.domain import Domain
 from sepbench.contracts.errors import BudgetExceeded, FalseCertificate, InputError, NotApplicable, PluginError, suggest
 from sepbench.contracts.geometry import Threat, distance, dual_norm, length, norm_ratio, parse_eps, sample_ball, shrink
 from sepbench.contracts.model import Model
@@ -58,6 +59,7 @@ __all__ = [
     "Count",
     "Differentiable",
     "Division",
+    "Domain",
     "Evidence",
     "FalseCertificate",
     "InputError",

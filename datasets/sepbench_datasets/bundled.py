@@ -42,15 +42,19 @@ def iris(generator: torch.Generator, *, split: Rows = "test", seed: Natural = 0)
 
 def _table(name: str, split: Rows, seed: int) -> Task:
     data = _load(name)
-    details: dict[str, Any] = {"class_names": tuple(map(str, data.target_names)), "shape": data.data.shape[1:]}
-    task = prepared(data.data, Division.of(data.target, seed=seed), Schema(), "minmax", **details)
+    division, names = Division.of(data.target, seed=seed), tuple(map(str, data.target_names))
+    task = prepared(data.data, division, Schema(), data.data.shape[1:], "minmax", class_names=names)
     # The scaling is part of these datasets' definition, so a model of the user's sees the scaled values too.
     schema = Schema(captions=tuple(name.removesuffix(" (cm)") for name in map(str, data.feature_names)))
-    return _measuring(replace(task, schema=schema, notes=()), split)
+    return _measuring(replace(task, schema=schema), split)
 
 
 def _measuring(task: Task, split: Rows) -> Task:
-    return task if split == "all" else replace(task, rows=None)
+    """The split and the float32 values are part of these datasets' definition."""
+    schema = Schema(captions=task.schema.captions)
+    return replace(
+        task, rows=task.rows if split == "all" else None, schema=schema, own=None, test_split="defined", notes=()
+    )
 
 
 def _load(name: str) -> Any:

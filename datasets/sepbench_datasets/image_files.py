@@ -24,7 +24,7 @@ def read_idx(paths: list[Path]) -> tuple[Images, Images]:
 
 
 def _idx_array(path: Path) -> NDArray[np.uint8]:
-    data = gzip.decompress(path.read_bytes())
+    data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     axes = data[3]
     return np.frombuffer(data, np.uint8, offset=4 + 4 * axes).reshape(np.frombuffer(data, ">u4", axes, offset=4))
 

@@ -62,8 +62,9 @@ class Array:
                 yield rows, self._finite(block.reshape(shape), rows.start)
 
     def _finite(self, rows: NDArray[Any], first: int) -> NDArray[Any]:
-        if rows.dtype.kind == "f" and not np.isfinite(rows).all():
-            row, *place = np.argwhere(~np.isfinite(rows))[0]
+        """In a flat row, NaN marks a missing cell."""
+        if rows.dtype.kind == "f" and (bad := np.isinf(rows) if rows.ndim <= 2 else ~np.isfinite(rows)).any():
+            row, *place = np.argwhere(bad)[0]
             value = "NaN" if np.isnan(rows[row, *place]) else "infinite"
             raise InputError(f"{self.name}[{', '.join(map(str, (first + row, *place)))}] is {value}.")
         return rows

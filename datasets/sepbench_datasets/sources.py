@@ -3,8 +3,10 @@
 import gzip
 import hashlib
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import sepbench
 from sepbench import InputError
@@ -12,26 +14,23 @@ from sepbench import InputError
 
 @dataclass(frozen=True)
 class File:
-    """`checksum` is `algorithm:digest`. `unpacked` is that of the gunzipped bytes, to know a recompressed copy."""
+    """`checksum` is `algorithm:digest`. `unpacked` is that of the gunzipped bytes."""
 
     name: str
     checksum: str
     unpacked: str | None = None
 
-    def is_in(self, folder: Path) -> bool:
-        path = folder / self.name
-        if not path.is_file():
-            return False
-        for checksum, opener in ((self.checksum, open), (self.unpacked, gzip.open)):
-            if checksum is not None:
+    def found_in(self, folder: Path) -> Path | None:
+        """The file as published, compressed in another way, or unpacked."""
+        path, bare = folder / self.name, folder / self.name.removesuffix(".gz")
+        forms: list[tuple[Path, Any, str | None]] = [(path, open, self.checksum), (path, gzip.open, self.unpacked)]
+        for place, opener, checksum in (*forms, (bare, open, self.unpacked)):
+            if checksum is not None and place.is_file():
                 algorithm, digest = checksum.split(":")
-                try:
-                    with opener(path, "rb") as file:
-                        if hashlib.file_digest(file, algorithm).hexdigest() == digest:
-                            return True
-                except (gzip.BadGzipFile, EOFError, zlib.error):
-                    return False
-        return False
+                with suppress(gzip.BadGzipFile, EOFError, zlib.error), opener(place, "rb") as file:
+                    if hashlib.file_digest(file, algorithm).hexdigest() == digest:
+                        return place
+        return None
 
 
 @dataclass(frozen=True)
@@ -47,24 +46,20 @@ class Source:
     def locate(self, folder: str | None) -> list[Path]:
         """The checked files: from `folder` alone if one is given, else installed, cached or downloaded."""
         if folder is not None:
-            place = Path(folder).expanduser()
-            self._require(place)
-        elif self.installed and all(file.is_in(self.installed) for file in self.files):
-            place = self.installed
-        else:
-            place = sepbench.cache_folder() / self.name
-            for file in self.files:
-                if not file.is_in(place):
-                    self._download(file, place)
-        return [place / file.name for file in self.files]
+            return [self._require(file, Path(folder).expanduser()) for file in self.files]
+        installed = [path for file in self.files if self.installed and (path := file.found_in(self.installed))]
+        if len(installed) == len(self.files):
+            return installed
+        cache = sepbench.cache_folder() / self.name
+        return [file.found_in(cache) or self._download(file, cache) for file in self.files]
 
-    def _require(self, folder: Path) -> None:
-        for file in self.files:
-            if not file.is_in(folder):
-                fault = "does not match its checksum" if (folder / file.name).exists() else "is missing"
-                raise InputError(f"{folder / file.name} {fault}. The folder needs {self._names} from {self.url}")
+    def _require(self, file: File, folder: Path) -> Path:
+        if path := file.found_in(folder):
+            return path
+        fault = "does not match its checksum" if (folder / file.name).exists() else "is missing"
+        raise InputError(f"{folder / file.name} {fault}. The folder needs {self._names} from {self.url}")
 
-    def _download(self, file: File, folder: Path) -> None:
+    def _download(self, file: File, folder: Path) -> Path:
         import pooch
 
         try:
@@ -77,6 +72,7 @@ class Source:
                 f"could not download {file.name} ({cause}). Put {self._names} from {self.url} in {folder}, "
                 f"or name their folder with {self.name}:folder=PATH{package}."
             ) from None
+        return folder / file.name
 
     @property
     def _names(self) -> str:
@@ -101,10 +97,10 @@ MNIST = Source(
     "mnist",
     "https://storage.googleapis.com/cvdf-datasets/mnist/",
     (
-        File(IDX_NAMES[0], "md5:f68b3c2dcbeaaa9fbdd348bbdeb94873"),
-        File(IDX_NAMES[1], "md5:d53e105ee54ea40749a09fcbcd1e9432"),
-        File(IDX_NAMES[2], "md5:9fb629c4189551a2d022fa330f9573f3"),
-        File(IDX_NAMES[3], "md5:ec29112dd5afa0611ce80d1b7f02629c"),
+        File(IDX_NAMES[0], "md5:f68b3c2dcbeaaa9fbdd348bbdeb94873", "md5:6bbc9ace898e44ae57da46a324031adb"),
+        File(IDX_NAMES[1], "md5:d53e105ee54ea40749a09fcbcd1e9432", "md5:a25bea736e30d166cdddb491f175f624"),
+        File(IDX_NAMES[2], "md5:9fb629c4189551a2d022fa330f9573f3", "md5:2646ac647ad5339dbf082846283269ea"),
+        File(IDX_NAMES[3], "md5:ec29112dd5afa0611ce80d1b7f02629c", "md5:27ae3e4e09519cfbb04c329615203637"),
     ),
 )
 CIFAR10 = Source(

@@ -138,4 +138,6 @@ def test_a_recompressed_copy_is_known_by_its_contents(tmp_path):
     copies = {gzip.compress(b"pixels"): True, gzip.compress(b"pixels")[:-9]: False, gzip.compress(b"x"): False}
     for data, known in copies.items():
         (tmp_path / "a.gz").write_bytes(data)
-        assert file.is_in(tmp_path) == known
+        assert bool(file.found_in(tmp_path)) == known
+    (tmp_path / "a").write_bytes(b"pixels")
+    assert file.found_in(tmp_path) == tmp_path / "a"

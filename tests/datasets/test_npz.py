@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from sepbench import Box, InputError, limits, load_task
-from sepbench_datasets import npz
+from sepbench import Box, InputError, Registry, limits, load_task
+from sepbench.plugins.former import stored_task
+from sepbench.plugins.specs import Spec
 
 X = np.random.default_rng(0).normal(50, 10, (40, 3))
 Y = np.arange(40) % 2
@@ -67,24 +68,24 @@ def test_features_are_fixed_and_bounded_by_number(saved):
 @pytest.mark.parametrize("order", "CF")
 def test_uint8_images_with_channels_last(saved, monkeypatch, streamed, order):
     if streamed:
-        monkeypatch.setattr(npz, "STREAMED", 0)
+        monkeypatch.setattr("sepbench.contracts.task._IN_MEMORY", 0)
         monkeypatch.setattr("sepbench.host.mapped.LARGE", 2000)
     images = np.random.default_rng(0).integers(256, size=(40, 5, 6, 3), dtype=np.uint8).copy(order)
     path = saved(x=images[:30], y=Y[:30], x_test=images[30:], y_test=Y[30:])
     first = torch.from_numpy(images).permute(0, 3, 1, 2).flatten(1).float()
     raw, scaled = load_task(path), load_task(path + ":scale=pixels")
-    assert (raw.shape, raw.schema.channels_last, raw.box, scaled.box) == ((3, 5, 6), True, None, Box(0, 1))
+    assert (raw.shape, raw.schema.channels_last, raw.box, scaled.box) == ((3, 5, 6), True, Box(0, 255), Box(0, 1))
     assert torch.equal(raw.test.x, first[30:])
     assert torch.equal(scaled.test.x, first[30:] / 255)
     assert torch.equal(raw.train.y, torch.cdist(raw.train.x, first).argmin(1) % 2)
-    assert ("--scale pixels" in raw.warnings[0], scaled.warnings) == (True, ())
+    assert np.array_equal(raw.rows_of(raw.test.x), images[30:])
     assert load_task(path + ":channels=first").shape == (5, 6, 3)
 
 
 def test_what_the_first_release_read_can_be_had_again(saved):
     images = np.random.default_rng(0).normal(size=(40, 5, 6, 3))
     path = saved(x=images[:30], y=Y[:30], x_test=images[30:], y_test=Y[30:])
-    task = load_task(path + ":scale=standard,seed=3").as_first_released()
+    task = stored_task(Registry(), Spec.parse(path + ":scale=standard,seed=3"), 1, 0, "")
     assert (task.digest, task.shape, task.schema.shift) == ("782903e59e0e2f38", (5, 6, 3), None)  # As in 0.1.0.
 
 
@@ -116,7 +117,7 @@ def test_images_keep_their_shape(saved):
         ({"x": X, "y": Y.astype(object)}, "", "never unpickled"),
         ({"x": X, "y": Y * 0}, "", "single class"),
         ({"x": X, "y": Y}, ":box=0+1", "outside the declared box"),
-        ({"x": np.where(X[7, 2] == X, np.nan, X), "y": Y}, ":scale=minmax", r"x\[7, 2\] is NaN"),
+        ({"x": np.where(X[7, 2] == X, np.inf, X), "y": Y}, ":scale=minmax", r"x\[7, 2\] is infinite"),
     ],
 )
 def test_faults_are_named(saved, arrays, options, message):

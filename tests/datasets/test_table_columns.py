@@ -55,15 +55,6 @@ def test_the_label_is_found_and_named(load, table, label, doubted):
     assert any("--label" in warning for warning in task.warnings) == doubted
 
 
-def test_the_first_release_took_the_last_column(load):
-    task = load({"target": Y, "height": HEIGHT, "rooms": ROOMS}, ":scale=minmax").as_first_released()
-    assert (task.digest, task.class_names, task.schema.shift) == (
-        "d2081914222c2990",
-        tuple("1234"),
-        None,
-    )  # As 0.1.0 gives them.
-
-
 @pytest.mark.parametrize(
     ("name", "values", "kept"),
     [

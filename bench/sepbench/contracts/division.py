@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from sepbench.contracts.errors import InputError
 TEST_SHARE = 0.3
 VALIDATION_SHARE = 0.2
 MAX_CLASSES = 1000
+_SCORED = 500
+"""The test points that a run scores by default."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +29,11 @@ class Division:
     test: NDArray[np.int64]
     index: NDArray[np.int64]
     """For each test point, its row in the array or file that it came from."""
-    shuffle: NDArray[np.int64] | None = None
-    """The order in which 0.1.0 scored test rows that were given."""
+    classes: tuple[Any, ...]
+    """The labels that `class_names` name."""
+    drawn: bool
+    """Whether the test rows were drawn here, and not given."""
+    seed: int
 
     @classmethod
     def of(
@@ -38,8 +44,9 @@ class Division:
         seed: int = 0,
         test_share: float = TEST_SHARE,
     ) -> "Division":
-        """Labels may be numbers or text, and are numbered in sorted order. Given test rows keep their order.
+        """Labels may be numbers or text, and are numbered in sorted order.
 
+        Given test rows keep their order, unless they are sorted by class and a run would score only the first.
         Without `y_test`, `test_share` of each class is held out for testing. A fifth of the rest is for validation.
         Without `y`, or at a share of 1, every row is a test row, and a single class will do.
         """
@@ -48,15 +55,19 @@ class Division:
         parts = [label_array(part, name) for name, part in (("y", y), ("y_test", y_test)) if part is not None]
         if len({part.dtype.kind == "U" for part in parts}) > 1:
             raise InputError("y_test: y and y_test must both be text or both be numbers.")
-        names, labels = number_labels(np.concatenate(parts), least=1 if y is None else 2)
+        classes, labels = number_labels(np.concatenate(parts), least=1 if y is None else 2)
         rng, rows = np.random.default_rng(seed), np.arange(len(labels))
         if y_test is None:
             rest, test = _hold_out(rows, labels, test_share, rng)
-            index, shuffle = test, None
+            index = test
         else:
             rest, test = np.split(rows, [len(rows) - len(parts[-1])])
-            index, shuffle = np.arange(len(test)), rng.permutation(len(test))
-        return cls(names, labels, *_hold_out(rest, labels, VALIDATION_SHARE, rng), test, index, shuffle)
+            index = rng.permutation(len(test))
+            runs = 1 + np.count_nonzero(np.diff(labels[test]))
+            index = index if len(test) > _SCORED and 1 < runs == len(np.unique(labels[test])) else np.sort(index)
+            test = test[index]
+        train, validation = _hold_out(rest, labels, VALIDATION_SHARE, rng)
+        return cls(tuple(map(str, classes)), labels, train, validation, test, index, classes, y_test is None, seed)
 
     @property
     def order(self) -> NDArray[np.int64]:
@@ -65,7 +76,9 @@ class Division:
 
 
 def as_array(values: ArrayLike | Tensor) -> NDArray[Any]:
-    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values)
+    if isinstance(values, Tensor):  # NumPy has no bfloat16.
+        values = (values.float() if values.dtype == torch.bfloat16 else values).detach().cpu()
+    return np.asarray(values)
 
 
 def label_array(y: ArrayLike | Tensor, name: str = "y") -> NDArray[Any]:
@@ -87,16 +100,16 @@ def label_array(y: ArrayLike | Tensor, name: str = "y") -> NDArray[Any]:
     return labels if labels.dtype.kind in "bui" else labels.astype(str)
 
 
-def number_labels(labels: NDArray[Any], least: int = 2) -> tuple[tuple[str, ...], NDArray[np.int64]]:
+def number_labels(labels: NDArray[Any], least: int = 2) -> tuple[tuple[Any, ...], NDArray[np.int64]]:
     """The distinct labels in sorted order, and each label's place among them."""
-    values, codes = np.unique(labels, return_inverse=True)
+    values = np.unique(labels)
     if not len(values):
         raise InputError("labels: there is no data.")
     if len(values) < least:
         raise InputError(f"labels: there is a single class, {str(values[0])!r}; at least two are needed.")
     if len(values) > MAX_CLASSES:
         raise InputError(f"labels: {len(values)} classes, and the limit is {MAX_CLASSES}. Are these the labels?")
-    return tuple(str(value) for value in values), codes.astype(np.int64)
+    return tuple(values.tolist()), np.searchsorted(values, labels).astype(np.int64)
 
 
 def _hold_out(
@@ -104,8 +117,8 @@ def _hold_out(
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Shuffled (kept, held) rows. Each class keeps at least one row, and gives one if it has two."""
     rows = rng.permutation(rows)
-    held = np.zeros(len(rows), dtype=bool)
-    for label in np.unique(labels[rows]):
-        places = np.flatnonzero(labels[rows] == label)
+    held, labels = np.zeros(len(rows), dtype=bool), labels[rows]
+    for label in np.flatnonzero(np.bincount(labels)):
+        places = np.flatnonzero(labels == label)
         held[places[: min(len(places) - 1, max(1, round(share * len(places))))]] = True
     return rows[~held], rng.permutation(rows[held])

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sepbench.contracts.box import Box
+from sepbench.contracts.division import as_array
 from sepbench.contracts.errors import InputError, suggest
+from sepbench.host.mapped import blocks
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Series
@@ -43,6 +45,8 @@ class Column:
     """Whether any cell is missing."""
     fill: float = 0.0
     marker: int | None = None
+    blank: Any = math.nan
+    """What stood in its missing cells, since an encoder tells None from NaN."""
 
     def encode(self, cells: "Series[Any]", x: NDArray[np.float64]) -> None:
         """Write the features of `cells` into `x` (n, d)."""
@@ -50,14 +54,20 @@ class Column:
 
         absent = cells.isna().to_numpy()
         if absent.any() and not self.gaps:
-            raise InputError(f"column {self.name!r}: row {absent.argmax()} is missing, and no cell of the data was.")
+            raise InputError(
+                f"column {self.name!r}: row {cells.index[absent.argmax()]} is missing, and no cell of the data was."
+            )
         if self.kind == "category":
-            codes = pd.Index(self.categories, dtype=object).get_indexer(pd.Index(cells, dtype=object))
+            codes, held = pd.factorize(cells)
+            codes = np.r_[pd.Index(self.categories, dtype=object).get_indexer(pd.Index(held, dtype=object)), -1][codes]
             if (unknown := (codes < 0) & ~absent).any():
                 raise InputError(f"column {self.name!r}: {cells.iloc[int(unknown.argmax())]!r} is a new category.")
             x[np.flatnonzero(~absent), self.features.start + codes[~absent]] = 1
             return
-        x[:, self.features.start] = np.where(absent, self.fill, _numbers(cells))
+        try:
+            x[:, self.features.start] = cells.to_numpy(np.float64, na_value=self.fill)
+        except (TypeError, ValueError):
+            raise InputError(f"column {self.name!r}: expected numbers, got {cells.dtype}.") from None
         if self.marker is not None:
             x[:, self.marker] = absent
 
@@ -67,14 +77,17 @@ class Column:
 
         own = x[:, self.features.start : self.features.stop]
         if self.kind == "category":
-            cells = np.array([*self.categories, np.nan], dtype=object)
+            cells = np.array([*self.categories, self.blank], dtype=object)
             return pd.Series(cells[np.where(self.gaps & (own.max(1) < 0.5), -1, own.argmax(1))], dtype=self.dtype)
         absent = np.zeros(len(x), dtype=bool) if self.marker is None else x[:, self.marker] > 0.5
         if self.kind == "flag":
-            return pd.Series(np.where(absent, np.nan, (own[:, 0] > 0.5).astype(object)), dtype=self.dtype)
+            return pd.Series(np.where(absent, self.blank, (own[:, 0] > 0.5).astype(object)), dtype=self.dtype)
         numbers = pd.Series(np.where(absent, np.nan, own[:, 0]))
-        if self.fixed and self.whole:
-            return numbers.round().astype(self.dtype)
+        numbers = numbers.round() if self.fixed and self.whole else numbers
+        if self.dtype.kind in "iu" and is_whole(known := numbers.dropna().to_numpy()):
+            fits = np.iinfo(getattr(self.dtype, "numpy_dtype", self.dtype))
+            if ((known >= fits.min) & (known <= fits.max)).all():
+                return numbers.astype(self.dtype)
         return numbers.astype(np.float32) if self.dtype == np.float32 else numbers
 
 
@@ -82,7 +95,7 @@ class Column:
 class Schema:
     """Features are (value − `shift`) / `spread`. Those of `columns` come first, in order, and then their markers.
 
-    Arrays have no `columns`. The default is for data that is as the user gave it.
+    An array has `columns`, numbered from 0, only if it has missing cells. The default is for data with no user.
     """
 
     columns: tuple[Column, ...] = ()
@@ -90,13 +103,23 @@ class Schema:
     spread: Tensor | None = field(default=None, repr=False)
     """With `shift`, (d,) float64; both are None if nothing was scaled."""
     channels_last: bool = False
-    """Whether the user's images were (height, width, channels). Features are always channels first."""
+    """Whether the user's images were (height, width, channels), and were turned to channels first."""
     label: str | None = None
     """The name of the column of labels."""
     decimals: NDArray[np.int64] | None = field(default=None, repr=False)
     """With `shift`, the decimal places that each feature had before scaling, or −1 if it had many."""
     captions: tuple[str, ...] = ()
     """What reports call the features of data without `columns`. No model is matched to them."""
+    shape: tuple[int, ...] | None = None
+    """That of one row of the user's array. None for a table."""
+    dtype: type = np.float32
+    """np.float32 if that holds the values of the user's array as they are meant, and else np.float64."""
+    whole: tuple[int, ...] = ()
+    """The features that stand for a user's column of whole numbers. Pixels are not among them."""
+    labels: tuple[Any, ...] = ()
+    """Each class as the user wrote it: a number, a flag or text. Without them, its name stands for it."""
+    divisor: float = 1.0
+    """What the values of the user's file were divided by, before anything else: 255 under `scale=pixels`."""
 
     @classmethod
     def of(
@@ -115,7 +138,30 @@ class Schema:
         marked = [place for place, column in enumerate(columns) if column.gaps and column.kind != "category"]
         for marker, place in enumerate(marked, columns[-1].features.stop):
             columns[place] = replace(columns[place], marker=marker)
-        return cls(tuple(columns))
+        return cls(tuple(columns), whole=tuple(column.features.start for column in columns if column.whole))
+
+    @classmethod
+    def of_array(cls, rows: NDArray[Any], training: NDArray[np.int64] | None = None) -> "Schema":
+        """The schema of `rows` (n, ...). NaN marks a missing cell, as in a table."""
+        flat, schema = rows.reshape(len(rows), -1), cls()
+        if any(np.isnan(flat[block]).any() for block in blocks(flat)):
+            import pandas as pd
+
+            schema = cls.of(pd.DataFrame(flat), training=training)
+        elif rows.ndim == 2:
+            likely = np.flatnonzero((flat[:_SAMPLED] == flat[:_SAMPLED].round()).all(0))
+            schema = cls(whole=tuple(int(place) for place in likely if is_whole(flat[:, place])))
+        return replace(schema, shape=rows.shape[1:], dtype=rows.dtype.type)
+
+    @property
+    def table(self) -> bool:
+        """Whether the user gave a table, and so `columns` have names."""
+        return bool(self.columns) and self.shape is None
+
+    @property
+    def scales(self) -> bool:
+        """Whether features are in other units than the user's."""
+        return self.spread is not None
 
     @property
     def names(self) -> tuple[Hashable, ...]:
@@ -173,25 +219,49 @@ class Schema:
         """What a network of the user's takes: `unscale(x)` without the markers. Affine, and differentiable."""
         return self.unscale(x)[..., : self.columns[-1].features.stop if self.columns else None]
 
-    def encode(self, table: "DataFrame") -> NDArray[np.float64]:
-        """The features (n, d) of a table, whose columns are found by name. They hold no NaN."""
-        _require(self.names, list(table.columns), "the table")
-        x = np.zeros((len(table), len(self.feature_names)))
-        for column in self.columns:
-            column.encode(table[column.name], x)
-        return self.scale(x)
+    def encode(self, rows: Any) -> NDArray[Any]:
+        """The features (n, d) of the user's rows, which hold no NaN. A table's columns are found by name."""
+        return self.scale(self.flatten(rows))
+
+    def flatten(self, rows: Any) -> NDArray[Any]:
+        """`encode` before scaling."""
+        if not self.table:
+            rows = np.moveaxis(as_array(rows), -1, 1) if self.channels_last else as_array(rows)
+            rows = rows.reshape(len(rows), math.prod(rows.shape[1:]))
+            if not self.columns:
+                return rows  # type: ignore[no-any-return]
+            import pandas as pd
+
+            rows = pd.DataFrame(rows)
+        _require(self.names, list(rows.columns), "the table")
+        x = np.zeros((len(rows), len(self.feature_names)))
+        for block in blocks(x):
+            part = rows.iloc[block]
+            for column in self.columns:
+                column.encode(part[column.name], x[block])
+        return x
+
+    def unflatten(self, values: NDArray[np.float64]) -> Any:
+        """The inverse of `flatten`: a DataFrame with the user's dtypes, or an array in their layout and precision.
+
+        A column of integers stays one unless a cell has a fraction. An array of integers comes back as floats.
+        """
+        if self.table:
+            return self._tabulated(values)
+        values = self._tabulated(values).to_numpy(np.float64) if self.columns else values
+        shape = self.shape or values.shape[1:]
+        if self.channels_last:
+            values = np.moveaxis(values.reshape(len(values), shape[-1], *shape[:-1]), 1, -1)
+        return np.ascontiguousarray(values.reshape(len(values), *shape), self.dtype)
 
     def decode(self, x: Tensor) -> "DataFrame":
-        """The table that the features `x` (n, d) stand for, with the user's names, units, dtypes and missing cells.
+        """The features `x` (n, d) as a table in the user's units. An array's columns are numbered from 0."""
+        return self._tabulated(self.written(x))
 
-        Integer columns that an adversary may move come back as floats. An array's columns are numbered from 0.
-        """
+    def _tabulated(self, values: NDArray[np.float64]) -> "DataFrame":
         import pandas as pd
 
-        values = self.written(x)
-        if not self.columns:
-            return pd.DataFrame(values)
-        return pd.DataFrame({column.name: column.decode(values) for column in self.columns})
+        return pd.DataFrame({column.name: column.decode(values) for column in self.columns} or values)
 
     def box(
         self, ranges: Mapping[Hashable, tuple[float, float]] | None = None, within: Box | None = None
@@ -214,6 +284,7 @@ class Schema:
         if within is not None:
             outer = within.ends(low)
             low, high, fixed = low.maximum(outer[0]), high.minimum(outer[1]), [*fixed, *within.fixed]
+            missing += within.missing
         low[indicators], high[indicators] = 0, 1
         return Box(low, high, fixed, missing)
 
@@ -229,29 +300,34 @@ def _column(
 ) -> Column:
     import pandas as pd
 
-    held, gaps = pd.api.types.infer_dtype(cells, skipna=True), bool(cells.isna().any())
-    one = range(start, start + 1)
+    held, absent = pd.api.types.infer_dtype(cells, skipna=True), cells.isna().to_numpy()
+    one, gaps = range(start, start + 1), bool(absent.any())
+    blank = cells.iloc[int(absent.argmax())] if gaps and cells.dtype == object else math.nan
     if held == "boolean":
-        return Column(name, "flag", one, cells.dtype, fixed=True, gaps=gaps)
-    if cells.isna().all() or held in ("integer", "floating", "mixed-integer-float", "decimal"):
-        numbers = _numbers(cells)
+        return Column(name, "flag", one, cells.dtype, fixed=True, gaps=gaps, blank=blank)
+    if absent.all() or held in ("integer", "floating", "mixed-integer-float", "decimal"):
+        numbers = cells.to_numpy(np.float64, na_value=np.nan)
         if np.isinf(numbers).any():
             raise InputError(f"column {name!r}: row {np.isinf(numbers).argmax()} is infinite.")
-        known = numbers[~np.isnan(numbers)]
+        if not gaps:
+            return Column(name, "number", one, cells.dtype, fixed, whole=is_whole(numbers))
+        known = numbers[~absent]
         seen = known if training is None else numbers[training][~np.isnan(numbers[training])]
         # The lower median is one of the values, so it lies in whatever range they do.
         fill = next((float(np.quantile(each, 0.5, method="lower")) for each in (seen, known) if len(each)), 0.0)
-        return Column(name, "number", one, cells.dtype, fixed, whole=not (known % 1).any(), gaps=gaps, fill=fill)
+        return Column(name, "number", one, cells.dtype, fixed, whole=is_whole(known), gaps=True, fill=fill)
     categories = tuple(cells.astype("category").cat.categories)
     if len(categories) > MAX_CATEGORIES:
         raise InputError(
             f"column {name!r} has {len(categories):,} categories, and the limit is {MAX_CATEGORIES:,}. Leave it out."
         )
-    return Column(name, "category", range(start, start + len(categories)), cells.dtype, True, categories, gaps=gaps)
+    features = range(start, start + len(categories))
+    return Column(name, "category", features, cells.dtype, True, categories, gaps=gaps, blank=blank)
 
 
-def _numbers(cells: "Series[Any]") -> NDArray[np.float64]:
-    return cells.to_numpy(np.float64, na_value=np.nan)
+def is_whole(values: NDArray[Any]) -> bool:
+    """Whether none has a fraction."""
+    return all((values[block] == values[block].round()).all() for block in (slice(_SAMPLED), slice(None)))
 
 
 def _require(names: Collection[Hashable], known: Collection[Hashable], who: str) -> None:

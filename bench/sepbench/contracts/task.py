@@ -4,8 +4,8 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,10 +14,16 @@ from torch import Tensor
 
 from sepbench.contracts.box import Box
 from sepbench.contracts.division import TEST_SHARE, Division, as_array, label_array
+from sepbench.contracts.domain import Bounds, Domain, PerChannel
 from sepbench.contracts.errors import InputError
+from sepbench.contracts.overlap import refuse_overlap
+from sepbench.contracts.own_rows import OwnRows
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.schema import Schema
-from sepbench.host.mapped import blocks
+from sepbench.host.mapped import blocks, mapped_zeros
+
+_IN_MEMORY = 2**22
+"""Images with more values than this are kept in a file."""
 
 
 def digest_of(*tensors: Tensor) -> str:
@@ -83,8 +89,14 @@ class Task:
     """Sentences on how the user's data was read, which each command prints."""
     warnings: tuple[str, ...] = ()
     """Sentences on what may make the results mislead, which each command prints."""
-    former: "Callable[[Task], Task] | None" = field(default=None, repr=False)
-    """Turns this task into the one that 0.1.0 read from the same data, where they differ. See `as_first_released`."""
+    own: OwnRows | None = field(default=None, repr=False)
+    """The test points' values as the user gave them, unless `test.x` holds those."""
+    test_split: Literal["defined", "given", "drawn"] = "defined"
+    """Whether the test points are part of the task's definition, were given by the user, or were drawn from theirs."""
+    split_seed: int | None = None
+    """The seed of the `Division` that ordered the test points, if one did."""
+    class_orders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Other orders in which a model may have been taught the classes, each under the name of what sorts them so."""
 
     def __post_init__(self) -> None:
         splits = {"train": self.train, "validation": self.validation, "test": self.test}
@@ -116,10 +128,36 @@ class Task:
             raise InputError(f"{name}: inputs span [{low:g}, {high:g}], outside the declared box.")
 
     def require_splits(self) -> None:
-        """Refuse a task that has too few rows to train, tune and test on."""
+        """Refuse a task that has too few rows to train, tune and test on, or whose test rows are training rows."""
         for name in ("test",) if self.test_only else ("validation", "test", "unlabeled"):
             if not len(getattr(self, name)):
                 raise InputError(f"too few rows: the {name} split is empty.")
+        if self.test_split != "defined" and not self.test_only:
+            refuse_overlap([self.train.x, self.validation.x], self.test.x, drawn=self.test_split == "drawn")
+
+    def require_own_test(self, who: str) -> None:
+        """Refuse to score `who`, a model that was trained elsewhere, on test rows that were drawn here."""
+        if self.test_split == "drawn":
+            raise InputError(
+                f"{who} is already trained, and the data does not say which of its rows are unseen. If all are, give "
+                "test=all, as in data.csv:test=all. Otherwise give the unseen rows apart: test=FILE for a table, "
+                "x_test and y_test for arrays, or a test/ folder."
+            )
+
+    def values(self, x: Tensor, points: Tensor | None = None) -> NDArray[np.float64]:
+        """The features `x` (m, d) in the user's units. A cell that stands for one of the test data's is that, exactly.
+
+        `points` (m,) are the places in `test` that the rows came from. They only tell apart values that float32 merges.
+        """
+        values = self.schema.written(x)
+        return values if self.own is None else self.own.restore(x, values, points)
+
+    def rows_of(self, x: Tensor, points: Tensor | None = None) -> Any:
+        """`values` in the form that the user gave: a DataFrame, or an array with their layout and missing cells."""
+        rows = self.schema.unflatten(self.values(x, points))
+        return (
+            rows.reshape(len(x), *self.shape) if self.shape and not (self.schema.shape or self.schema.table) else rows
+        )
 
     def cautions(self, points: int) -> tuple[str, ...]:
         """`warnings`, and one more if the test points are sorted by class and the first `points` miss a class."""
@@ -132,10 +170,6 @@ class Task:
             f"The test points are sorted by class, and the first {points:,} hold {scored} of the {held} classes. "
             f"Shuffle them, or score them all with --points {len(y)}.",
         )
-
-    def as_first_released(self) -> "Task":
-        """The task that records of 0.1.0 were scored on: it shuffled given test rows, for one."""
-        return self.former(self) if self.former else self
 
     @property
     def test_only(self) -> bool:
@@ -183,28 +217,47 @@ class Task:
         *,
         seed: int = 0,
         test_share: float = TEST_SHARE,
+        box: Bounds = None,
+        mean: PerChannel = None,
+        std: PerChannel = None,
         **details: Any,
     ) -> "Task":
         """Check, flatten and split raw arrays, as `Division.of` does. `details` are further fields of `Task`.
 
         Of each class, 30% is held out for testing unless `x_test` is given, and 20% of the rest for validation.
         `x_test` keeps its order, and may come without `x`, for a model that is already trained.
+        `box`, `mean` and `std` are as `Domain.of` takes them.
         """
         parts = {}
         for names, (points, labels) in {("x", "y"): (x, y), ("x_test", "y_test"): (x_test, y_test)}.items():
             if points is not None and labels is not None:
-                parts[names[0]] = checked_arrays(points, labels, names)
+                parts[names[0]] = checked_arrays(points, labels, names)[0]
             elif points is not None or labels is not None:
                 raise InputError(f"{names[0]} and {names[1]}: give both or neither.")
-        shapes = [points.shape[1:] for points, _ in parts.values()]
+        shapes = [points.shape[1:] for points in parts.values()]
         if not shapes:
             raise InputError("x: there is no data.")
         if shapes[0] != shapes[-1]:
             raise InputError(f"x_test: a row has shape {shapes[-1]}, but a row of x has {shapes[0]}.")
         division = Division.of(y, y_test, seed=seed, test_share=test_share)
-        inputs = torch.from_numpy(np.concatenate([points.reshape(len(points), -1) for points, _ in parts.values()]))
-        fields = {"shape": shapes[0], "rows": Split(inputs, torch.from_numpy(division.labels))}
-        return cls.divided(inputs.float()[torch.from_numpy(division.order)], division, **(fields | details))
+        inputs = np.concatenate(list(parts.values()))
+        schema = details.pop("schema", None) or Schema.of_array(inputs, division.train)
+        values, shape = schema.flatten(inputs), details.pop("shape", shapes[0])
+        domain = Domain.of(values, shape, schema, box, mean, std)
+        return cls.of_values(values, division, domain, **details)
+
+    @classmethod
+    def of_values(cls, values: NDArray[Any], division: Division, domain: Domain, **details: Any) -> "Task":
+        """The task on `values` (n, d), which are in the user's units and order. `details` are further fields."""
+        large = len(domain.shape) > 1 and values.size > _IN_MEMORY
+        x, order = (mapped_zeros if large else torch.empty)(values.shape, dtype=torch.float32), division.order
+        for block in blocks(x):
+            np.copyto(x[block].numpy(), domain.features(values.take(order[block], 0)), "unsafe")
+        own = OwnRows.of(x[len(x) - len(division.test) :], values, division.test)
+        fields = domain.fields | {"own": own, "notes": (*details.pop("notes", ()), *domain.notes)}
+        if not large:
+            fields["rows"] = Split(torch.from_numpy(domain.features(values)), torch.from_numpy(division.labels))
+        return cls.divided(x, division, **(fields | details))
 
     @classmethod
     def divided(cls, x: Tensor, division: Division, **details: Any) -> "Task":
@@ -214,36 +267,39 @@ class Task:
         """
         rows = Split(x, torch.from_numpy(division.labels[division.order]))
         first, second = len(division.train), len(division.train) + len(division.validation)
-        train = rows[:first]
+        train, schema = rows[:first], details.pop("schema", Schema())
         fields = {
             "unlabeled": train.x,
             "class_names": division.class_names,
             "rows": rows,
             "index": torch.from_numpy(division.index),
-            "former": None if division.shuffle is None else partial(_reordered, torch.from_numpy(division.shuffle)),
+            "schema": replace(schema, labels=schema.labels or division.classes),
+            "test_split": "drawn" if division.drawn else "given",
+            "split_seed": division.seed,
         }
         return cls(train, rows[first:second], rows[second:], **(fields | details))  # type: ignore[arg-type]
-
-
-def _reordered(order: Tensor, task: Task) -> Task:
-    return replace(task, test=task.test[order], index=order, former=None)
 
 
 def checked_arrays(
     x: ArrayLike | Tensor, y: ArrayLike | Tensor, names: tuple[str, str] = ("x", "y")
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Finite inputs (n, ...) as float32 or float64, and labels (n,); or an `InputError` naming the fault."""
-    inputs = as_array(x)
-    if inputs.dtype.kind not in "buif":
-        raise InputError(f"{names[0]}: values must be real numbers, got {inputs.dtype}.")
-    if inputs.ndim == 0 or inputs.size == 0:
-        raise InputError(f"{names[0]}: there is no data.")
-    inputs = inputs.astype(np.float32 if inputs.dtype == np.float32 else np.float64, copy=False)
-    inputs, labels = inputs[:, None] if inputs.ndim == 1 else inputs, label_array(y, names[1])
+    """Inputs (n, ...), as `checked_inputs` gives them, and labels (n,); or an `InputError` naming the fault."""
+    inputs, labels = checked_inputs(x, names[0]), label_array(y, names[1])
     if len(labels) != len(inputs):
         raise InputError(f"{names[1]}: needs one label for each of the {len(inputs)} rows, got shape {labels.shape}.")
-    if not np.isfinite(inputs).all():
-        bad = np.argwhere(~np.isfinite(inputs))[0]
-        value = "NaN" if np.isnan(inputs[tuple(bad)]) else "infinite"
-        raise InputError(f"{names[0]}[{', '.join(map(str, bad))}] is {value}.")
     return inputs, labels
+
+
+def checked_inputs(x: ArrayLike | Tensor, name: str = "x") -> NDArray[Any]:
+    """Inputs (n, ...) as float32 or float64. None is infinite, and only flat rows may hold NaN."""
+    inputs = as_array(x)
+    if inputs.dtype.kind not in "buif":
+        raise InputError(f"{name}: values must be real numbers, got {inputs.dtype}.")
+    if inputs.ndim == 0 or inputs.size == 0:
+        raise InputError(f"{name}: there is no data.")
+    inputs = inputs.astype(np.float32 if np.can_cast(inputs.dtype, np.float32) else np.float64, copy=False)
+    inputs = inputs[:, None] if inputs.ndim == 1 else inputs
+    if (bad := np.isinf(inputs) if inputs.ndim == 2 else ~np.isfinite(inputs)).any():
+        place = np.unravel_index(bad.argmax(), bad.shape)
+        raise InputError(f"{name}[{', '.join(map(str, place))}] is {'NaN' if np.isnan(inputs[place]) else 'infinite'}.")
+    return inputs

@@ -13,8 +13,8 @@ from sepbench.contracts.model import Model
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.task import Task, digest_of
 from sepbench.host.trust import is_trusted
-from sepbench.plugins.building import build_task
 from sepbench.plugins.digests import bytes_digest, file_digest
+from sepbench.plugins.former import stored_task
 from sepbench.plugins.loading import PluginFile
 from sepbench.plugins.models import build_model
 from sepbench.plugins.origin import is_built_in
@@ -22,7 +22,7 @@ from sepbench.plugins.registry import Registry, describe
 from sepbench.plugins.specs import Bound, Spec
 from sepbench.plugins.weights import Weights
 from sepbench.results.archive import Damaged
-from sepbench.results.header import About, FileNote, Job, Score
+from sepbench.results.header import About, FileNote, Header, Job, Score
 from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.scoring.contestant import Contestant
@@ -71,8 +71,7 @@ class Rebuilder:
         header, job = record.header, record.header.job
         current, first_format = header.origin.version == __version__, header.written_as == 1
         registry = self._registry(job)
-        task = self._load_task(job, registry)
-        task = task.as_first_released().to(self._device) if first_format else task
+        task = self._load_task(header, about, registry)
         points = task.test[: job.points]
         if digest_of(points.x, points.y) != about.points_digest:
             yield "the dataset no longer gives the same test points"
@@ -166,10 +165,12 @@ class Rebuilder:
             raise InputError(f"{path} can run code, and you have not run it before. Read it, then pass {hint}.")
         return path
 
-    def _load_task(self, job: Job, registry: Registry) -> Task:
-        key = (job.dataset, job.versions.get(f"data {job.identity.dataset}"))
+    def _load_task(self, header: Header, about: About, registry: Registry) -> Task:
+        job = header.job
+        key = (job.dataset, job.versions.get(f"data {job.identity.dataset}"), header.written_as)
         if self._task is None or self._task[0] != key:
-            self._task = key, build_task(registry.bind("dataset", spec_of(job.dataset))).to(self._device)
+            task = stored_task(registry, spec_of(job.dataset), header.written_as, job.points, about.points_digest)
+            self._task = key, task.to(self._device)
         return self._task[1]
 
     def _load_model(self, job: Job, registry: Registry, task: Task, first_format: bool) -> Model:

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 
 import sepbench
-from sepbench import Auto, Box, Division, InputError, Natural, Task
+from sepbench import Auto, Box, Division, InputError, Natural, Schema, Task
 from sepbench_datasets.folder.framing import Framing
 from sepbench_datasets.folder.listing import Listing
 from sepbench_datasets.preparing import MAX_PIXELS, UNITS, Share, listed, share_of, split_note
@@ -57,7 +57,9 @@ def folder(
         shape=frame.shape,
         units=UNITS[scale],
         model="cnn",
-        former=None,
+        schema=Schema(shape=frame.shape, labels=listing.classes),
+        split_seed=None,
+        class_orders={} if (by_text := tuple(sorted(listing.classes))) == listing.classes else {"ImageFolder": by_text},
         notes=(f"The classes are {listed(listing.classes)}, in that order.", frame.note, split_note(division)),
         warnings=listing.warnings,
     )

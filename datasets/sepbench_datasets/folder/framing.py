@@ -74,11 +74,13 @@ class Framing:
 
 def _header(file: Path) -> tuple[tuple[int, int], bool]:
     """The upright (width, height), and whether the image has colour."""
-    from PIL import ExifTags, Image
+    from PIL import ExifTags, Image, ImageOps
 
     with _opened(file) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.height, image.width) if turned else image.size, Image.getmodebase(image.mode) != "L"
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            # Whether the size is already the upright one depends on the format and on Pillow's version.
+            ImageOps.exif_transpose(image, in_place=True)
+        return image.size, Image.getmodebase(image.mode) != "L"
 
 
 @contextmanager
@@ -86,7 +88,8 @@ def _opened(file: Path) -> Iterator["Image"]:
     from PIL import Image
 
     try:
-        with Image.open(file) as image:
+        # Given a name, Pillow maps a plain TIFF into memory, with its sides swapped if it is to be turned.
+        with file.open("rb") as stream, Image.open(stream) as image:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         name = Path(*file.parts[-2:])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -59,19 +58,17 @@ def read_task(request: TableOptions) -> Task:
     schema = replace(Schema.of(features, fixed, division.train), label=label)
     if (size := len(features) * len(schema.feature_names)) > MAX_CELLS:
         raise InputError(f"with its categories spelt out, the table has {size:,} cells; the limit is {MAX_CELLS:,}.")
-    first_label = next((name for name in names if name.casefold() == "label"), names[-1])
     return prepared(
         schema.encode(features),
         division,
         schema,
+        (),
         request.scale,
-        request.box,
         request.ranges,
+        bounds={"box": request.box},
         class_names=classes,
-        shape=(len(schema.feature_names),),
         notes=(*cells.notes, *_notes(schema, classes, ignored)),
         warnings=(*warnings, *omitted, *doubts.about_features(features, labels), *doubts.about_labels(labels)),
-        former=partial(_as_first_released, replace(request, label=request.label or first_label), label),
     )
 
 
@@ -106,9 +103,3 @@ def _notes(schema: Schema, classes: tuple[str, ...], ignored: list[str]) -> Iter
         yield f"No attack may change {listed(fixed)}."
     if gaps := [column.name for column in schema.columns if column.gaps]:
         yield f"Missing cells stay missing under attack; there are some in {listed(gaps)}."
-
-
-def _as_first_released(request: TableOptions, label: str, task: Task) -> Task:
-    """0.1.0 took the column called label, or else the last, and gave every model the scaled features."""
-    same = request.label is not None and request.label.strip().casefold() == label.casefold()
-    return replace(task if same else read_task(request), schema=Schema(), former=None)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.task import Task, digest_of
-from sepbench.plugins.building import build_task
+from sepbench.plugins.former import stored_task
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Spec
 from sepbench.results.record import Record
@@ -21,7 +21,7 @@ class Originals:
     def task(self, record: Record) -> Task:
         """Raises `InputError` unless its first test points are the record's."""
         job, about = record.header.job, record.header.about
-        key = (job.dataset, about and about.points_digest)
+        key = (job.dataset, about and about.points_digest, record.header.written_as)
         if self._last is None or self._last[0] != key:
             self._last = key, self._load(record)
         return self._last[1]
@@ -34,9 +34,9 @@ class Originals:
             places = (stored.get(str(path), path), path, self._folder / path.name)
             return next((place for place in places if place.exists()), path)
 
-        task = build_task(Registry(self._plugins, locate).bind("dataset", Spec(job.dataset.name, job.dataset.params)))
-        task = task.as_first_released() if record.header.written_as == 1 else task
+        spec, digest = Spec(job.dataset.name, job.dataset.params), about.points_digest if about else ""
+        task = stored_task(Registry(self._plugins, locate), spec, record.header.written_as, job.points, digest)
         points = task.test[: job.points]
-        if about is None or digest_of(points.x, points.y) != about.points_digest:
+        if digest_of(points.x, points.y) != digest:
             raise InputError(f"dataset {job.identity.dataset}: it no longer gives the test points of this run.")
         return task

@@ -1,0 +1,74 @@
+"""The way back from float32 features to the very values that the user gave."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from sepbench.contracts.overlap import row_hashes
+from sepbench.host.mapped import blocks, mapped_zeros
+
+
+@dataclass(frozen=True, eq=False)
+class OwnRows:
+    """The features `x` (n, d) of the test points, and the `values` (n, d) that they were made from.
+
+    float32(0.37) is above 0.37, and a tree may split at 0.37. So a model is given the value, and not the feature.
+    """
+
+    x: Tensor
+    values: NDArray[Any]
+
+    @classmethod
+    def of(cls, x: Tensor, values: NDArray[Any], rows: NDArray[np.int64]) -> "OwnRows | None":
+        """For the features `x` of the given `rows` of `values`. None if they are those values."""
+        if all(np.array_equal(x[block].numpy(), values.take(rows[block], 0)) for block in blocks(x)):
+            return None
+        kept = mapped_zeros(x.shape, torch.float32 if values.dtype == np.float32 else torch.float64).numpy()
+        for block in blocks(kept):
+            kept[block] = values.take(rows[block], 0)
+        return cls(x, kept)
+
+    def restore(self, x: Tensor, values: NDArray[Any], points: Tensor | None = None) -> NDArray[np.float64]:
+        """`values` (m, d), with the user's own wherever a cell of `x` (m, d) equals one in that column of the data.
+
+        Where several values share a feature, that of the row's own point is taken: of `points`, or of an equal row.
+        """
+        x, values = x.detach().cpu().float(), values.astype(np.float64)
+        if points is None:
+            hashes, order = self._rows
+            points = order[torch.searchsorted(hashes, row_hashes(x)).clamp(max=len(order) - 1)]
+        points = points.cpu()
+        same = (x == self.x[points]).numpy()
+        np.copyto(values, self.values[points.numpy()], where=same)
+        if not same.all():
+            keys, known = self._cells
+            wanted = _keys(x)[~same]
+            found = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+            values[~same] = np.where(keys[found] == wanted, known[found], values[~same])
+        return values
+
+    @cached_property
+    def _rows(self) -> tuple[Tensor, Tensor]:
+        hashes, order = row_hashes(self.x).sort(stable=True)
+        return hashes, order
+
+    @cached_property
+    def _cells(self) -> tuple[NDArray[np.int64], NDArray[Any]]:
+        """The distinct cells' sorted keys, and their values. Pixels have few, however many images there are."""
+        parts = [_distinct(_keys(self.x[rows]).ravel(), self.values[rows].ravel()) for rows in blocks(self.x)]
+        return _distinct(np.concatenate([keys for keys, _ in parts]), np.concatenate([values for _, values in parts]))
+
+
+def _keys(x: Tensor) -> NDArray[np.int64]:
+    """A number for each cell of `x` (m, d), from its column and its bits."""
+    return ((torch.arange(x.shape[1]) << 33) + x.contiguous().view(torch.int32)).numpy()
+
+
+def _distinct(keys: NDArray[np.int64], values: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[Any]]:
+    keys, first = np.unique(keys, return_index=True)
+    return keys, values[first]

@@ -1,0 +1,65 @@
+"""Reads a dataset as the release that stored a record read it. `results.migration` does the same for the record."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from sepbench.contracts.domain import BOUNDS_IMAGES
+from sepbench.contracts.schema import Schema
+from sepbench.contracts.task import Split, Task, digest_of
+from sepbench.plugins.building import build_task
+from sepbench.plugins.registry import Registry
+from sepbench.plugins.specs import Spec
+
+_LAST_FORMER = 2
+"""The last record format whose release read data otherwise than today's."""
+
+
+def stored_task(registry: Registry, spec: Spec, written_as: int, points: int, digest: str) -> Task:
+    """The task of a record in the format `written_as`. Where that release guessed, `digest` shows what it chose.
+
+    It is that of the first `points` test points. If no reading has it, the plain one is returned.
+    """
+
+    def fits(task: Task) -> bool:
+        return digest_of(task.test.x[:points], task.test.y[:points]) == digest
+
+    if written_as > _LAST_FORMER:
+        return build_task(registry.bind("dataset", spec))
+    token = BOUNDS_IMAGES.set(False)
+    try:
+        tasks = (_as_released(task, written_as) for task in _readings(registry, spec))
+        first = next(tasks)
+        return first if fits(first) else next(filter(fits, tasks), first)
+    finally:
+        BOUNDS_IMAGES.reset(token)
+
+
+def _readings(registry: Registry, spec: Spec) -> Iterator[Task]:
+    yield build_task(registry.bind("dataset", spec))
+
+
+def _as_released(task: Task, written_as: int) -> Task:
+    """Neither release refused a split, kept numbers whole, or shuffled sorted rows. 0.1.0 shuffled all given rows."""
+    if task.test_split == "given" and task.index is not None and task.split_seed is not None:
+        order = task.index.argsort()
+        if written_as == 1:
+            order = order[torch.from_numpy(np.random.default_rng(task.split_seed).permutation(len(order)))]
+        task = replace(task, test=task.test[order], index=task.index[order])
+    task = replace(task, test_split="defined", schema=replace(task.schema, whole=()), own=None, class_orders={})
+    return _as_first_released(task) if written_as == 1 else task
+
+
+def _as_first_released(task: Task) -> Task:
+    """0.1.0 left channels where they were, and gave every model the scaled features."""
+    if task.schema.channels_last and (shape := task.shape):
+        train, validation, test = (
+            Split(split.x.unflatten(1, shape).movedim(1, -1).flatten(1), split.y)
+            for split in (task.train, task.validation, task.test)
+        )
+        splits: dict[str, Any] = {"train": train, "validation": validation, "test": test, "unlabeled": train.x}
+        task = replace(task, **splits, rows=None, shape=(*shape[1:], shape[0]))
+    return replace(task, schema=Schema())
