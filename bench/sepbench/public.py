@@ -6,7 +6,15 @@ from sepbench.contracts.adversary import Attack, Cascade, Oblivious, Player, Ste
 from sepbench.contracts.box import Box, limits
 from sepbench.contracts.division import Division
 from sepbench.contracts.domain import Domain
-from sepbench.contracts.errors import BudgetExceeded, FalseCertificate, InputError, NotApplicable, PluginError, suggest
+from sepbench.contracts.errors import (
+    BudgetExceeded,
+    FalseCertificate,
+    InputError,
+    NotApplicable,
+    PluginError,
+    ambiguous,
+    suggest,
+)
 from sepbench.contracts.geometry import Threat, distance, dual_norm, length, norm_ratio, parse_eps, sample_ball, shrink
 from sepbench.contracts.model import Model
 from sepbench.contracts.params import Auto, Count, ModelSpec, Natural, NonNegative, Positive, Probability
@@ -96,6 +104,7 @@ __all__ = [
     "TooDense",
     "Training",
     "Tuned",
+    "ambiguous",
     "attack",
     "benchmark",
     "blocks",
