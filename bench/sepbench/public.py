@@ -17,6 +17,7 @@ from sepbench.contracts.errors import (
 )
 from sepbench.contracts.geometry import Threat, distance, dual_norm, length, norm_ratio, parse_eps, sample_ball, shrink
 from sepbench.contracts.model import Model
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.params import Auto, Count, ModelSpec, Natural, NonNegative, Positive, Probability
 from sepbench.contracts.protocols import (
     ABSTAIN,
@@ -77,6 +78,7 @@ __all__ = [
     "Method",
     "Model",
     "ModelSpec",
+    "Moves",
     "Natural",
     "NonNegative",
     "NotApplicable",

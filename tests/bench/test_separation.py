@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import norm as normal
 from sklearn.datasets import load_digits
 
-from sepbench import Box, Task, TooDense, conflicts, estimate_separation, load_task, vertex_cover
+from sepbench import Box, Task, Threat, TooDense, conflicts, estimate_separation, load_task, vertex_cover
 from sepbench.separation import integer, pairs, whole
 from support.command import sepbench
 
@@ -122,23 +122,23 @@ def cache(tmp_path, monkeypatch):
 
 def test_the_floor_of_all_uses_every_point_and_is_computed_once(cache, monkeypatch):
     task = load_task("digits")
-    floor = whole.floor_of_all(task, 1.01, 2)
+    floor = whole.floor_of_all(task, Threat(2, (1.01,)))
     assert (floor.n, floor.lower) == (1797, 537 / 1797)
-    assert whole.floor_of_all(task, 1.01, 2, relaxed=True).lower == 529.5 / 1797
+    assert whole.floor_of_all(task, Threat(2, (1.01,)), relaxed=True).lower == 529.5 / 1797
     monkeypatch.setattr(whole, "_known", {})
     monkeypatch.setattr(whole, "_compute", None)
-    assert whole.floor_of_all(task, 1.01, 2) == floor
+    assert whole.floor_of_all(task, Threat(2, (1.01,))) == floor
 
 
 def test_the_floor_of_all_outlives_a_damaged_or_unwritable_cache(cache, monkeypatch):
     task = load_task("iris")
-    floor = whole.floor_of_all(task, 0.1, 2)
+    floor = whole.floor_of_all(task, Threat(2, (0.1,)))
     (stored,) = cache.glob("floors/*.json")
     stored.write_text('{"eps": 0.1')
     for folder in (cache, stored / "under a file"):
         monkeypatch.setenv("SEPBENCH_CACHE", str(folder))
         whole._known.clear()
-        assert whole.floor_of_all(task, 0.1, 2) == floor
+        assert whole.floor_of_all(task, Threat(2, (0.1,))) == floor
 
 
 @pytest.mark.parametrize(("limit", "value", "d"), [("MAX_EDGES", 5000, 2), ("MAX_WORK", 1e8, 30)])
@@ -146,7 +146,7 @@ def test_past_its_limits_the_floor_of_all_takes_a_subsample(limit, value, d, cac
     monkeypatch.setattr(whole, limit, value)
     x = np.zeros((3000, d))
     x[:, 0] = np.random.default_rng(0).normal(np.arange(3000) % 2 * 2 - 1)
-    floor = whole.floor_of_all(Task.from_arrays(x, np.arange(3000) % 2), 0.3, 2)
+    floor = whole.floor_of_all(Task.from_arrays(x, np.arange(3000) % 2), Threat(2, (0.3,)))
     assert 200 < floor.n < 2000
     assert floor.lower == pytest.approx(normal.cdf(-0.7), abs=0.05)
 

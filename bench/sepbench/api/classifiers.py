@@ -13,6 +13,7 @@ from sepbench.adapters.models import has_protocols
 from sepbench.api.data import task_of
 from sepbench.api.defenses import Factory, benchmark
 from sepbench.contracts.box import Box
+from sepbench.contracts.declarations import declare, split_box
 from sepbench.contracts.division import MAX_CLASSES
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.geometry import Rejection
@@ -44,6 +45,12 @@ def evaluate(
     rejection: Rejection = "error",
     fixed: Sequence[Hashable] = (),
     classes: Sequence[object] = (),
+    unit: Any = None,
+    integers: Any = (),
+    reals: Any = (),
+    increase: Any = (),
+    decrease: Any = (),
+    target: object = None,
 ) -> "DataFrame":
     """Score a finished classifier on all of `x` (n, ...) and `y` (n,), with a row for each ε.
 
@@ -52,11 +59,15 @@ def evaluate(
             `--model` takes; or an object with sepbench's optional protocols, which is given flat tensors.
         x: an array, a tensor, or a DataFrame, whose columns are matched to an estimator's by name.
         box: the valid inputs: (low, high), each a number or shaped like one input; a `Box`; or, for a DataFrame,
-            a range for each of some columns.
+            a range for each of some columns. Bounds with the shape of `x` are a box for each point.
         fixed: the columns, or the places among an array's flat features, that no attack may move. A DataFrame's
             categories and missing cells are fixed anyway.
         classes: the labels that the model's classes stand for, in its own order, if it does not say so itself.
+        unit: how far ε = 1 moves a feature, as in {"income": 500, "age": "5%"}; or an array shaped like one input.
+        integers, reals, increase, decrease: the features that stay whole, take any value, or move one way only.
+        target: the only class that counts as the attacker's success.
     """
+    box, own_boxes = split_box(box, x)
     task = task_of(x, y, box, [fixed] if isinstance(fixed, str) else fixed).to(device)
     model = classifier
     defense: str | Factory = "undefended"
@@ -67,6 +78,16 @@ def evaluate(
         task, defense = _renumbered(task, _classes_of(classifier, task)), _as_given(classifier)
     else:
         task, model = _adapted(classifier, task, classes)
+    task = declare(
+        task,
+        unit=unit,
+        integers=integers,
+        reals=reals,
+        increase=increase,
+        decrease=decrease,
+        target=target,
+        box=own_boxes,
+    )
     return benchmark(
         task,
         defense,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from numpy.typing import NDArray
 
+from sepbench.contracts.declarations import declare, in_words, refuse_eps_by_feature
 from sepbench.contracts.errors import FalseCertificate, InputError, NotApplicable
 from sepbench.contracts.geometry import Rejection, Threat
 from sepbench.contracts.model import Model
@@ -58,11 +59,19 @@ def benchmark(
     registry: Registry | None = None,
     verifiers: str | Sequence[str | Factory] | None = None,
     rejection: Rejection = "error",
+    box: Any = None,
+    unit: Any = None,
+    integers: Any = (),
+    reals: Any = (),
+    increase: Any = (),
+    decrease: Any = (),
+    target: object = None,
 ) -> "DataFrame":
     """Score one defense as `sepbench run` would, without workers or a results folder.
 
     `defense`, each attack and each verifier are specs or plugin factories. `model` is a spec, or anything that
-    `evaluate` takes. The result's `attrs["details"]` is a `Details`.
+    `evaluate` takes. The result's `attrs["details"]` is a `Details`. `unit` to `target` declare the threat model, as
+    in `evaluate`; `box` is (low, high) with a row for each test point.
     Raises `NotApplicable` if no row applies, and `FalseCertificate`, which holds the rows, if a certificate is false.
     """
     from sepbench.results.header import Job, StoredSpec
@@ -86,6 +95,10 @@ def benchmark(
         _bound(registry, "verifier", v) for v in without_none([verifiers] if isinstance(verifiers, str) else verifiers)
     ]
     task = (dataset if isinstance(dataset, Task) else load_task(dataset, registry)).to(device)
+    task = declare(
+        task, unit=unit, integers=integers, reals=reals, increase=increase, decrease=decrease, target=target, box=box
+    )
+    refuse_eps_by_feature(eps, task)
     check_task(task, [threat], points)
     for caution in task.cautions(points):
         warnings.warn(caution, stacklevel=4)
@@ -97,7 +110,7 @@ def benchmark(
     records = []
     for lineup in adversaries(named):
         job = Job(
-            identity=identify(*labels, guard, lineup, threat.norm, seed, provers, rejection),
+            identity=identify(*labels, guard, lineup, threat.norm, seed, provers, rejection, in_words(task)),
             adversary_version=version_of(lineup),
             dataset=unstored,
             model=unstored,

@@ -20,6 +20,7 @@ Jobs = Annotated[int | None, Option(min=1, metavar="N", help="Processes.  [defau
 Accuracy = Annotated[bool, Option("--accuracy", help="Show clean, robust and certified accuracy in place of risk.")]
 OnlyDataset = Annotated[str | None, Option(metavar="SPEC", help="Only on this dataset.")]
 OnlyNorm = Annotated[str | None, Option(metavar="1|2|inf", help="Only in this norm.")]
+Features = list[str] | None
 _ROW = "DEFENSE, MODEL or DEFENSE@MODEL."
 Out = Annotated[Path, Option(metavar="DIR", help="Where to write.")]
 
@@ -54,6 +55,12 @@ def run(
     ] = None,
     points: Annotated[int | None, Option(metavar="N", help="Test points, at most.  [default: 500]")] = None,
     seeds: Annotated[int | None, Option(metavar="N", help="Seeds for each defense.  [default: 1]")] = None,
+    unit: Annotated[Features, Option(metavar="COLUMN:SIZE", help="How far ε = 1 moves a feature: 500 or 5%.")] = None,
+    integers: Annotated[Features, Option(metavar="COLUMN", help="A feature that stays whole. Repeats.")] = None,
+    reals: Annotated[Features, Option(metavar="COLUMN", help="A feature that may take any value. Repeats.")] = None,
+    increase: Annotated[Features, Option(metavar="COLUMN", help="A feature that may only rise. Repeats.")] = None,
+    decrease: Annotated[Features, Option(metavar="COLUMN", help="A feature that may only fall. Repeats.")] = None,
+    target: Annotated[str | None, Option(metavar="CLASS", help="Only this answer is the attacker's success.")] = None,
     label: Label = None,
     scale: Scale = None,
     plugin: Plugins = None,
@@ -70,7 +77,10 @@ def run(
 
     keys = {"dataset": dataset, "model": model, "defense": defense, "attack": attack, "norm": norm, "eps": eps}
     more = {"points": points, "seeds": seeds, "verifier": verifier, "rejection": rejection}
-    request = Request(suite, keys | more, {"label": label, "scale": scale}, plugin or [], beside)
+    threat = {"unit": unit, "integers": integers, "reals": reals, "increase": increase, "decrease": decrease}
+    request = Request(
+        suite, keys | more | threat | {"target": target}, {"label": label, "scale": scale}, plugin or [], beside
+    )
     raise typer.Exit(run_command(request, out, device, jobs, scheduler, time_limit, accuracy=accuracy))
 
 

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -12,13 +12,15 @@ from rich.console import Console
 from rich.table import Table
 
 from sepbench.cli.request import checked_device, with_options
-from sepbench.contracts.geometry import Threat, norm_name, parse_eps
+from sepbench.contracts.declarations import in_words
+from sepbench.contracts.geometry import Threat, parse_eps
 from sepbench.contracts.randomness import generator_for
 from sepbench.plugins.building import build_task
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Spec
-from sepbench.separation.estimate import estimate_separation
-from sepbench.separation.graph import refuse_if_dense
+from sepbench.separation.estimate import separation_of
+from sepbench.separation.graph import conflicts_among, refuse_if_dense
+from sepbench.separation.points import Points
 
 
 def separation_command(
@@ -36,12 +38,16 @@ def separation_command(
     task = build_task(Registry(plugins).bind("dataset", with_options(Spec.parse(dataset), options)))
     for line in (*task.notes, *(f"warning: {warning}" for warning in task.warnings)):
         print(line, file=sys.stderr)
-    rows = everything = task.rows or task.test
+    rows = everything = task.test if task.rules.own_boxes else task.rows or task.test
     if points is not None and points < len(rows):
         rows = rows[torch.randperm(len(rows), generator=generator_for("subsample"))[:points]]
     rows = rows.to(device)
-    refuse_if_dense(rows.x, rows.y, threat.reach, threat.norm, box=task.box)
-    estimates = [estimate_separation(rows.x, rows.y, parse_eps(value), threat.norm, box=task.box) for value in eps]
+    threat, among = replace(threat, rules=task.rules.among(task.class_names)), Points.of([rows])
+    refuse_if_dense(among, threat, task.box)
+    estimates = [
+        separation_of(conflicts_among(among, threat.at(value), task.box), len(rows), value, relaxed=False)
+        for value in map(parse_eps, eps)
+    ]
     if as_json:
         print(json.dumps([asdict(estimate) for estimate in estimates]))
         return
@@ -51,7 +57,9 @@ def separation_command(
         shares = ("" if share is None else f"{share:.4%}" for share in (estimate.lower, estimate.upper, known))
         table.add_row(f"{estimate.eps:g}", f"{estimate.n:,}", *shares)
     console = Console(markup=False, highlight=False, emoji=False)
-    console.print(f"{dataset}: ε in ℓ{norm_name(threat.norm).replace('inf', '∞')}, in {task.units}")
+    console.print(f"{dataset}: ε in {threat.norm.symbol}, in {task.units}")
+    if words := in_words(task):
+        console.print(words)
     if len(rows) < len(everything):
         console.print(f"A random {len(rows):,} of its {len(everything):,} points. A subsample's Ŝ is biased low.")
     console.print(table)

@@ -1,7 +1,7 @@
 """ℓp balls, and how they meet the box. Points are rows; budgets are measured in float64."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -11,10 +11,12 @@ from torch import Tensor
 
 from sepbench.contracts.box import Box, limits
 from sepbench.contracts.errors import InputError
+from sepbench.contracts.rules import PLAIN, Rules
 from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm
 
 Rejection: TypeAlias = Literal["error", "allowed"]
 MAX_SLACK = 1e-4
+EPS_BY_FEATURE = "eps: it has a value for each feature. Give them as unit=…, with eps=1; or a grid as a rising list."
 NORMS = {norm.name: norm for norm in (L1, L2, LINF)}
 
 
@@ -60,12 +62,14 @@ class Threat:
 
     An `oblivious` adversary does not see the defense's random bits, which are redrawn for each point.
     Where `rejection` is `allowed`, the classifier is a detector: an attack on which it abstains has failed.
+    `rules` has the rest: units, whole numbers, one-way features and a target class.
     """
 
     norm: Norm
     eps: tuple[float, ...]
     oblivious: bool = False
     rejection: Rejection = "error"
+    rules: Rules = PLAIN
 
     def __post_init__(self) -> None:
         if self.rejection not in ("error", "allowed"):
@@ -89,8 +93,15 @@ class Threat:
     ) -> "Threat":
         """From a norm's number or name, and one ε or several, each a number or text such as `"4/255"`."""
         given = eps.tolist() if isinstance(eps, Tensor) else eps
-        radii = np.array(given, dtype=object).flatten().tolist()
-        return cls(parse_norm(norm), tuple(map(parse_eps, radii)), oblivious, rejection)
+        radii = np.array(given, dtype=object)
+        named = isinstance(eps, Mapping) or (hasattr(eps, "iloc") and eps.index.inferred_type != "integer")  # type: ignore[union-attr]
+        if named or (radii.ndim > 1 and radii.size > 1):
+            raise InputError(EPS_BY_FEATURE)
+        return cls(parse_norm(norm), tuple(map(parse_eps, radii.flatten().tolist())), oblivious, rejection)
+
+    def at(self, eps: float) -> "Threat":
+        """The same threat at one ε."""
+        return replace(self, eps=(eps,))
 
     @property
     def reach(self) -> float:
@@ -99,8 +110,11 @@ class Threat:
 
     @property
     def conflict_scale(self) -> float:
-        """Two points conflict when their balls of this many ε touch: a detector's, only within ε (Tramèr 2022)."""
-        return 0.5 if self.rejection == "allowed" else 1.0
+        """Two points conflict when their balls of this many ε touch.
+
+        For a detector (Tramèr 2022), or with a target class, one must be able to become the other.
+        """
+        return 0.5 if self.rejection == "allowed" or self.rules.target_name is not None else 1.0
 
 
 def slack(x: Tensor, eps: float | Tensor, norm: float) -> Tensor:
@@ -136,7 +150,12 @@ def shrink(x: Tensor, candidate: Tensor, eps: float | Tensor, norm: float, box: 
     """
     origin = x.double()
     target = candidate.double() if box is None else candidate.double().clamp(*limits(origin, box))
-    delta = Norm(norm).shrink(target - origin, eps)
+    return rounded_toward(x, Norm(norm).shrink(target - origin, eps))
+
+
+def rounded_toward(x: Tensor, delta: Tensor) -> Tensor:
+    """`x` + `delta` in the dtype of `x`, with no coordinate farther from `x` than `delta` says."""
+    origin = x.double()
     rounded = (origin + delta).to(x.dtype)
     overshot = (rounded.double() - origin).abs() > delta.abs()
     return torch.where(overshot, torch.nextafter(rounded, x.expand_as(rounded)), rounded)

@@ -1,7 +1,7 @@
 """What plugins are given. Neither object holds a test point."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, TypeAlias, TypeVar
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from sepbench.contracts.box import Box
 from sepbench.contracts.geometry import Threat
 from sepbench.contracts.model import Model
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.rules import PLAIN
 from sepbench.contracts.task import Split, Task
 
 Fit: TypeAlias = Callable[[nn.Module, Callable[[torch.Generator], object]], None]
@@ -58,12 +60,19 @@ class Setting:
             task.train,
             task.unlabeled,
             task.validation,
-            threat,
+            replace(threat, rules=task.rules.among(base.adapted.class_names or task.class_names)),
             task.box,
             max(task.classes, base.classes),
             shape,
             generator,
         )
+
+    def for_defense(self) -> "Setting":
+        """With the plain threat that a defense prepares for: a ball that contains a typical point's allowed inputs."""
+        threat, scale = self.threat, 1.0
+        if threat.rules.unit and len(self.train):
+            scale = float(Moves(self.train.x[:1024], threat.norm, self.box, threat.rules).widest.median())
+        return replace(self, threat=replace(threat, eps=tuple(eps * scale for eps in threat.eps), rules=PLAIN))
 
     @property
     def dimension(self) -> int:

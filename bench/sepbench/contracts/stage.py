@@ -10,8 +10,11 @@ from typing import Literal, TypeAlias
 from torch import Tensor
 
 from sepbench.contracts.box import Box
+from sepbench.contracts.moves import Moves
+from sepbench.contracts.rules import PLAIN, Rules
 from sepbench.contracts.target import Target
 from sepbench_verifiers.problems.norms import Norm
+from sepbench_verifiers.problems.regions import Regions
 
 DEFAULT_BUDGET = 100_000
 Access: TypeAlias = Literal["white-box", "gradient", "black-box"]
@@ -41,6 +44,10 @@ class Query:
     places: Tensor | None = None
     listener: "Callable[[Tensor, Evidence, bool], None] | None" = None
     """With `places`, the harness's end of `report`."""
+    rules: Rules = PLAIN
+    """Plain, unless the method is `aware`. Radii and distances are then in their units."""
+    bounds: Tensor | None = None
+    """(n, 2, d): the ends of each point's own box, if the `rules` have them."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "norm", Norm(self.norm))
@@ -49,8 +56,22 @@ class Query:
         return len(self.y)
 
     def __getitem__(self, rows: slice | Tensor) -> "Query":
-        each = {name: getattr(self, name) for name in ("x", "y", "lower", "upper", "aims", "places")}
+        each = {name: getattr(self, name) for name in ("x", "y", "lower", "upper", "aims", "places", "bounds")}
         return replace(self, **{name: value[rows] for name, value in each.items() if value is not None})
+
+    @property
+    def moves(self) -> Moves:
+        """What the adversary may do to these points."""
+        return Moves(self.x, self.norm, self.box, self.rules, self.bounds)
+
+    def regions(self, eps: float | Tensor) -> Regions:
+        """The sets that a proof at `eps`, a number or (n,), must cover."""
+        return self.moves.regions(eps)
+
+    @property
+    def target(self) -> int | None:
+        """The only answer that counts as an error, if there is one. No point of the query has this label."""
+        return self.rules.target
 
     @property
     def goals(self) -> Tensor:
@@ -106,6 +127,7 @@ class Method:
     `minimal` attack and a proof are called with all the radii, and their candidates may lie at any distance.
     `budget` is for each point and call; the harness holds an attack to it. `chunk` caps the points of a call.
     A `pointwise` proof reads `Query.goals`, so that one call can ask for another radius at each point.
+    An `aware` method honours `Query.moves` and `Query.target`. Any other is asked about a plain ball around them.
     """
 
     name: str
@@ -116,3 +138,4 @@ class Method:
     budget: float = DEFAULT_BUDGET
     chunk: int = 1024
     pointwise: bool = False
+    aware: bool = False

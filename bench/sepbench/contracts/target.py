@@ -1,6 +1,7 @@
 """The defended classifier, as attacks and verifiers see it."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,6 +52,8 @@ class Target:
         self.queries = 0
         self._limit = math.inf
         self._classes, self._threat = setting.classes, setting.threat
+        plain = setting.for_defense().threat
+        self._asked = replace(plain, eps=tuple(filter(None, widened(plain).eps)) or (0.0,))
         self.sampled = isinstance(classifier, Sampled)
         self.random = random
         self.rejection = setting.threat.rejection == "allowed"
@@ -75,14 +78,17 @@ class Target:
         return self.breaks(answers, y)
 
     def breaks(self, answers: Tensor, y: Tensor) -> Tensor:
-        """Whether `answers` are errors on points of label `y`. To abstain is one, unless `sampled` or `rejection`."""
-        return is_wrong(answers, y, sampled=self.sampled or self.rejection)
+        """Whether `answers` are errors on points of label `y`. To abstain is one, unless `sampled` or `rejection`.
+
+        Under a target class, only that answer is an error.
+        """
+        return is_wrong(answers, y, sampled=self.sampled or self.rejection, target=self._threat.rules.target)
 
     def candidates(self, x: Tensor, y: Tensor) -> Tensor:
         """What a `Searchable` defense offers, under the very threat that its certificate was asked for."""
         if not isinstance(self.classifier, Searchable):
             raise NotApplicable("the defense offers no `candidates`; use a gradient or a decision-based attack")
-        return self.classifier.candidates(x.clone(), y.clone(), widened(self._threat))
+        return self.classifier.candidates(x.clone(), y.clone(), self._asked)
 
     @property
     def remaining(self) -> float:
@@ -121,6 +127,8 @@ def ask(classifier: Classifier, x: Tensor, classes: int) -> Tensor:
     return labels
 
 
-def is_wrong(answer: Tensor, y: Tensor, *, sampled: bool) -> Tensor:
-    """Whether `answer` breaks a point of label `y`. Where `sampled`, an abstention does not."""
+def is_wrong(answer: Tensor, y: Tensor, *, sampled: bool, target: int | None = None) -> Tensor:
+    """Whether `answer` breaks a point of label `y`. Where `sampled`, an abstention does not; nor any but a `target`."""
+    if target is not None:
+        return (answer == target) & (y != target)
     return (answer != y) & (answer != ABSTAIN) if sampled else answer != y

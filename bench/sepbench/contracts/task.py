@@ -19,6 +19,7 @@ from sepbench.contracts.errors import InputError
 from sepbench.contracts.overlap import refuse_overlap
 from sepbench.contracts.own_rows import OwnRows
 from sepbench.contracts.protocols import Classifier
+from sepbench.contracts.rules import PLAIN, Rules
 from sepbench.contracts.schema import Schema
 from sepbench.host.mapped import blocks, mapped_zeros
 
@@ -42,15 +43,17 @@ class Split:
 
     x: Tensor
     y: Tensor
+    bounds: Tensor | None = None
+    """(n, 2, d): the ends of each point's own box, if the threat model has such boxes."""
 
     def __len__(self) -> int:
         return len(self.y)
 
     def __getitem__(self, rows: slice | Tensor) -> "Split":
-        return Split(self.x[rows], self.y[rows])
+        return Split(self.x[rows], self.y[rows], None if self.bounds is None else self.bounds[rows])
 
     def to(self, device: torch.device | str) -> "Split":
-        return Split(self.x.to(device), self.y.to(device))
+        return Split(self.x.to(device), self.y.to(device), None if self.bounds is None else self.bounds.to(device))
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,8 @@ class Task:
     """The seed of the `Division` that ordered the test points, if one did."""
     class_orders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Other orders in which a model may have been taught the classes, each under the name of what sorts them so."""
+    declared: Rules = PLAIN
+    """What the user has said of the threat model. `declare` sets it, and `rules` completes it."""
 
     def __post_init__(self) -> None:
         splits = {"train": self.train, "validation": self.validation, "test": self.test}
@@ -193,6 +198,15 @@ class Task:
     @property
     def dimension(self) -> int:
         return self.test.x.shape[1]
+
+    @cached_property
+    def rules(self) -> Rules:
+        """The threat model's rules. Witnesses keep a column of whole numbers whole, unless it was declared real."""
+        free = {*self.schema.whole} - {*self.declared.reals, *(self.box.fixed if self.box else ())}
+        rules = replace(self.declared, whole=tuple(sorted({*free, *self.declared.integers})))
+        if rules.plain or self.schema.shift is None or self.schema.spread is None:
+            return rules
+        return replace(rules, shift=tuple(self.schema.shift.tolist()), spread=tuple(self.schema.spread.tolist()))
 
     @cached_property
     def digest(self) -> str:

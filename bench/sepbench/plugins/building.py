@@ -15,6 +15,7 @@ from sepbench.contracts.task import Task
 from sepbench.plugins.models import build_model, given_model
 from sepbench.plugins.registry import Registry, default_name, describe
 from sepbench.plugins.specs import Bound
+from sepbench.plugins.threats import declare_words
 
 _listeners: list[list[Task]] = []
 
@@ -24,6 +25,8 @@ def build_task(dataset: Bound) -> Task:
     try:
         with global_seed(seed_of("dataset")):
             task = dataset(generator_for("dataset"))
+        if dataset.threat and isinstance(task, Task):
+            task = declare_words(task, dataset.threat)
     except (InputError, NotApplicable) as error:
         raise InputError(f"dataset {dataset.label}: {error}") from None
     except Exception as error:
@@ -49,7 +52,7 @@ def build_defense(defense: Callable[[Setting], Classifier], setting: Setting) ->
     """The defended classifier. The global generators follow `setting.generator`'s seed meanwhile."""
     with global_seed(setting.generator.initial_seed()):
         try:
-            classifier: Classifier = adapt_defense(defense(setting), setting)
+            classifier: Classifier = adapt_defense(defense(setting.for_defense()), setting)
         except Exception as error:
             if len(setting.train) or isinstance(error, NotApplicable):
                 raise

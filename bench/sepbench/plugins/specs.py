@@ -11,9 +11,11 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from sepbench.contracts.declarations import WORDS
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.contracts.params import NAMES_A_MODEL
 from sepbench.plugins.declaring import Plugin
+from sepbench.plugins.threats import is_threat_word
 
 FOLDERS = "/"
 """Among a plugin's suffixes, this stands for any folder."""
@@ -126,6 +128,8 @@ class Bound:
     values: dict[str, Any]
     files: dict[str, tuple[str, Path]]
     """For each parameter that names a file: the path as given, and where the file is."""
+    threat: dict[str, str | Path] = field(default_factory=dict)
+    """What a dataset's spec says of the threat model."""
 
     def __call__(self, context: object) -> Any:
         return self.plugin.factory(context, **self.values)
@@ -145,9 +149,14 @@ def bind(plugin: Plugin, params: Mapping[str, str], label: str, locate: Callable
     """Validate `params`, and fill in the defaults. `locate` finds a file from its path as given."""
     who, known = f"{plugin.kind} {plugin.name!r}", parameters(plugin)
     values = {name: each.default for name, each in known.items()}
+    threat: dict[str, str | Path] = {}
     for name, text in params.items():
+        if plugin.kind == "dataset" and is_threat_word(name, text) and (name == "box" or name not in known):
+            threat[name] = text
+            continue
         if name not in known:
-            hint = suggest(name, known) if known else "It takes none."
+            choices = [*known, *WORDS] if plugin.kind == "dataset" else known
+            hint = suggest(name, choices) if choices else "It takes none."
             raise InputError(f"{who} has no parameter {name!r}. {hint}")
         try:
             values[name] = known[name].read(text)
@@ -164,4 +173,9 @@ def bind(plugin: Plugin, params: Mapping[str, str], label: str, locate: Callable
                 what = "file or folder" if FOLDERS in plugin.suffixes else "file"
                 raise InputError(f"{who}: there is no {what} {str(value)!r}.")
             files[name] = (str(value), values[name])
-    return Bound(plugin, label, values, files)
+    if boxes := threat.get("box"):
+        threat["box"] = found = locate(Path(boxes)).absolute()
+        if not found.is_file():
+            raise InputError(f"{who}: there is no file {boxes!r}.")
+        files["box"] = (str(boxes), found)
+    return Bound(plugin, label, values, files, threat)

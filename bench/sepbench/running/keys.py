@@ -48,7 +48,7 @@ class Keys:
     def defense(self, job: Job, defense: Bound) -> str:
         """Of the weights that a defense fits. It sees the threat and the seed, but no attack and no test point."""
         who = job.identity
-        threat = (who.norm, job.eps, who.oblivious, who.rejection)
+        threat = (who.norm, job.eps, who.oblivious, who.rejection, who.threat)
         return _hash(job.model_key, self._fingerprint(defense), threat, who.seed)
 
     def job(self, job: Job, used: Sequence[Bound]) -> str:

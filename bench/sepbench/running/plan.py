@@ -1,14 +1,16 @@
 """Expands a suite into jobs. Everything that can be refused is refused here, before any training."""
 
-import functools
 import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from sepbench.contracts.declarations import in_words
 from sepbench.contracts.errors import InputError, NotApplicable
 from sepbench.contracts.geometry import Threat
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.task import Task
 from sepbench.host.mapped import blocks
 from sepbench.plugins.building import build_task
@@ -19,6 +21,7 @@ from sepbench.results.header import FileNote, Job, StoredSpec
 from sepbench.running.keys import Keys
 from sepbench.scoring.identity import adversaries, identify, version_of
 from sepbench.separation.graph import refuse_if_dense
+from sepbench.separation.points import Points
 from sepbench.suites.experiment import MAX_JOBS, Experiment
 from sepbench.suites.suite import Suite
 
@@ -109,7 +112,15 @@ class Plan:
                 edited |= {name: digest for bound in used for name, digest in self.keys.versions(bound).items()}
                 job = Job(
                     identity=identify(
-                        dataset.label, str(model.spec), defense, attacks, threat.norm, seed, verifiers, threat.rejection
+                        dataset.label,
+                        str(model.spec),
+                        defense,
+                        attacks,
+                        threat.norm,
+                        seed,
+                        verifiers,
+                        threat.rejection,
+                        in_words(task),
                     ),
                     dataset=_stored(spec),
                     model=_stored(model.spec),
@@ -153,15 +164,25 @@ def check_task(task: Task, threats: Sequence[Threat], points: int) -> None:
     """Refuse data that cannot be scored at these ε."""
     task.require_splits()
     test = task.test[:points]
-    largest, feature = functools.reduce(torch.maximum, (test.x[rows].abs().amax(0) for rows in blocks(test.x))).max(0)
     for threat in threats:
-        for eps in threat.eps:
-            if 0 < eps < 4 * torch.finfo(torch.float32).eps * largest:
-                raise InputError(
-                    f"eps={eps:g} is lost in float32 rounding, because feature {int(feature)} reaches "
-                    f"{float(largest):g}. Centre or scale the data (tables take --scale), or use a larger ε."
-                )
-        refuse_if_dense(test.x, test.y, threat.reach * threat.conflict_scale, threat.norm, box=task.box)
+        # Which class is the target may depend on the model, and does not change how many pairs are looked at.
+        ruled = replace(threat, rules=task.rules)
+        _refuse_if_lost_in_rounding(Moves.of(test, ruled, task.box), next(filter(None, threat.eps), math.inf))
+        refuse_if_dense(Points.of([test]), ruled, task.box)
+
+
+def _refuse_if_lost_in_rounding(moves: Moves, eps: float) -> None:
+    """Only cells that may move by fractions count."""
+    for part in (moves[rows] for rows in blocks(moves.x)):
+        free = (part.limits[0] < part.limits[1]) & ~part.rules.mask("integers", part.x)
+        sizes = (part.x if part.unit is None else part.x / part.unit).abs() * free
+        if eps < 4 * torch.finfo(torch.float32).eps * sizes.max():
+            row, feature = divmod(int(sizes.argmax()), sizes.shape[1])
+            raise InputError(
+                f"eps={eps:g} is lost in float32 rounding, because feature {feature} reaches "
+                f"{float(part.x[row, feature]):g}. Give it a unit or make it fixed, centre or scale the data (tables "
+                "take --scale), or use a larger ε."
+            )
 
 
 def run_check(bound: Bound, *context: object) -> None:

@@ -1,13 +1,13 @@
 """Turns what a stage proposes into valid inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from sepbench.contracts.box import Box
 from sepbench.contracts.errors import PluginError
-from sepbench.contracts.geometry import Threat, distance, length, shrink
+from sepbench.contracts.geometry import shrink
+from sepbench.contracts.moves import Moves
 
 _ROUNDING = 1e-5
 
@@ -20,28 +20,32 @@ def shaped(proposed: object, x: Tensor, name: str) -> Tensor:
     return proposed.detach().to(x.device).reshape(-1, *x.shape)
 
 
-def admit(x: Tensor, candidates: Tensor, eps: float, norm: float, box: Box | None) -> tuple[Tensor, Tensor, bool]:
+def admit(moves: Moves, candidates: Tensor, eps: float) -> tuple[Tensor, Tensor, bool]:
     """The rows worth judging, their candidates made valid, and whether any was beyond `eps` or the box.
 
-    An overshoot by rounding is mended, and a larger one is dropped. Under an infinite `eps`, every one is mended.
+    One that lies, up to rounding, in the plain ball around the allowed inputs is mended, and any other is dropped.
+    Under an infinite `eps`, every one is mended.
     """
+    x, norm, loose = moves.x, moves.norm, eps * moves.widest
     offered = candidates.isfinite().all(1)
     candidates = candidates.where(offered[:, None], x)
-    mended = shrink(x, candidates, eps, norm, box)
-    rounding = _ROUNDING * eps + 2 * torch.finfo(x.dtype).eps * (length(x, norm) + length(mended, norm))
-    overstepped = distance(mended, candidates, norm) > rounding
+    mended = shrink(x, candidates, loose, norm, moves.box)
+    rounding = _ROUNDING * loose + 2 * torch.finfo(x.dtype).eps * (norm.length(x) + norm.length(mended))
+    overstepped = norm.distance(mended, candidates) > rounding
     rows = (offered & ~overstepped).nonzero()[:, 0]
-    return rows, mended[rows], bool(overstepped.any())
+    return rows, (mended if moves.rules.plain else moves.shrink(candidates, eps))[rows], bool(overstepped.any())
 
 
-def stretched(x: Tensor, candidates: Tensor, threat: Threat, box: Box | None) -> Iterator[Tensor]:
+def stretched(moves: Moves, candidates: Tensor, grid: Sequence[float]) -> Iterator[Tensor]:
     """The candidates' directions, followed to each ε."""
-    delta = candidates.double() - x.double()
-    unit = delta / length(delta, threat.norm).clamp(min=1e-300)[:, None]
-    for eps in threat.eps:
-        yield shrink(x, x.double() + unit * eps, eps, threat.norm, box)
+    origin = moves.x.double()
+    delta = candidates.double() - origin
+    unit = delta / moves.length(delta).clamp(min=1e-300)[:, None]
+    for eps in grid:
+        yield moves.shrink(origin + unit * eps, eps, outward=True)
 
 
-def scaled(x: Tensor, candidates: Tensor, factor: float | Tensor, norm: float, box: Box | None) -> Tensor:
-    """The candidates at `factor` times their distance from `x`, a number or (n, 1)."""
-    return shrink(x, x.double() + (candidates.double() - x.double()) * factor, torch.inf, norm, box)
+def scaled(moves: Moves, candidates: Tensor, factor: float | Tensor) -> Tensor:
+    """The candidates at `factor` times their distance from their points, a number or (n, 1)."""
+    origin = moves.x.double()
+    return moves.shrink(origin + (candidates.double() - origin) * factor, torch.inf)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from sepbench.contracts.errors import NotApplicable, PluginError
-from sepbench.contracts.geometry import Threat, slack, widened
+from sepbench.contracts.geometry import Threat
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.protocols import Certificate, Certifier
 from sepbench.contracts.stage import Evidence, Method, Query
 from sepbench.contracts.target import Target
@@ -19,7 +21,7 @@ def own_certificate(name: str, certifier: Certifier, threat: Threat) -> Method:
     """A defense's `certify` as a stage."""
 
     def stage(_: Target, query: Query) -> Evidence:
-        certificate = certifier.certify(query.x, query.y, widened(threat))
+        certificate = certifier.certify(query.x, query.y, replace(threat, eps=query.radii or (0.0,), rules=query.rules))
         if certificate is None:
             raise NotApplicable("the defense has no certificate in this norm")
         if not isinstance(certificate, Certificate) or not 0 <= certificate.alpha < 1:
@@ -34,17 +36,17 @@ def certified(lower: Tensor, correct: Tensor, grid: Sequence[float], alpha: floa
     return torch.stack([correct & (lower >= eps) & ((lower > 0) | (alpha == 0)) for eps in grid])
 
 
-def scored_radius(x: Tensor, radius: Tensor, norm: float) -> Tensor:
-    """The largest ε that a proof of `radius` counts for: it must also cover the rounding of `x`."""
-    return (radius - slack(x, radius, norm) * (1 + 1e-6)).where(radius.isfinite(), radius)
+def scored_radius(moves: Moves, radius: Tensor) -> Tensor:
+    """The largest ε that a proof of `radius` counts for: it must also cover the rounding of the point."""
+    return (radius - moves.slack(radius) * (1 + 1e-6)).where(radius.isfinite(), radius)
 
 
 class Proofs:
     """The best radius proved for each point of a chunk. Only `correct` points get one."""
 
-    def __init__(self, x: Tensor, correct: Tensor, threat: Threat) -> None:
-        self._x, self._correct, self._threat = x, correct, threat
-        self.radius = x.new_zeros(len(x), dtype=torch.float64)
+    def __init__(self, moves: Moves, correct: Tensor, threat: Threat) -> None:
+        self._moves, self._correct, self._threat = moves, correct, threat
+        self.radius = moves.x.new_zeros(len(moves), dtype=torch.float64)
         """As it was given."""
         self.lower = self.radius.clone()
         """As it is scored."""
@@ -76,7 +78,7 @@ class Proofs:
         better = self._correct[rows] & (given > self.radius[rows])
         rows, given = rows[better], given[better]
         self.radius[rows], self.prover[rows] = given, number
-        self.lower[rows] = scored_radius(self._x[rows], given, self._threat.norm)
+        self.lower[rows] = scored_radius(self._moves[rows], given)
 
     def withdraw(self, rows: Tensor) -> None:
         self.radius[rows], self.lower[rows], self.prover[rows] = 0, 0, -1

@@ -8,10 +8,9 @@ import math
 import torch
 from torch import Tensor
 
-from sepbench.contracts.geometry import distance
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.setting import Setting
-from sepbench.contracts.target import is_wrong
 from sepbench.contracts.task import Split
 from sepbench.scoring.candidates import stretched
 from sepbench.scoring.certificates import Proofs
@@ -34,7 +33,7 @@ def count_errors(judge: Judge, points: Split, inputs: Tensor, draws: int, seed: 
     with global_seed(seed):
         for _ in range(draws):
             labels = judge.labels(inputs)
-            counts += (labels != points.y).where(clean, is_wrong(labels, points.y, sampled=judge.rejection))
+            counts += (labels != points.y).where(clean, judge.breaks(labels, points.y))
     return counts
 
 
@@ -44,11 +43,12 @@ class Chances:
     def __init__(self, judge: Judge, points: Split, setting: Setting, first: int, draws: int, seed: int) -> None:
         self.judge, self.points, self.threat, self.box = judge, points, setting.threat, setting.box
         self._first, self._draws, self._seed = first, draws, seed
+        self.moves = Moves.of(points, self.threat, self.box)
         self.grid = torch.tensor(self.threat.eps, dtype=torch.float64, device=points.x.device)
         self.flags: set[str] = set()
         self.correct = torch.ones_like(points.y, dtype=torch.bool)
         """Even a point that is mostly misclassified can be made worse."""
-        self.proofs = Proofs(points.x, self.correct, self.threat)
+        self.proofs = Proofs(self.moves, self.correct, self.threat)
         self.upper = self.nearest = self.grid.new_full(points.y.shape, math.inf)
         self._choice = points.x.repeat(len(self.grid), 1, 1)
         self._errors = self._trial(points.x).repeat(len(self.grid), 1)
@@ -59,9 +59,9 @@ class Chances:
 
     def submit(self, source: Finder, rows: Tensor, candidates: Tensor, tally: Tensor, *, minimal: bool) -> None:
         """An attack may have stopped at a lucky draw, so its direction is followed to each ε, `minimal` or not."""
-        x = self.points.x[rows]
-        for variant in (*stretched(x, candidates, self.threat, self.box), candidates):
-            gap = distance(variant, x, self.threat.norm)
+        moves = self.moves[rows]
+        for variant in (*stretched(moves, candidates, self.threat.eps), candidates):
+            gap = moves.distance(variant)
             open_ = (gap > 0) & (gap <= self.grid[:, None]) & (self._errors[:, rows] < self._draws // 4)
             if not open_.any():
                 continue
@@ -79,7 +79,7 @@ class Chances:
         points, seed = self.points, seed_of("fresh", self._seed, self._first)
         inputs = torch.cat([points.x[None], self._choice])
         errors = torch.stack([count_errors(self.judge, points, each, self._draws, seed) for each in inputs])
-        gaps = distance(inputs, points.x, self.threat.norm)
+        gaps = self.moves.distance(inputs)
         level, rows = (self._finder >= 0).nonzero().T
         return {
             "clean": torch.stack([self.judge.labels(points.x) for _ in range(LEAST_DRAWS)]).mode(0).values,

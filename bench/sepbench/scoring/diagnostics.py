@@ -34,7 +34,7 @@ def examine(classifier: Classifier, setting: Setting, points: Split, *, trusted:
         flags |= {"rejects-noise"} if shy and rejection else set()
         # A Monte Carlo test is in doubt near its boundaries, and only there. Any other abstention is an answer.
         sampled = sampled and not shy and doubts_at_boundaries(classifier, points.x[: PROBES // 4], classes)
-    judge = Judge(classifier, classes, repeatable, sampled, rejection, trusted)
+    judge = Judge(classifier, classes, repeatable, sampled, rejection, trusted, setting.threat.rules.target)
     return judge, flags | ({"undeclared-randomness"} if judge.random else set())
 
 

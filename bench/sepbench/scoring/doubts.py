@@ -24,8 +24,8 @@ def attack_flags(attacks: Sequence[Entrant], ledger: Ledger, target: Target, pro
     yield from reach_flags(attacks, target, sample, proved=bool(ledger.proofs.radius.any()))
     if _black_box_wins(attacks, ledger):
         yield "black-box-beats-white-box"
-    # Where features are fixed, there may be no error at any distance.
-    free = ledger.box is None or not ledger.box.fixed
+    # Where features are fixed or the threat has rules, there may be no error at any distance.
+    free = ledger.threat.rules.plain and (ledger.box is None or not ledger.box.fixed)
     if free and probes > 1 and _unbounded_attack_fails(attacks, ledger, target, sample[: probes // 2]):
         yield "unbounded-attack-fails"
 

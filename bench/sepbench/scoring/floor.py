@@ -11,7 +11,8 @@ from sepbench.contracts.box import Box
 from sepbench.contracts.geometry import Threat
 from sepbench.contracts.task import Split
 from sepbench.separation.estimate import Separation, separation_of
-from sepbench.separation.graph import conflicts
+from sepbench.separation.graph import conflicts_among
+from sepbench.separation.points import Points
 
 
 @dataclass(frozen=True)
@@ -45,5 +46,5 @@ class Conflicts:
 
 def conflicts_at_each_eps(points: Split, threat: Threat, box: Box | None, *, relaxed: bool) -> Iterator[Conflicts]:
     for eps in threat.eps:
-        edges = conflicts(points.x, points.y, eps * threat.conflict_scale, threat.norm, box=box)
+        edges = conflicts_among(Points.of([points]), threat.at(eps), box)
         yield Conflicts(eps, edges, separation_of(edges, len(points), eps, relaxed=relaxed), relaxed)

@@ -92,7 +92,7 @@ def _score(
     judge, levels = contestant.judge, []
     for level, found in enumerate(conflicts_at_each_eps(points, threat, task.box, relaxed=judge.random)):
         findings = _without_conflicts(findings, arrays, level, found)
-        whole = floor_of_all(task, found.eps * threat.conflict_scale, threat.norm, relaxed=judge.random)
+        whole = floor_of_all(task, threat.at(found.eps), relaxed=judge.random)
         fixed = not (threat.oblivious or judge.random)
         levels.append(
             Level(

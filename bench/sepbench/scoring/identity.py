@@ -24,6 +24,7 @@ def identify(
     seed: int,
     verifiers: Sequence[Bound] = (),
     rejection: Rejection = "error",
+    threat: str = "",
 ) -> Identity:
     oblivious = attacks[0].plugin.oblivious
     # An oblivious row is meaningless without its k. Elsewhere, defaults would only be noise.
@@ -46,6 +47,7 @@ def identify(
         seed=seed,
         verifier="+".join(verifier.label for verifier in verifiers) or "none",
         rejection=rejection,
+        threat=threat,
     )
 
 

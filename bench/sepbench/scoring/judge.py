@@ -21,6 +21,8 @@ class Judge:
     """It is a detector, so an abstention foils an attack."""
     trusted: bool = False
     """It is sepbench's own, so its second look at an abstention may clear that abstention."""
+    target: int | None = None
+    """The only answer that makes a witness, if there is one."""
 
     @property
     def random(self) -> bool:
@@ -29,6 +31,10 @@ class Judge:
 
     def labels(self, x: Tensor) -> Tensor:
         return ask(self.classifier, x, self.classes)
+
+    def breaks(self, labels: Tensor, y: Tensor) -> Tensor:
+        """Whether each answer at a moved input is the attacker's success."""
+        return is_wrong(labels, y, sampled=self.sampled or self.rejection, target=self.target)
 
     def wrong(self, x: Tensor, y: Tensor) -> Tensor:
         """Whether each row of `x` is a witness against its `y`."""
@@ -40,5 +46,5 @@ class Judge:
         unsure = (labels == ABSTAIN) & self.sampled
         if unsure.any() and isinstance(self.classifier, Resolvable):
             labels[unsure] = ask(self.classifier.resolve, x[unsure], self.classes)
-        wrong = is_wrong(labels, y, sampled=self.sampled or self.rejection)
+        wrong = self.breaks(labels, y)
         return wrong, unsure & ((labels == ABSTAIN) if self.trusted else ~wrong)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from sepbench.contracts.box import Box
 from sepbench.contracts.errors import FalseCertificate
-from sepbench.contracts.geometry import Threat, distance
+from sepbench.contracts.geometry import Threat
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.task import Split
 from sepbench.scoring.candidates import scaled, stretched
 from sepbench.scoring.certificates import Proofs
@@ -41,11 +42,12 @@ class Ledger:
         self, judge: Judge, points: Split, threat: Threat, box: Box | None, first: int = 0, clean: Tensor | None = None
     ) -> None:
         self.judge, self.points, self.threat, self.box, self._first = judge, points, threat, box, first
+        self.moves = Moves.of(points, threat, box)
         self.grid = torch.tensor(threat.eps, dtype=torch.float64, device=points.x.device)
         self.flags: set[str] = set()
         self.clean = judge.labels(points.x) if clean is None else clean
         self.correct = self.clean == points.y
-        self.proofs = Proofs(points.x, self.correct, threat)
+        self.proofs = Proofs(self.moves, self.correct, threat)
         self.upper = self.grid.new_full(points.y.shape, math.inf).where(self.correct, 0.0)
         self.nearest = self.upper.clone()
         """As `upper`, with the errors that do not count."""
@@ -63,31 +65,29 @@ class Ledger:
 
     def submit(self, source: Finder, rows: Tensor, candidates: Tensor, tally: Tensor, *, minimal: bool) -> None:
         """Judge valid `candidates` for the points `rows`, and lower `tally` (n,), the stage's own `upper`, to match."""
-        x = self.points.x[rows]
+        moves = self.moves[rows]
         if minimal:
-            for variant in stretched(x, candidates, self.threat, self.box):
+            for variant in stretched(moves, candidates, self.threat.eps):
                 self._try(source, rows, variant, tally)
-            self._try(source, rows, scaled(x, candidates, _DEEPER, self.threat.norm, self.box), tally)
+            self._try(source, rows, scaled(moves, candidates, _DEEPER), tally)
         self._try(source, rows, candidates, tally)
 
     def tighten(self, source: Finder) -> None:
         """Bisect from each witness toward its point, so that curves are tight between the grid's values."""
-        rows, norm = ((self.finder >= 0) & (self.upper > 0)).nonzero()[:, 0], self.threat.norm
+        rows = ((self.finder >= 0) & (self.upper > 0)).nonzero()[:, 0]
         if self.judge.sampled:
             return  # Its answers near a boundary are the dearest, and mostly abstentions.
-        slack = self.judge.wrong(
-            scaled(self.points.x[rows], self.witness[rows], 0.99, norm, self.box), self.points.y[rows]
-        )
+        slack = self.judge.wrong(scaled(self.moves[rows], self.witness[rows], 0.99), self.points.y[rows])
         rows = rows[slack]
-        points, witness = self.points[rows], self.witness[rows]
+        points, moves, witness = self.points[rows], self.moves[rows], self.witness[rows]
         low = (self.proofs.lower[rows] / self.upper[rows])[:, None]
         high = torch.full_like(low, 0.99)
         for _ in range(_HALVINGS):
             middle = (low + high) / 2
-            wrong = self.judge.wrong(scaled(points.x, witness, middle, norm, self.box), points.y)[:, None]
+            wrong = self.judge.wrong(scaled(moves, witness, middle), points.y)[:, None]
             low, high = low.where(wrong, middle), middle.where(wrong, high)
         finders = self.finder.clone()
-        self._try(source, rows, scaled(points.x, witness, high * _DEEPER, norm, self.box), self.upper.clone())
+        self._try(source, rows, scaled(moves, witness, high * _DEEPER), self.upper.clone())
         self.finder = finders
 
     def test_proofs(self) -> None:
@@ -120,7 +120,7 @@ class Ledger:
 
     def _try(self, source: Finder, rows: Tensor, candidates: Tensor, tally: Tensor) -> None:
         """Ask about the candidates that would improve on `tally`: by a level or, where asking is cheap, in distance."""
-        gap = distance(candidates, self.points.x[rows], self.threat.norm)
+        gap = self.moves[rows].distance(candidates)
         better = self.level_of(gap) < self.level_of(tally[rows])
         if not self.judge.sampled:
             better |= gap * _DEEPER**2 < tally[rows]
@@ -163,12 +163,12 @@ class Ledger:
 
     def _fall_back(self, row: int) -> None:
         """Replace a witness that did not hold by the nearest that does: an earlier one, or one farther along it."""
-        point, failed = self.points[row : row + 1], float(self.upper[row])
-        farther = stretched(point.x, self.witness[row : row + 1].clone(), self.threat, self.box)
+        point, moves, failed = self.points[row : row + 1], self.moves[row : row + 1], float(self.upper[row])
+        farther = stretched(moves, self.witness[row : row + 1].clone(), self.threat.eps)
         options = [(variant, int(self.finder[row])) for variant in farther]
         options += [(kept[rows == row], int(by[rows == row])) for rows, kept, by in self._earlier if row in rows]
         self.upper[row], self.finder[row] = math.inf, -1
         for option, number in options:
-            gap = float(distance(option, point.x, self.threat.norm))
+            gap = float(moves.distance(option))
             if failed * (1 + 1e-5) < gap < self.upper[row] and self.judge.wrong(option, point.y):
                 self.upper[row], self.witness[row], self.finder[row] = gap, option[0], number

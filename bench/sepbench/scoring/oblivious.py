@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from sepbench.contracts.adversary import Oblivious
-from sepbench.contracts.box import limits
 from sepbench.contracts.errors import BudgetExceeded
-from sepbench.contracts.geometry import distance
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.protocols import ABSTAIN, Redrawable
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.setting import Setting
-from sepbench.contracts.target import Target, is_wrong
+from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split
 from sepbench.host.quiet import clock
 from sepbench.results.header import StepReport
+from sepbench.scoring.candidates import admit
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.diagnostics import PROBES
 from sepbench.scoring.findings import Findings
@@ -39,20 +39,19 @@ class _Block:
     """The distance to the nearest valid query on which it abstained."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        answers, box = [self.point.y[:0]], self.setting.box
+        answers, moves = [self.point.y[:0]], Moves.of(self.point, self.setting.threat, self.setting.box)
         for row in x.detach().to(self.point.x, copy=True).reshape(-1, 1, self.point.x.shape[1]):
             if self.won or len(self.asked) == self.k:
                 raise BudgetExceeded
+            if not moves.rules.plain and len(mended := admit(moves, row, self.eps)[1]):
+                row = mended  # The player may know only the plain ball.
             self.asked.append(row)
             answers.append(self.judge.labels(row))
-            inside = torch.equal(row, row.clamp(*limits(self.point.x, box)))
-            gap = float(distance(row, self.point.x, self.setting.threat.norm))
-            valid = inside and gap <= self.eps
+            gap = float(moves.distance(row))
+            valid = bool(moves.holds(row)) and gap <= self.eps
             if valid and answers[-1] == ABSTAIN:
                 self.abstention = min(self.abstention, gap)
-            self.won = bool(
-                valid and is_wrong(answers[-1], self.point.y, sampled=self.judge.sampled or self.judge.rejection)
-            )
+            self.won = bool(valid and self.judge.breaks(answers[-1], self.point.y))
         return torch.cat(answers)
 
 
@@ -103,7 +102,7 @@ def face_oblivious(adversary: Oblivious, contestant: Contestant, points: Split) 
         "lead_in_witness": numbers([i for i, (_, _, asked) in enumerate(wins) for _ in asked[:-1]]),
     }
     rows_won = arrays["witness_point"].to(clean.device)
-    gaps = distance(arrays["witness"], points.x[rows_won], setting.threat.norm)
+    gaps = Moves.of(points, setting.threat, setting.box)[rows_won].distance(arrays["witness"])
     arrays["upper"] = (
         gaps.new_full(clean.shape, math.inf).where(clean == points.y, 0.0).scatter_reduce(0, rows_won, gaps, "amin")
     )

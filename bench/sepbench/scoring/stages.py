@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from sepbench.contracts.errors import BudgetExceeded, NotApplicable, PluginError
+from sepbench.contracts.errors import BudgetExceeded, NotApplicable
 from sepbench.contracts.geometry import widened
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.stage import Evidence, Method, Query
@@ -17,6 +17,7 @@ from sepbench.host.quiet import checkpoint, clock
 from sepbench.results.header import StepReport
 from sepbench.scoring.candidates import admit, shaped
 from sepbench.scoring.chances import Chances
+from sepbench.scoring.door import ask_stage
 from sepbench.scoring.ledger import Finder, Ledger
 
 
@@ -112,7 +113,21 @@ def queries(
     if among.any():
         for rows in among.nonzero()[:, 0].split(method.chunk):
             points, norm = ledger.points[rows], ledger.threat.norm
-            yield rows, Query(points.x, points.y, norm, ledger.box, lower[rows], upper[rows], radii, method.budget)
+            yield (
+                rows,
+                Query(
+                    points.x,
+                    points.y,
+                    norm,
+                    ledger.box,
+                    lower[rows],
+                    upper[rows],
+                    radii,
+                    method.budget,
+                    rules=ledger.threat.rules,
+                    bounds=points.bounds,
+                ),
+            )
 
 
 def call(method: Method, target: Target, query: Query) -> Evidence:
@@ -120,12 +135,9 @@ def call(method: Method, target: Target, query: Query) -> Evidence:
     target.allow(method.budget * len(query) if method.phase == "attack" else math.inf)
     try:
         with torch.enable_grad():
-            evidence = method.stage(target, query)
+            return ask_stage(method, target, query)
     finally:
         target.allow(math.inf)
-    if not isinstance(evidence, Evidence):
-        raise PluginError(f"{method.name!r} returned {type(evidence).__name__}, not a sepbench.Evidence.")
-    return evidence
 
 
 def _run(
@@ -169,7 +181,7 @@ def _enter(
         return
     anywhere = method.minimal or not entrant.is_attack
     for candidates in shaped(evidence.candidates, x, method.name):
-        kept, valid, overstepped = admit(x, candidates, math.inf if anywhere else query.reach, query.norm, ledger.box)
+        kept, valid, overstepped = admit(ledger.moves[rows], candidates, math.inf if anywhere else query.reach)
         if overstepped:
             ledger.flags.add(f"overstep:{method.name}")
         if len(kept):

@@ -145,7 +145,7 @@ class _Contest:
 
     def _enter_ambush(self, ledger: Ledger) -> None:
         if self.contestant.ambush is not None:
-            rows, valid, _ = admit(ledger.points.x, self.contestant.ambush, math.inf, ledger.threat.norm, ledger.box)
+            rows, valid, _ = admit(ledger.moves, self.contestant.ambush, math.inf)
             source = Finder(AMBUSH, len(self.attacks), counts=self.standalone)
             ledger.submit(source, rows, valid, ledger.nearest.clone(), minimal=False)
 

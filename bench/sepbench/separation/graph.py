@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,11 +12,14 @@ from torch import Tensor
 
 from sepbench.contracts.box import Box
 from sepbench.contracts.errors import InputError
-from sepbench.contracts.geometry import distance, slack
+from sepbench.contracts.geometry import MAX_SLACK, Threat, distance, slack
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.task import Split
 from sepbench.host.quiet import checkpoint
+from sepbench.separation.meeting import meeting
 from sepbench.separation.pairs import BLOCK, by_blocks, by_tree, suits_a_tree
 from sepbench.separation.points import PIECE, Points
+from sepbench_verifiers.problems.norms import Norm
 
 MAX_EDGES = 20_000_000
 """Matching needs about 130 bytes an edge with many classes, so this keeps a run under 4 GB."""
@@ -33,40 +37,34 @@ def conflicts(
 
     The two rows must also agree on every feature that `box` fixes.
     """
-    return conflicts_among(Points.of([Split(x, y)]), eps, norm, max_edges, box)
+    return conflicts_among(Points.of([Split(x, y)]), Threat(Norm(norm), (eps,)), box, max_edges)
 
 
-def conflicts_among(points: Points, eps: float, norm: float, max_edges: int, box: Box | None) -> NDArray[np.int32]:
-    """As `conflicts`."""
-    _refuse_if_dense(points, eps, norm, max_edges, box)
+def conflicts_among(points: Points, threat: Threat, box: Box | None, max_edges: int = MAX_EDGES) -> NDArray[np.int32]:
+    """As `conflicts`, under any threat, at its largest ε."""
+    refuse_if_dense(points, threat, box, max_edges)
     # One growing buffer: small arrays kept between large ones stop the allocator from reusing its memory.
     found = bytearray()
-    for edges in _edge_blocks(points, eps, norm, box):
+    for edges in _edges(points, threat, box):
         found += edges.int().cpu().numpy().tobytes()
         if len(found) // 8 > max_edges:
-            raise _too_dense(len(found) // 8, len(points), eps, max_edges)
+            raise _too_dense(len(found) // 8, len(points), threat.reach, max_edges)
     return np.frombuffer(found, dtype=np.int32).reshape(-1, 2)
 
 
-def refuse_if_dense(
-    x: Tensor, y: Tensor, eps: float, norm: float, max_edges: int = MAX_EDGES, *, box: Box | None = None
-) -> None:
+def pilot_edges(points: Points, threat: Threat, box: Box | None) -> int:
+    """How many pairs among a random `PILOT` of the points conflict, or must be looked at singly to tell."""
+    return sum(len(pairs) for pairs in _near_pairs(points.sample(PILOT), threat, box))
+
+
+def refuse_if_dense(points: Points, threat: Threat, box: Box | None, max_edges: int = MAX_EDGES) -> None:
     """Raise `TooDense` at once if a random thousand of the points show that the graph cannot fit."""
-    _refuse_if_dense(Points.of([Split(x, y)]), eps, norm, max_edges, box)
-
-
-def pilot_edges(points: Points, eps: float, norm: float, box: Box | None) -> int:
-    """The number of conflicts among a random `PILOT` of the points."""
-    return sum(len(edges) for edges in _edge_blocks(points.sample(PILOT), eps, norm, box))
-
-
-def _refuse_if_dense(points: Points, eps: float, norm: float, max_edges: int, box: Box | None) -> None:
     if len(points) <= BLOCK or len(points) ** 2 / 2 <= max_edges:
         return
-    sampled = pilot_edges(points, eps, norm, box)
+    sampled = pilot_edges(points, threat, box)
     expected = sampled * (len(points) / PILOT) ** 2
     if sampled > 100 and expected > 1.5 * max_edges:
-        raise _too_dense(expected, len(points), eps, max_edges)
+        raise _too_dense(expected, len(points), threat.reach, max_edges)
 
 
 def _too_dense(edges: float, n: int, eps: float, max_edges: int) -> TooDense:
@@ -80,6 +78,36 @@ def _too_dense(edges: float, n: int, eps: float, max_edges: int) -> TooDense:
 def movable(dimension: int, box: Box | None) -> list[int]:
     """The features in which two conflicting points may differ."""
     return sorted({*range(dimension)} - {*(box.fixed if box else ())})
+
+
+def _edges(points: Points, threat: Threat, box: Box | None) -> Iterator[Tensor]:
+    for pairs in _near_pairs(points, threat, box):
+        if threat.rules.plain:
+            yield pairs
+        elif len(pairs):
+            for some in pairs.split(max(1, PIECE // 8 // points.dimension)):
+                checkpoint()
+                yield some[_in_conflict(points[some[:, 0]], points[some[:, 1]], threat, box)]
+
+
+def _in_conflict(first: Points, second: Points, threat: Threat, box: Box | None) -> Tensor:
+    """(m,) whether every classifier loses one point of each pair."""
+    a, b, eps, target = first.moves(threat, box), second.moves(threat, box), threat.reach, threat.rules.target
+    if threat.conflict_scale == 1:
+        return meeting(a, b, eps)[1]
+    forth, back = (one.holds(two.x) & (one.distance(two.x) <= eps + one.slack(eps)) for one, two in ((a, b), (b, a)))
+    if target is None:
+        return forth | back
+    return (forth & (second.y == target)) | (back & (first.y == target)) | (a.x == b.x).all(1)
+
+
+def _near_pairs(points: Points, threat: Threat, box: Box | None) -> Iterator[Tensor]:
+    """The conflicts under a plain threat. Under another, those of plain balls that contain all allowed inputs."""
+    eps, rules = threat.reach * threat.conflict_scale, threat.rules
+    if rules.unit and len(points):
+        units = (Moves(piece, threat.norm, box, rules).unit for piece in points.pieces())
+        points = replace(points, unit=torch.stack([unit.amax(0) for unit in units if unit is not None]).amax(0))
+    return _edge_blocks(points, eps if rules.plain else eps * (1 + 4 * MAX_SLACK), threat.norm, box)
 
 
 def _edge_blocks(points: Points, eps: float, norm: float, box: Box | None) -> Iterator[Tensor]:

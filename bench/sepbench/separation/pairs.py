@@ -16,6 +16,7 @@ from torch import Tensor
 from sepbench.contracts.geometry import length, norm_ratio
 from sepbench.contracts.task import Split
 from sepbench.separation.points import Points
+from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm
 
 BLOCK = 2048
 SPARSE = 1 / 8
@@ -119,7 +120,7 @@ class _Screen:
         near, far = (min(radius, 2 * extent) ** 2 for radius in (self.near, self.far * stretch))
         error = rounding * extent**2
         pairs = _within(measured, far * (1 + rounding) + error, a.y, b.y)
-        if self.norm != 2:
+        if self.norm != L2:
             if len(pairs) <= SPARSE * measured.numel():
                 return _unsure(pairs)
             measured, extent = self._distances(a, b)
@@ -148,7 +149,7 @@ class _Screen:
 
     def _distances(self, a: Points, b: Points) -> tuple[Tensor, float]:
         """ℓ1 or ℓ∞ distances, and a bound on the sum of two points' lengths."""
-        join = torch.add if self.norm == 1 else torch.maximum
+        join = {L1: torch.add, LINF: torch.maximum}[Norm(self.norm)]
         total, extent = (torch.zeros((), device=self.centre.device) for _ in range(2))
         for u, v in self._slabs(a, b):
             total = join(total, torch.cdist(u, v, p=self.norm))

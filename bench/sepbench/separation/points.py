@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from sepbench.contracts.box import Box
+from sepbench.contracts.geometry import Threat
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.task import Split
 from sepbench.host.mapped import release
 
@@ -21,11 +23,16 @@ class Points:
     parts: tuple[Tensor, ...]
     rows: Tensor
     y: Tensor
+    bounds: Tensor | None = None
+    """(·, 2, d): the box of each row of a single part."""
+    unit: Tensor | None = None
+    """(d,) float64: what the values are divided by as they are read."""
 
     @classmethod
     def of(cls, splits: Sequence[Split]) -> "Points":
         y = torch.cat([split.y for split in splits])
-        return cls(tuple(split.x.detach() for split in splits), torch.arange(len(y), device=y.device), y)
+        bounds = splits[0].bounds if len(splits) == 1 else None
+        return cls(tuple(split.x.detach() for split in splits), torch.arange(len(y), device=y.device), y, bounds)
 
     def __len__(self) -> int:
         return len(self.y)
@@ -39,6 +46,8 @@ class Points:
 
     def read(self, columns: slice = slice(None)) -> Tensor:
         """A copy of these points' values in `columns`."""
+        if self.unit is not None:
+            return replace(self, unit=None).read(columns) / self.unit[columns]
         step, found = max(1, 8 * PIECE // self.dimension), []
         if len(self) <= step:
             return self._read(columns)
@@ -57,6 +66,10 @@ class Points:
             values[here] = part.index_select(0, self.rows[here] - start)
             start += len(part)
         return values
+
+    def moves(self, threat: Threat, box: Box | None) -> Moves:
+        bounds = None if self.bounds is None else self.bounds[self.rows]
+        return Moves.of(Split(self.read(), self.y, bounds), threat, box)
 
     def pieces(self) -> Iterator[Tensor]:
         """All values, a few whole rows at a time."""

@@ -3,18 +3,19 @@
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
+from sepbench.contracts.declarations import WORDS
 from sepbench.contracts.errors import InputError, suggest
 from sepbench.contracts.geometry import Rejection, Threat, parse_eps, parse_norm
 from sepbench.plugins.registry import default_name
 from sepbench.plugins.specs import Spec, format_value
 
 MAX_JOBS = 100_000
-KEYS = ("dataset", "defense", "eps", "model", "attack", "norm", "points", "seeds", "verifier", "rejection")
+KEYS = ("dataset", "defense", "eps", "model", "attack", "norm", "points", "seeds", "verifier", "rejection", *WORDS)
 
 Item = TypeVar("Item")
 
@@ -92,12 +93,24 @@ def read_experiment(given: Mapping[str, Any]) -> Experiment:
     refuse_unknown(given, KEYS)
     usual = {"attack": default_name("attack"), "verifier": default_name("verifier")}
     try:
-        return TypeAdapter(Experiment).validate_python(_REQUIRED | DEFAULTS | usual | dict(given))
+        experiment = TypeAdapter(Experiment).validate_python(_REQUIRED | DEFAULTS | usual | dict(given))
     except ValidationError as error:
         fault = error.errors()[0]
         key, cause = fault["loc"][0], fault.get("ctx", {}).get("error")
         reason = str(cause) if cause else f"{fault['msg'].removeprefix('Input ')}, not {fault['input']!r}."
         raise InputError(f"{key}: {reason.removeprefix(f'{key}: ')}") from None
+    threat = {word: text for word in WORDS if (text := _spelt(word, given.get(word, "")))}
+    return replace(experiment, datasets=tuple(Spec(each.name, each.params | threat) for each in experiment.datasets))
+
+
+def _spelt(word: str, value: object) -> str:
+    """A word of the threat model as a spec writes it, from a TOML table or list, or from a flag."""
+    if isinstance(value, dict):
+        value = [f"{name}:{format_value(size)}" for name, size in value.items()]
+    if word == "target":
+        return str(value)
+    text = format_value(value).replace(",", "+")
+    return text.replace("=", ":") if word == "unit" else text
 
 
 def refuse_unknown(table: Mapping[str, Any], keys: tuple[str, ...]) -> None:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from sepbench.contracts.box import limits
-from sepbench.contracts.geometry import distance
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.protocols import ABSTAIN
 from sepbench.contracts.randomness import seed_of
 from sepbench.contracts.task import Split
@@ -75,12 +74,11 @@ def _budgets(
     arrays: dict[str, Tensor], score: Score, rules: Rules, contestant: Contestant, points: Split
 ) -> Iterator[str]:
     threat, rows, witness = contestant.setting.threat, arrays["witness_point"], arrays["witness"]
-    x, level = points.x[rows], arrays["witness_level"]
+    moves, level = Moves.of(points, threat, contestant.setting.box)[rows], arrays["witness_level"]
     grid = torch.tensor((*threat.eps, math.inf), dtype=torch.float64, device=rows.device)
-    gap = distance(witness, x, threat.norm)
+    gap = moves.distance(witness)
     yield from name_points(~(gap <= grid[level]), "a witness is beyond ε", rows)
-    outside = (witness != witness.clamp(*limits(x, contestant.setting.box))).any(1)
-    yield from name_points(outside, "a witness is outside the box", rows)
+    yield from name_points(~moves.holds(witness), "a witness is outside the box, or the threat model", rows)
     if score.draws:
         return
     if not threat.oblivious:

@@ -26,6 +26,6 @@ def wrong_floors(record: Record, score: Score, task: Task, threat: Threat, found
         if level.closed_form is not None and (known is None or abs(known - level.closed_form) > 1e-9):
             yield f"{where}: the closed form is {known}, not {level.closed_form}"
         if level.separation_all is not None:
-            whole = floor_of_all(task, eps, threat.norm, relaxed=at.relaxed)
+            whole = floor_of_all(task, threat.at(at.eps), relaxed=at.relaxed)
             if not 2 * whole.lower - whole.upper <= level.separation_all <= whole.upper or level.n_all != whole.n:
                 yield f"{where}: separation_all is {whole.lower:.6g}, not {level.separation_all:.6g}"
