@@ -148,7 +148,7 @@ class Ledger:
     def _refute(self, rows: Tensor, gap: Tensor, name: str) -> None:
         """Void the certificates that errors at `gap` contradict. Raises `FalseCertificate` for a deterministic one."""
         lower = self.proofs.lower[rows]
-        against = (lower > 0) & (gap <= lower)
+        against = (lower > 0) & (gap <= lower) & gap.isfinite()
         if not against.any():
             return
         row = int(rows[against][0])

@@ -77,7 +77,9 @@ def unproven(
         return
     lower, certified = torch.cat([each for each, _ in offered]), torch.cat([each for _, each in offered], 1)
     in_conflict = any(len(at.among(level.cpu().numpy())) for at, level in zip(found, certified, strict=True))
-    if (in_conflict or ((lower > 0) & (upper <= lower)).any()) and "certificate-broken" not in score.flags:
+    if (
+        in_conflict or ((lower > 0) & (upper <= lower) & upper.isfinite()).any()
+    ) and "certificate-broken" not in score.flags:
         yield "its certificate is refuted at some point, and it lacks the flag certificate-broken"
 
 
