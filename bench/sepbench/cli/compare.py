@@ -16,7 +16,7 @@ from sepbench.reports.standings import comparison, selecting
 from sepbench.reports.standings.boards import Board, Contest, Entry
 from sepbench.reports.standings.comparison import MEASURES
 from sepbench.reports.standings.contests import contests
-from sepbench.reports.text import columns, notes, wording
+from sepbench.reports.text import notes, wording
 from sepbench.reports.text.terminal import blank_table, print_whole
 from sepbench.reports.text.wording import Display
 from sepbench.results.store import Store
@@ -74,7 +74,7 @@ def _introduce(contest: Contest, meetings: Sequence[Meeting], console: Console, 
         who, seeds = wording.text(display.who(entries[0].series)), wording.counted(len(entries[0].rows), "seed")
         said = [
             f"{letter} is {who}, {seeds}.",
-            f"Its certificate is {caveat}." if entries[0].certified and (caveat := columns.caveat(entries[0])) else "",
+            "Its certificate is not trusted." if entries[0].certified and entries[0].disqualified else "",
             f"Flagged: {', '.join(flags)}." if flags else "",
             *notes.about_row(contest, entries),
         ]

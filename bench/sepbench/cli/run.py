@@ -10,6 +10,7 @@ from rich.console import Console
 
 from sepbench.cli.display import Display
 from sepbench.cli.request import Request, checked_device
+from sepbench.cli.show import report_on
 from sepbench.contracts.errors import InputError
 from sepbench.host import provenance, trust
 from sepbench.plugins.loading import PluginFile
@@ -69,6 +70,10 @@ def run_command(
         display.console.print(f"error: cannot write to {out}: {cause}. Finished jobs are kept: repeat the command.")
         return 1
     print_table(tables, Console(), accuracy=accuracy)
+    own = {key for key, model in plan.models.items() if model.files or plan.tasks[model.dataset].test_only}
+    report_on(
+        {job.slot for job in plan.jobs.values() if job.model_key in own}, tables, plan.tasks, store, accuracy=accuracy
+    )
     display.console.print(f"Wrote {out / 'README.md'} and {out / 'results.csv'}")
     if display.failed:
         display.console.print(f"{display.failed} of {len(plan.jobs)} jobs failed. The others' results are kept.")

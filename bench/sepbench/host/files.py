@@ -51,6 +51,10 @@ class Output:
         for entry in unlisted.values():
             self._list(entry)
 
+    def existing(self, pattern: str) -> list[str]:
+        """The names that match, to be claimed where only the work will tell which of them are written."""
+        return [path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern)]
+
     def write(self, name: str, data: bytes) -> Path:
         with self.writing(name) as file:
             file.write(data)

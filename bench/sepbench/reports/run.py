@@ -15,6 +15,7 @@ from sepbench.reports.text.breakdown import Breakdown
 from sepbench.results.tables import COLUMNS, Tables
 
 MARK = mark("run")
+_PLOTS = ("plots/*.features.png", "plots/*.curve.png")
 
 
 def claim_folder(folder: Path) -> Output:
@@ -27,7 +28,9 @@ def claim_folder(folder: Path) -> Output:
         )
 
     output = Output(folder, "run", recognise)
-    output.claim("README.md", *(f"{name}.csv" for name in COLUMNS))
+    output.claim(
+        "README.md", *(f"{name}.csv" for name in COLUMNS), *(name for kind in _PLOTS for name in output.existing(kind))
+    )
     return output
 
 

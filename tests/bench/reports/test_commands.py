@@ -118,9 +118,21 @@ def test_show_lists_a_tables_changes_and_draws_images(home):
     for (index, label, answer), before in zip(found, re.findall(r"petal +(\S+)", outcome.out), strict=True):
         assert table.label[int(index)] == label != answer
         assert table.petal[int(index)] == pytest.approx(float(before), abs=1e-4)
-    (picture,) = (home / "run" / "examples").glob("*.png")
+    (picture,) = (home / "run" / "examples").glob("*bars*.png")
     assert picture.name in outcome.out and Image.open(picture).width > 300
-    assert sepbench("show", "run", "--eps", "0").out.count("No adversarial example was found") == 4
+    assert "No adversarial example was found" in sepbench("show", "run", "undefended", "--eps", "0").out
+    picture.write_text("mine")
+    refused = sepbench("show", "run", "shifted")
+    assert (refused.code, refused.out, picture.read_text()) == (2, "", "mine")
+    picture.unlink()
+
+
+@pytest.mark.parametrize(("flags", "eps"), [((), 1.6), (("--eps", "0.6"), 0.6), (("--eps", "1"), 1)])
+def test_show_gives_one_example_for_each_point_broken_within_eps(home, flags, eps):
+    points = pd.read_csv(home / "run" / "points.csv").query("dataset != 'bars.npz' and defense == 'shifted'")
+    out = sepbench("show", "run", "shifted", "--dataset", "flowers.csv:fixed=age", "--count", 999, *flags).out
+    assert sorted(map(int, re.findall(r"Row (\d+)", out))) == sorted(points["index"][points.upper <= eps])
+    assert all(abs(float(a) - float(b)) <= eps + 1e-4 for a, b in re.findall(r"petal +([-\d.]+) +(\S+)\n", out))
 
 
 def test_a_run_without_its_data_still_makes_a_leaderboard(home, board, tmp_path):

@@ -53,6 +53,7 @@ def site(tmp_path_factory):
     [
         "lower is better",
         "exact (claimed)",
+        "so it has no rank and cannot win",
         "crown",
         "the operator Gelu is not supported",
         "mean errors over 256 fresh draws",
@@ -73,18 +74,21 @@ def test_it_is_told_in(site, told):
     assert [name for name, text in site[1].items() if told not in text.replace("\\%", "%")] == []
 
 
-def test_a_claimed_winner_is_named_as_such_on_the_front_page(site):
+def test_a_claim_is_shown_on_the_front_page_and_does_not_win(site):
     front = (site[0] / "README.md").read_text()
-    assert "| `boaster` on `mlp` | 4.5% claimed |" in front and "| `boaster` (claimed) | 1 | 0 | 0 |" in front
+    assert "| `honest` on `mlp` | 30.0% | 30.0 | `boaster` on `mlp`, 4.5% under attack, 4.5% claimed |" in front
+    assert "| `boaster` (claimed) | 0 | 0 | 1 |" in front
+    assert "| – | `boaster` |" in site[1]["datasets/data.md"] and "– boaster mlp" in site[1]["terminal"]
+    assert set(re.findall(r"textbf{(.*?)}", site[1]["leaderboard.tex"])) == {"1", "30.0"}
     assert "detector" not in front.split("## With rejection allowed")[0]
     assert "Floor Ŝ(ε) = 3.5%" in site[1]["datasets/data.md"]
 
 
 def test_accuracy_and_names_change_what_is_shown_and_nothing_else(site, tmp_path):
     texts = formats(tmp_path, Display(accuracy=True, names={"honest": "Ours"}))
-    assert re.search(r"2 honest mlp 100\.0 75\.0 70\.0", texts["terminal"]) and "higher is better" in texts["terminal"]
-    assert "| 2 | `Ours` | `mlp` | 100.0% | 75.0% <sub>68.4–80.8</sub> | 70.0%" in texts["datasets/data.md"]
-    assert "Ours & mlp & 100.0 & 75.0 & 70.0 & crown" in texts["leaderboard.tex"]
+    assert re.search(r"1 honest mlp 100\.0 75\.0 70\.0", texts["terminal"]) and "higher is better" in texts["terminal"]
+    assert "| **1** | `Ours` | `mlp` | 100.0% | 75.0% <sub>68.4–80.8</sub> | 70.0%" in texts["datasets/data.md"]
+    assert r"Ours & mlp & 100.0 & 75.0 & \textbf{70.0} & crown" in texts["leaderboard.tex"]
     assert (tmp_path / "results.csv").read_bytes() == (site[0] / "results.csv").read_bytes()
 
 

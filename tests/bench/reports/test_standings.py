@@ -3,6 +3,7 @@ from statistics import stdev
 
 import pytest
 
+from sepbench.reports.standings.comparison import differences
 from sepbench.reports.standings.contests import contests, main_contests
 from sepbench.reports.text import sections, summary
 from sepbench.reports.text.wording import Display
@@ -140,6 +141,14 @@ def test_a_tie_is_shown_even_if_the_other_row_does_not_clearly_beat_a_constant()
 def test_a_certificate_that_is_often_false_has_no_rank():
     ranked = board(result("loose", 2, 2, alpha=0.3), result("usual", 60, 60, alpha=0.001))
     assert ranks(ranked) == ranks(ranked, "attack_rank") == {"usual": "1", "loose": None}
+
+
+def test_a_claimed_certificate_has_no_rank_and_costs_no_other_row_its_place():
+    ranked = board(result("claim", 2, 2, claimed=True), result("proved", 60, 60), result("bare", 1))
+    assert list(ranks(ranked).items()) == [("proved", "1"), ("claim", None), ("bare", None)]
+    assert [entry.label for entry in ranked.winners] == ["proved"]
+    assert dict(differences(*ranked.entries[:2], ranked))["certified"].verdict == "none: a certificate is only claimed"
+    assert not board(result("claim", 2, 2, claimed=True)).winners
 
 
 def test_only_sepbenchs_own_proof_clears_a_flagged_attack():

@@ -77,15 +77,15 @@ def _fill(by_eps: Mapping[float, Entry]) -> Literal["full", "none"]:
 
 
 def _keys(contest: Contest, shown: Sequence[Series], display: Display) -> list[Any]:
-    proven = {entry.proven is not None for series in shown for entry in contest.series[series].values()}
+    entries = [entry for series in shown for entry in contest.series[series].values()]
     symbol = ("1 − " if display.accuracy else "") + wording.floor_symbol(contest)
     whole = all(is_whole(contest.series[series]) for series in shown)
     band = f"band: to the {display.term('certified')}" + ("" if whole else " at the marks")
     keys = [
-        (Patch(color=style.COLOURS[0], alpha=0.25, linewidth=0, label=band), True in proven),
+        (Patch(color=style.COLOURS[0], alpha=0.25, linewidth=0, label=band), any(entry.bound for entry in entries)),
         (
             Line2D([], [], color="black", marker="o", fillstyle="none", linestyle="", label="hollow: unproven"),
-            False in proven,
+            not all(entry.proven for entry in entries),
         ),
         (Patch(label=f"{display.term('floor')} {symbol}", **_FLOOR_AREA), True),
         (Line2D([], [], label="its closed form", **_CLOSED_FORM), any(b.closed_form >= 0 for b in contest.boards)),
@@ -111,7 +111,7 @@ def _frame(ax: Axes, contest: Contest, shown: Sequence[Series], display: Display
     span = [*eps, (1 + _MARGIN) * reach]
     ax.fill_between(span, floor, _percent(0, display), step="post" if whole else None, **_FLOOR_AREA)
     ax.plot(eps, _percent([board.closed_form for board in boards], display), **_CLOSED_FORM)
-    rates = [(entry.proven or entry.attacked).mean for series in shown for entry in contest.series[series].values()]
+    rates = [(entry.bound or entry.attacked).mean for series in shown for entry in contest.series[series].values()]
     rates += [board.closed_form for board in boards]
     ax.set(xlim=(-_MARGIN * reach, (1 + _MARGIN) * reach), ylim=_limits(rates, display))
 
@@ -156,7 +156,7 @@ def cost_plot(contests: Sequence[Contest], display: Display) -> bytes:
         *[Line2D([], [], color=style.FLOOR, linestyle=":", label="unproven")] * any(not e.proven for e in entries),
         Patch(label=display.term("floor"), **_FLOOR_AREA),
     ]
-    limits = _limits([(entry.proven or entry.attacked).mean for entry in entries], display)
+    limits = _limits([(entry.bound or entry.attacked).mean for entry in entries], display)
     ticks = _log_ticks([entry.query_us for entry in entries if entry.query_us > 0] or [1.0])
     with style.styled():
         names = ("µs per query, warm and batched", f"{display.term('attacked')} (%)")
@@ -172,7 +172,7 @@ def cost_plot(contests: Sequence[Contest], display: Display) -> bytes:
             ax.axhspan(*sorted(_percent([0, board.floor], display)), **_FLOOR_AREA)
             for entry in board.entries:
                 look, dash = looks[entries[entry]], "-" if entry.proven else ":"
-                ends = _percent([entry.attacked.mean, entry.proven.mean if entry.proven else 1], display)
+                ends = _percent([entry.attacked.mean, entry.bound.mean if entry.bound else 1], display)
                 ax.plot([entry.query_us] * 2, ends, color=look["color"], linestyle=dash, linewidth=0.7)
                 ax.plot(entry.query_us, ends[0], fillstyle=fills[entry.series.model], zorder=3, **look)
         return style.png(figure)

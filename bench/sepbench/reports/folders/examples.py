@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from sepbench.contracts.geometry import parse_norm
 from sepbench.contracts.task import Task
+from sepbench.reports.folders.witnesses import witnesses_within
 from sepbench.results.record import Record
 
 FILE = "examples.csv"
@@ -50,50 +50,56 @@ class Example:
     """Otherwise: each changed column's name, and its value before and after, the largest change first."""
 
 
-def examples_of(record: Record, task: Task, count: int, within: float = np.inf) -> list[Example]:
-    """Of points that are correct when clean: `count` examples, spread from the nearest to the farthest."""
-    arrays = record.arrays
-    points, witnesses, norm = arrays["witness_point"], arrays["witness"], parse_norm(record.header.job.identity.norm)
-    x, y = task.test.x[: len(arrays["y"])].numpy(), arrays["y"][points]
-    changes = (
-        np.subtract(witness, x[point], dtype=np.float64) for witness, point in zip(witnesses, points, strict=True)
-    )
-    distances = np.array([np.linalg.norm(change, norm) for change in changes])
-    # Rounding may leave an example of the grid's ε a hair beyond it.
-    fit = (arrays["clean"][points] == y) & (arrays.get("witness_label", -1) != y) & (distances <= within * (1 + 1e-5))
-    order = np.flatnonzero(fit)[np.argsort(distances[fit], kind="stable")]
-    nearest = order[np.sort(np.unique(points[order], return_index=True)[1])]
-    picked = nearest[np.linspace(0, len(nearest) - 1, min(count, len(nearest))).round().astype(int)]
-    found = []
-    for place in picked.tolist():
-        point, pair = int(points[place]), np.stack([x[points[place]], witnesses[place]], dtype=np.float64)
-        answer = int(arrays["witness_label"][place]) if "witness_label" in arrays else None
-        images = _images(pair, task, x)
-        found.append(
+def examples_of(record: Record, task: Task, count: int, eps: float) -> tuple[list[Example], int]:
+    """Examples of `count` of the points broken within `eps`, and the number of those points.
+
+    They are spread from the nearest to the farthest. Points that are misclassified as they are fill what is left.
+    """
+    arrays, found = record.arrays, witnesses_within(record, task, eps)
+    picked = np.linspace(0, len(found.places) - 1, min(count, len(found.places))).round().astype(int)
+    labels = arrays.get("witness_label")
+    chosen = [
+        (point, arrays["witness"][place], None if labels is None else labels[place], distance)
+        for point, place, distance in zip(
+            found.points[picked], found.places[picked], found.distances[picked], strict=True
+        )
+    ]
+    wrong, x = np.flatnonzero(arrays["clean"] != arrays["y"]), task.test.x[: len(arrays["y"])].numpy()
+    chosen += [(point, x[point], arrays["clean"][point], 0.0) for point in wrong[: count - len(chosen)]]
+    examples, span = [], (x.min(), x.max())
+    for point, witness, answer, distance in chosen:
+        pair = np.stack([x[point], witness], dtype=np.float64)
+        images = _images(pair, task, *span) if is_image(task) else None
+        examples.append(
             Example(
-                index=point if task.index is None else int(task.index[point]),
+                index=int(point if task.index is None else task.index[point]),
                 label=task.class_names[arrays["y"][point]],
-                answer="" if answer is None else _class_name(task, answer),
-                distance=float(distances[place]),
+                answer="" if answer is None else _class_name(task, int(answer)),
+                distance=float(distance),
                 images=images and images[:2],
                 difference=images and images[2],
                 changes=[] if images else _changes(pair, task),
             )
         )
-    return found
+    return examples, len(found.places) + len(wrong)
+
+
+def is_image(task: Task) -> bool:
+    return task.shape is not None and len(task.shape) in (2, 3) and min(task.shape[-2:]) > 1
+
+
+def feature_names(task: Task) -> Sequence[str]:
+    return task.schema.feature_names or task.schema.captions or [f"feature {i}" for i in range(task.dimension)]
 
 
 def _class_name(task: Task, answer: int) -> str:
     return "abstains" if answer < 0 else task.class_names[answer] if answer < task.classes else str(answer)
 
 
-def _images(pair: NDArray[np.float64], task: Task, x: NDArray[np.float32]) -> tuple[Any, Any, Any] | None:
-    shape = (1, *task.shape) if task.shape and len(task.shape) == 2 else task.shape or ()
-    if len(shape) != 3 or min(shape[1:]) < 2:
-        return None
+def _images(pair: NDArray[np.float64], task: Task, low: float, high: float) -> tuple[Any, Any, Any]:
+    shape = (1, *(task.shape or ()))[-3:]
     # Other numbers of channels are shown one above the other.
     laid = pair.reshape(2, *shape).transpose(0, 2, 3, 1) if shape[0] == 3 else pair.reshape(2, -1, shape[2])
-    low, high = x.min(), x.max()
     original, adversarial = (255 * (laid - low) / (high - low or 1)).round().clip(0, 255).astype(np.uint8)
     difference = laid[1] - laid[0]
     return original, adversarial, difference / (np.abs(difference).max() or 1)
@@ -102,7 +108,7 @@ def _images(pair: NDArray[np.float64], task: Task, x: NDArray[np.float32]) -> tu
 def _changes(pair: NDArray[np.float64], task: Task) -> list[tuple[str, str, str]]:
     table, moved = task.schema.decode(torch.from_numpy(pair)), np.abs(pair[1] - pair[0])
     sizes = [moved[column.features.start : column.features.stop].max() for column in task.schema.columns] or moved
-    names = task.schema.names or task.schema.captions or [f"feature {i}" for i in range(len(moved))]
+    names = task.schema.names or feature_names(task)
     return [
         (str(names[i]), *_apart(*table.iloc[:, i].tolist()))
         for i in np.argsort(np.negative(sizes), kind="stable").tolist()
@@ -140,8 +146,8 @@ def _for_the_page(record: Record, task: Task) -> list[Example]:
     grid = record.header.job.eps
     radii = grid[:: -math.ceil(len(grid) / _ON_THE_PAGE)]
     count = max(2, _ON_THE_PAGE // len(radii))
-    found = {example.index: example for eps in radii for example in examples_of(record, task, count, eps)}
-    return sorted(found.values(), key=lambda example: example.distance)
+    found = {example.index: example for eps in radii for example in examples_of(record, task, count, eps)[0]}
+    return sorted((example for example in found.values() if example.distance), key=lambda example: example.distance)
 
 
 def _thumbnail(pixels: NDArray[np.uint8]) -> str:

@@ -69,14 +69,19 @@ class Entry:
         return any(kind_of(flag) in flagging.AGAINST_PROOF for flag in self.flags)
 
     @property
-    def proven(self) -> Rate | None:
-        """The certified risk, unless a flag casts doubt on it."""
+    def bound(self) -> Rate | None:
+        """The certified risk, proved or claimed, unless a flag casts doubt on it. Figures draw it."""
         return None if self.disqualified else self.certified
 
     @property
+    def proven(self) -> Rate | None:
+        """The `bound`, unless it is only claimed. Nothing else ranks: attacks can miss what makes a claim false."""
+        return None if self.claimed else self.bound
+
+    @property
     def credible(self) -> Rate | None:
-        """What attacks found, unless a flag casts doubt on it and no proof of sepbench's has closed the bracket."""
-        settled = self.status == "exact" and self.proven is not None and not self.claimed
+        """What attacks found, unless a flag casts doubt on it and no proof has closed the bracket."""
+        settled = self.status == "exact" and self.proven is not None
         return self.attacked if settled or not self.doubts else None
 
     def each(self, column: str) -> list[str]:
@@ -113,7 +118,7 @@ class Board:
     @cached_property
     def winners(self) -> list[Entry]:
         """The rows in first place that are proven to do clearly better than a constant answer."""
-        return [] if self.aside else [e for e in self.first if e.certified and e.certified.high < self.chance]
+        return [] if self.aside else [e for e in self.first if e.proven and e.proven.high < self.chance]
 
     @cached_property
     def versions(self) -> list[str]:

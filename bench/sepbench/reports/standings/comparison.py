@@ -67,15 +67,21 @@ def differences(a: Entry, b: Entry, board: Board) -> Iterator[tuple[str, Differe
             )
             corrected = ranks.corrected(field)[field.index(worse)][field.index(better)] if fair else None
         if not fair:
-            versions = measure == "attacked" and a.series.version != b.series.version
-            verdict = "none: the adversaries differ" if versions else "none: a row is flagged"
+            verdict = f"none: {_why_no_verdict(a, b, measure)}"
         elif ranks.beats(better, worse, 1 if p is None else p):
             verdict = f"{'A' if better is x else 'B'} is better"
-            verdict += " as claimed" if measure == "certified" and (a if better is x else b).claimed else ""
             verdict += ", but tied among all rows" if corrected and corrected > paired.LEVEL else ""
         else:
             verdict = "tied"
         yield measure, Difference(x, y, only_a, only_b, p, corrected, verdict)
+
+
+def _why_no_verdict(a: Entry, b: Entry, measure: str) -> str:
+    if measure == "attacked" and a.series.version != b.series.version:
+        return "the adversaries differ"
+    return (
+        "a certificate is only claimed" if measure == "certified" and (a.claimed or b.claimed) else "a row is flagged"
+    )
 
 
 def rate_of(entry: Entry, measure: str) -> Rate | None:

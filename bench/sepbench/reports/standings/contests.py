@@ -94,8 +94,8 @@ def _entry(series: Series, rows: list[Row], brackets: Mapping[str, Brackets]) ->
 
 def _board(entries: list[Entry]) -> Board:
     # Of equal rows the one on the plainest model leads, since some defenses never ask the model.
-    entries.sort(key=lambda e: (e.claimed, len(e.series.model), e.series))
-    entries.sort(key=lambda e: (e.proven.mean if e.proven else 2, not e.credible, e.attacked.mean))
+    entries.sort(key=lambda e: (len(e.series.model), e.series))
+    entries.sort(key=lambda e: (not e.proven, e.bound.mean if e.bound else 2, not e.credible, e.attacked.mean))
     rows = [row for entry in entries for row in entry.rows]
     widest = max(rows, key=lambda row: (row["n_all"], row["separation_all"]))
     board = Board(

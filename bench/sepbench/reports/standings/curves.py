@@ -15,7 +15,7 @@ _ENDS = ("upper", "lower", "wrong")
 
 @dataclass(frozen=True)
 class Curve:
-    """Risks as means over seeds. `proven` is NaN where no trusted certificate bounds the truth."""
+    """Risks as means over seeds. `proven` is NaN where the row has no `bound`."""
 
     eps: list[float]
     attacked: list[float]
@@ -37,17 +37,17 @@ def curve(by_eps: Mapping[float, Entry], samples: int = 100) -> Curve:
         if len(between):
             upper, lower, wrong = (np.concatenate([getattr(b, name) for b in entry.brackets]) for name in _ENDS)
             broken = (upper <= between[:, None]).mean(1)
-            unproven = ((lower < between[:, None]) | wrong).mean(1) if entry.proven else np.nan * between
+            unproven = ((lower < between[:, None]) | wrong).mean(1) if entry.bound else np.nan * between
             rows += zip(between, broken, unproven, strict=True)
         measured.append(len(rows))
-        rows.append((eps, entry.attacked.mean, entry.proven.mean if entry.proven else math.nan))
+        rows.append((eps, entry.attacked.mean, entry.bound.mean if entry.bound else math.nan))
         previous = eps
     radii, attacked, proven = np.array(rows).T
     return Curve(radii.tolist(), attacked.tolist(), proven.tolist(), measured)
 
 
 def is_whole(by_eps: Mapping[float, Entry]) -> bool:
-    return all(entry.attacked.losses and (entry.proven is None or entry.proven.losses) for entry in by_eps.values())
+    return all(entry.attacked.losses and (entry.bound is None or entry.bound.losses) for entry in by_eps.values())
 
 
 def leaders(contest: Contest, newcomers: Collection[str] = ()) -> list[Series]:

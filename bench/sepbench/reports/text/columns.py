@@ -50,7 +50,7 @@ def columns(display: Display) -> list[TableColumn]:
             "rank",
             "Rank",
             f"By {certified}: one more than the number of rows that are clearly better. An = marks a shared rank. "
-            "A row without a trusted certificate has none.",
+            "A row has none if its certificate is missing, flagged or only claimed.",
             lambda entry, board: Cell([str(entry.rank)]) if entry.rank else _absent(board),
         ),
         TableColumn("defense", "Defense", "", lambda entry, _: Cell(display.defense(entry.series)), numeric=False),
@@ -73,7 +73,7 @@ def columns(display: Display) -> list[TableColumn]:
             "proof",
             "Proof",
             f"Who proved the certificate. {SEVERAL_PROOFS} A claimed one comes from code that is not sepbench's: "
-            "attacks test it, but nothing here proves it.",
+            "attacks test it, but nothing here proves it, so it has no rank.",
             lambda entry, board: Cell([Name(proof([entry]))]) if entry.certified else _absent(board),
             numeric=False,
         ),

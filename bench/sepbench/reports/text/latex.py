@@ -106,7 +106,11 @@ def _over_eps(contest: Contest, boards: Sequence[Board], title: str, label: str,
     bold = "Bold: the best certified figure and those tied with it, if clearly better than a constant answer."
     marks = [bold] if any(board.winners for board in boards) else []
     marks += ["In parentheses: not trusted."] if any(e.certified and e.disqualified for e in entries) else []
-    marks += [r"$\dagger$: claimed, by code that is not sepbench's."] if any(e.claimed for e in entries) else []
+    marks += (
+        [r"$\dagger$: claimed, by code that is not sepbench's, and not ranked."]
+        if any(e.claimed for e in entries)
+        else []
+    )
     return _float(
         caption,
         label,

@@ -3,11 +3,13 @@
 import hashlib
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sepbench.reports.standings.boards import Contest
 from sepbench.reports.standings.contests import contests, main_contests
-from sepbench.reports.standings.series import grouped
+from sepbench.reports.standings.series import Series, grouped
+from sepbench.reports.text import wording
 from sepbench.results.tables import Tables
 
 
@@ -69,6 +71,15 @@ def chapters(tables: Tables) -> list[Chapter]:
         first = [entry for contest in main_contests(own)[:1] for entry in contest.headline.entries]
         found.append(Chapter(dataset, slug, own, any(entry.record in pictured for entry in first)))
     return found
+
+
+def row_slugs(every: Sequence[Contest]) -> dict[tuple[Contest, Series], str]:
+    """For each series of each contest, a different start for the names of its files."""
+    titles = {
+        (contest, series): wording.row_title(contest, series, every) for contest in every for series in contest.series
+    }
+    slugs = slugs_of([title.replace("ℓ∞", "linf").replace("ℓ", "l") for title in titles.values()])
+    return dict(zip(titles, slugs.values(), strict=True))
 
 
 def slugs_of(names: list[str]) -> dict[str, str]:

@@ -23,6 +23,7 @@ REJECTION = (
 )
 NAMED_ATTACKS = "Only the named attacks ran here, so these figures may flatter a defense."
 ASIDE = "This table measures those attacks, and has no winner: see the strong adversary's."
+CLAIMED = "Its certificate is only claimed, by code that is not sepbench's, so it has no rank and cannot win."
 VERSIONS = "These rows met different versions of the adversary, so each version has its own ranks by attack."
 
 GLOSSARY = {
@@ -97,6 +98,8 @@ def about_row(contest: Contest, entries: Sequence[Entry]) -> list[str]:
     """Sentences on one series that its cells have no room for. They may quote a plugin."""
     reasons = dict.fromkeys(note for entry in entries if not entry.certified for note in entry.each("proof_note"))
     notes = [f"No certificate: {shortened('; '.join(reasons)).rstrip('.')}."] if reasons else []
+    if any(entry.claimed for entry in entries):
+        notes.append(CLAIMED)
     if draws := max(entry.draws for entry in entries):
         notes.append(f"Its answers are random, so its rates are mean errors over {draws:,} fresh draws at each point.")
     if (version := entries[0].series.version) != contest.version:

@@ -49,11 +49,11 @@ def meanings(display: Display) -> dict[str, str]:
         floor.capitalize(): notes.GLOSSARY["Floor"],
         f"{floor.capitalize()}, all data": f"The {floor} of all labelled points: a better estimate of the task's, but "
         "no bound on the test points.",
-        "Winner": f"The winner has the best {certified}.",
+        "Winner": f"The winner has the best proved {certified}.",
         "Gap": f"The gap is from the winner's {certified} to the {floor}, in percentage points.",
         "Next defense": f"The best row of another defense, with its {certified}.",
         "Unproven": "An unproven row did clearly better under attack than the winner's certificate, but its own is "
-        "loose or missing.",
+        "loose, missing or only claimed.",
         "Least broken": "The row against which attacks did least.",
     }
 
@@ -80,7 +80,7 @@ def _winner(board: Board, display: Display) -> dict[str, Phrase]:
         cells = [[*_who(best, display), _tie(len(board.first) - 1)], [_bound(best, display)], [gap]]
     else:
         certificates = any(entry.proven for entry in board.entries)
-        cells = [["none proven better than a constant" if certificates else "none: no trusted certificate"], (), ()]
+        cells = [["none proven better than a constant" if certificates else "none: no proved certificate"], (), ()]
     titles = ("Winner", f"{display.heading('certified')}:", "Gap:", "Next defense", "Unproven")
     return dict(zip(titles, [*cells, _runner_up(board, display), _challenger(board, display)], strict=True))
 
@@ -96,10 +96,11 @@ def _runner_up(board: Board, display: Display) -> Phrase:
 
 def _challenger(board: Board, display: Display) -> Phrase:
     """The row that attacks broke least, where that is clearly less than the winner's bound."""
-    entry, bound = board.least_broken, board.winners[0].certified if board.winners else None
+    entry, bound = board.least_broken, board.winners[0].proven if board.winners else None
     if entry is None or (bound and entry.attacked.high >= bound.low):
         return ()
-    return [*_who(entry, display), f", {display.rate(entry.attacked.mean)} under attack"]
+    claim = f", {_bound(entry, display)} claimed" if entry.claimed else ""
+    return [*_who(entry, display), f", {display.rate(entry.attacked.mean)} under attack{claim}"]
 
 
 def _least_broken(board: Board, display: Display) -> dict[str, Phrase]:
@@ -118,7 +119,7 @@ def _who(entry: Entry, display: Display) -> Phrase:
 
 def _bound(entry: Entry, display: Display) -> str:
     assert entry.certified is not None
-    return display.rate(entry.certified.mean) + (" claimed" if entry.claimed else "")
+    return display.rate(entry.certified.mean)
 
 
 def _tie(others: int) -> str:

@@ -15,7 +15,6 @@ from sepbench.reports.text import columns, notes, wording
 from sepbench.reports.text.wording import Display
 from sepbench.results.tables import Tables
 
-_STATUS_STYLES = {"exact": "green", "bracketed": "", "attack only": "yellow"}
 _SHORT = {
     "Rank": "#",
     "Certified": "cert.",
@@ -70,6 +69,16 @@ def blank_table(*, roomy: bool = True) -> Table:
     return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, int(roomy), 0, 0))
 
 
+def print_cells(rows: Sequence[Sequence[str]], console: Console) -> None:
+    """A table whose first row holds the titles, and whose first column holds names."""
+    table = blank_table()
+    for place, title in enumerate(rows[0]):
+        table.add_column(Text(title), justify="right" if place else "left", overflow="fold")
+    for row in rows[1:]:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    print_whole(table, console)
+
+
 def print_whole(table: Table, console: Console) -> None:
     """Into a pipe or a file, a table is as wide as it needs."""
     if not console.is_terminal:
@@ -80,7 +89,8 @@ def print_whole(table: Table, console: Console) -> None:
 def _table(contest: Contest, boards: Sequence[Board], flags: list[str], display: Display, *, roomy: bool) -> Table:
     # A narrow table has the proof in its status, and ranks by attack only where it has no other ranks.
     every = columns.used(display, boards)
-    dropped = () if roomy else ("proof", "by_attack") if every[0].key == "rank" else ()
+    ranked = any(entry.rank for board in boards for entry in board.entries)
+    dropped = () if roomy or not ranked else ("proof", "by_attack")
     shown, table = [column for column in every if column.key not in dropped], blank_table(roomy=roomy)
     for column in shown:
         if column.numeric:
@@ -92,7 +102,9 @@ def _table(contest: Contest, boards: Sequence[Board], flags: list[str], display:
         table.add_row(*(caption if column.key == "defense" else "" for column in shown))
         for entry in board.entries:
             cells = (
-                _status(entry, flags, roomy=roomy) if c.key == "status" else _cell(c, entry, board, roomy=roomy)
+                _status(entry, flags, with_proof="proof" in dropped)
+                if c.key == "status"
+                else _cell(c, entry, board, roomy=roomy)
                 for c in shown
             )
             table.add_row(*cells, style="bold" if entry in board.winners else "")
@@ -120,8 +132,9 @@ def _cell(column: columns.TableColumn, entry: Entry, board: Board, *, roomy: boo
     return Text(text if roomy else plain(text.replace(",", ", ")))
 
 
-def _status(entry: Entry, flags: list[str], *, roomy: bool) -> Text:
+def _status(entry: Entry, flags: list[str], *, with_proof: bool) -> Text:
     prover = columns.proof([entry]).removeprefix("claimed: ")
-    proof = "" if roomy or not entry.certified or not prover else f" by {plain(prover)}"
+    proof = f" by {plain(prover)}" if with_proof and entry.certified and prover else ""
     marks = "".join(f" !{flags.index(flag) + 1}" for flag in entry.flags)
-    return Text.assemble((columns.status(entry), _STATUS_STYLES[entry.status]), proof, (marks, "red"))
+    colour = "yellow" if not entry.proven else "green" if entry.status == "exact" else ""
+    return Text.assemble((columns.status(entry), colour), proof, (marks, "red"))

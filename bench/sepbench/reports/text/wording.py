@@ -124,3 +124,7 @@ def threat(contest: Contest, every: Sequence[Contest] = ()) -> str:
     rejection = ", rejection allowed" if contest.rejection else ""
     points = counted(contest.n, "point") + (f" ({contest.points_digest[:8]})" if twins else "")
     return f"{norm_symbol(contest.norm)}, {contest.adversary}{rejection}, {points}"
+
+
+def row_title(contest: Contest, series: Series, every: Sequence[Contest]) -> str:
+    return f"{text(Display().who(series))}, {contest.dataset}: {threat(contest, every)}"
