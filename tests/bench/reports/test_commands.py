@@ -115,7 +115,7 @@ def test_show_lists_a_tables_changes_and_draws_images(home):
     outcome = sepbench("show", "run", "shifted", "--count", "2")
     table, found = pd.read_csv(home / "flowers.csv"), re.findall(r"Row (\d+), class (\w+), answer: (\w+)", outcome.out)
     assert len(found) == 2 and not re.search(r"^age ", outcome.out, re.MULTILINE)
-    for (index, label, answer), before in zip(found, re.findall(r"petal +(\S+)", outcome.out), strict=True):
+    for (index, label, answer), before in zip(found, re.findall(r"petal +([-\d.]+) ", outcome.out), strict=True):
         assert table.label[int(index)] == label != answer
         assert table.petal[int(index)] == pytest.approx(float(before), abs=1e-4)
     (picture,) = (home / "run" / "examples").glob("*bars*.png")

@@ -13,7 +13,7 @@ from support.command import sepbench
 MODEL = """
 import torch
 
-def model():
+def build():
     layer = torch.nn.Linear(3, 2)
     layer.weight.data, layer.bias.data = torch.tensor([[0, 0, 0], [3.0, -4.0, 0]]), torch.zeros(2)
     return layer
