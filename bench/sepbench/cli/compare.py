@@ -60,6 +60,7 @@ def compare_command(
     for contest, meetings in found:
         if meetings:
             console.print(Text(f"\n{plain(f'{contest.dataset}: {wording.threat(contest, every)}')}", style="bold"))
+            console.print(Text(plain(notes.threat_model(contest))), soft_wrap=True)
             _introduce(contest, meetings, console, display)
             unpaired |= _tests(meetings, console, display)
             meeting = next((each for each in meetings if each[0] is contest.headline), meetings[-1])

@@ -102,6 +102,8 @@ def _why_apart(contest: Contest, every: Sequence[Contest], newcomers: set[str]) 
         radii = {entry.rows[0]["eps"] for entry in other.entries if entry.record not in newcomers}
         if radii and other is contest:
             return f"the other rows have ε = {', '.join(f'{eps:g}' for eps in sorted(radii))}"
+        if radii and threat(other) == threat(contest) and other.declared != contest.declared:
+            return "its threat model is not that of the other rows"
         if radii and threat(other) == threat(contest):
             return f"its {contest.n:,} test points are not the {other.n:,} of the other rows"
     return ""

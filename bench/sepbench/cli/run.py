@@ -14,7 +14,7 @@ from sepbench.cli.show import report_on
 from sepbench.contracts.errors import InputError
 from sepbench.host import provenance, trust
 from sepbench.plugins.loading import PluginFile
-from sepbench.reports.run import claim_folder
+from sepbench.reports.run import CURVES, claim_folder
 from sepbench.reports.text.terminal import print_table
 from sepbench.results.store import Store
 from sepbench.running.forkserver import local_server
@@ -74,7 +74,8 @@ def run_command(
     report_on(
         {job.slot for job in plan.jobs.values() if job.model_key in own}, tables, plan.tasks, store, accuracy=accuracy
     )
-    display.console.print(f"Wrote {out / 'README.md'} and {out / 'results.csv'}")
+    curves = "".join(f"{path}, " for path in sorted(out.glob(CURVES)))
+    display.console.print(f"Wrote {curves}{out / 'README.md'} and {out / 'results.csv'}")
     if display.failed:
         display.console.print(f"{display.failed} of {len(plan.jobs)} jobs failed. The others' results are kept.")
     return int(display.failed > 0)

@@ -16,7 +16,7 @@ from sepbench.host.files import Output
 from sepbench.host.plain import plain
 from sepbench.reports.folders.examples import Example, examples_of, is_image
 from sepbench.reports.folders.merging import is_run
-from sepbench.reports.folders.moves import Moves, moves_of
+from sepbench.reports.folders.moves import FeatureMoves, moves_of
 from sepbench.reports.folders.originals import Originals
 from sepbench.reports.standings import selecting
 from sepbench.reports.standings.boards import Contest
@@ -170,6 +170,6 @@ def _show_moves(row: _Row, task: Task, output: Output, name: str, console: Conso
     console.print(Text(f"Wrote {output.write(name, feature_plot(moves, row.title))}"))
 
 
-def _cells(moves: Moves) -> list[str]:
+def _cells(moves: FeatureMoves) -> list[str]:
     sizes = (np.median(moves.sizes), moves.sizes.max())
-    return [moves.name, f"{moves.up:.0%}", f"{moves.down:.0%}", *(f"{size:,.4g}" for size in sizes)]
+    return [moves.name, f"{moves.up:.0%}", f"{moves.down:.0%}", *(wording.size(size) for size in sizes)]

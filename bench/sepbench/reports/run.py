@@ -1,5 +1,6 @@
-"""What `sepbench run` leaves in its folder: the tables, and one Markdown page."""
+"""What `sepbench run` leaves in its folder: the tables, one Markdown page, and the curves of rows without an ε."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from sepbench.host.files import Output
@@ -7,15 +8,14 @@ from sepbench.reports.folders.csv_tables import csv_files
 from sepbench.reports.folders.merging import is_run
 from sepbench.reports.folders.signatures import is_page, looks_generated, mark
 from sepbench.reports.folders.totals import totals
-from sepbench.reports.standings.contests import contests
-from sepbench.reports.standings.series import grouped
 from sepbench.reports.text import markdown as md
 from sepbench.reports.text import sections, wording
 from sepbench.reports.text.breakdown import Breakdown
+from sepbench.reports.text.layout import chapters
 from sepbench.results.tables import COLUMNS, Tables
 
 MARK = mark("run")
-_PLOTS = ("plots/*.features.png", "plots/*.curve.png")
+CURVES, _FEATURES = "plots/*.curve.png", "plots/*.features.png"
 
 
 def claim_folder(folder: Path) -> Output:
@@ -29,7 +29,7 @@ def claim_folder(folder: Path) -> Output:
 
     output = Output(folder, "run", recognise)
     output.claim(
-        "README.md", *(f"{name}.csv" for name in COLUMNS), *(name for kind in _PLOTS for name in output.existing(kind))
+        "README.md", *(f"{name}.csv" for name in COLUMNS), *output.existing(CURVES), *output.existing(_FEATURES)
     )
     return output
 
@@ -37,26 +37,43 @@ def claim_folder(folder: Path) -> Output:
 def write_run_report(tables: Tables, folder: Path) -> None:
     """Write `run_report_files` into `folder`, each file whole or not at all."""
     output = claim_folder(folder)
-    for name, contents in run_report_files(tables).items():
+    files = run_report_files(tables) | (dict(_curves(tables)) if tables.results["curve"].any() else {})
+    for name, contents in files.items():
         output.write(name, contents)
+    for name in set(output.existing(CURVES)) - files.keys():
+        output.discard(name)
 
 
 def run_report_files(tables: Tables) -> dict[str, bytes]:
-    """The contents of each file by name: a function of `tables` alone."""
+    """The contents of each file of text, by name: a function of `tables` alone."""
     return csv_files(tables) | {"README.md": _page(tables)}
 
 
+def _curves(tables: Tables) -> Iterator[tuple[str, bytes]]:
+    from sepbench.reports.figures.plots import paper_figure
+
+    for chapter in chapters(tables):
+        for contest in filter(chapter.curve_plot, chapter.contests):
+            yield chapter.curve_plot(contest), paper_figure(contest, wording.Display(), kinds=["png"])["png"]
+
+
 def _page(tables: Tables) -> bytes:
-    display, every = wording.Display(), contests(tables.results, tables.points)
+    display, parts = wording.Display(), [chapter for chapter in chapters(tables) if chapter.contests]
+    every = [contest for chapter in parts for contest in chapter.contests]
     breakdown = Breakdown(totals(tables.attacks), display)
     datasets = []
-    for dataset, own in grouped(every, lambda contest: contest.dataset).items():
+    for chapter in parts:
         datasets += [
-            f"## {md.text(dataset)}",
-            sections.about_dataset(tables.results[tables.results["dataset"] == dataset]),
+            f"## {md.text(chapter.dataset)}",
+            sections.about_dataset(tables.results[tables.results["dataset"] == chapter.dataset]),
         ]
-        for contest in own:
-            datasets += [f"### {md.text(wording.threat(contest, own))}", sections.contest(contest, breakdown, display)]
+        for contest in chapter.contests:
+            datasets += [
+                f"### {md.text(wording.threat(contest, chapter.contests))}",
+                (plot := chapter.curve_plot(contest)) and f"![Adversarial risk against ε]({plot})",
+                sections.contest(contest, breakdown, display),
+                sections.classes(contest, tables.class_names, display),
+            ]
     return md.document(
         MARK,
         "# sepbench results",

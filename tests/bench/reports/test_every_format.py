@@ -19,7 +19,7 @@ EVERYWHERE = {"separation": 0.0, "separation_all": 0.02, "n_all": 5000}
 TABLES = tables(
     [
         result("boaster", 9, 9, claimed=True, **EVERYWHERE),
-        result("honest", 50, 60, proof="crown", **EVERYWHERE),
+        result("honest", 50, 60, proof="crown", replayed=0.875, query_single_us=432.0, **EVERYWHERE),
         result("odd", 70, proof_note="the operator Gelu is not supported", **EVERYWHERE),
         result("noisy", 80, draws=256, flags="undeclared-randomness", **EVERYWHERE),
         result("liar", 200, flags="false-certificate", **EVERYWHERE),
@@ -28,6 +28,7 @@ TABLES = tables(
         result("honest", 50, verifier="none", **EVERYWHERE),
         result("honest", 20, 60, adversary="pgd", **EVERYWHERE),
         result("detector", 30, rejection="allowed", separation=0.035),
+        result("wary", 10, threat="age only increases", units="years"),
     ],
     skipped=[job("liar", outcome="failed", reason="it lied")],
 )
@@ -65,6 +66,9 @@ def site(tmp_path_factory):
         "verifier none",
         notes.NAMED_ATTACKS,
         "rejection allowed",
+        "norm (the Euclidean distance). Units: years. Age only increases.",
+        "87.5",  # The share that replayed.
+        "432",  # The time of a single query.
         "A defense may reject a changed input here.",
         "95% intervals overlap",
         "12.5",  # The ratio of 25% to the floor of all data.

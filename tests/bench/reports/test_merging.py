@@ -2,7 +2,9 @@ import pytest
 
 from sepbench import InputError
 from sepbench.reports.folders.merging import Material, merge, only
+from sepbench.reports.folders.totals import totals
 from sepbench.reports.standings.contests import contests
+from sepbench.reports.text.layout import row_slugs
 from support.report_tables import job, joined, losing, result, scored, tables
 
 
@@ -67,3 +69,16 @@ def test_the_attacks_of_two_versions_of_the_adversary_are_not_added_up():
     )
     merged = merge([old, new]).tables
     assert (len(merged.results), merged.attacks["alone"].tolist()) == (2, [7])
+
+
+def test_rows_under_different_threat_models_never_meet_or_replace_each_other():
+    long = "income moves in units of 500, counts stay whole, and age only "
+    threats = ("", long + "increases", long + "decreases")
+    sources = [
+        Material(tables([result("a", i, threat=threat, record=str(i))], [job("a", threat=threat, attack="pgd")]))
+        for i, threat in enumerate(threats)
+    ]
+    merged = merge(sources).tables
+    every = contests(merged.results)
+    assert sorted((c.declared, len(c.entries)) for c in every) == sorted((threat, 1) for threat in threats)
+    assert len(totals(merged.attacks)) == len(set(row_slugs(every).values())) == 3

@@ -35,10 +35,11 @@ def run(tmp_path_factory):
 
 
 def test_robustness_is_reported_by_class(run):
-    _, out, margin = run
+    folder, out, margin = run
     for name, own in (("repays", margin[margin > 0]), ("defaults", -margin[margin <= 0])):
         risk = f"{100 * (own <= 0.5).mean():.1f}"
         assert re.search(rf"{name} +{len(own)} +0.0% +{risk}% \({risk}\)", out)
+        assert f"| `{name}` | {len(own)} | 0.0% | {risk}% ({risk}) |" in (folder / "README.md").read_text()
 
 
 def test_the_features_that_move_are_listed_and_plotted(run):

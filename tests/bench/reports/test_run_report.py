@@ -10,10 +10,12 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from sepbench.reports.folders.totals import totals
-from sepbench.reports.run import run_report_files
+from sepbench.reports.run import run_report_files, write_run_report
+from sepbench.reports.standings.contests import contests
+from sepbench.reports.standings.curves import curve
 from sepbench.reports.text import wording
 from sepbench.reports.text.terminal import print_table
-from support.report_tables import HOSTILE, hostile_tables, job, result, tables
+from support.report_tables import HOSTILE, hostile_tables, job, joined, result, scored, tables
 
 
 def page(tables):
@@ -110,3 +112,17 @@ def test_a_rate_is_never_rounded_to_none_or_all(share, text):
 def test_a_run_does_not_load_matplotlib():
     code = "import sys, sepbench.reports.run, sepbench.reports.text.terminal; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_run_without_eps_draws_the_curve_out_to_its_farthest_error(tmp_path):
+    distances = [(i + 0.5) / 100 for i in range(100)]
+    found = joined(scored("a", [0.9 * d for d in distances], distances, radii=(0.25, 0.5), curve=True))
+    line = curve(*contests(found.results, found.points)[0].series.values())
+    assert line.eps[-1] == 0.995 and line.attacked == pytest.approx(line.eps, abs=0.01)
+    assert line.proven == pytest.approx([min(1, eps / 0.9) for eps in line.eps], abs=0.011)
+    write_run_report(found, tmp_path)
+    page = (tmp_path / "README.md").read_text()
+    assert "at least 0.45 and at most 0.5" in page and "(plots/data.l2.curve.png)" in page
+    assert (tmp_path / "plots/data.l2.curve.png").read_bytes().startswith(b"\x89PNG")
+    write_run_report(tables([result("a", 1)]), tmp_path)
+    assert not list(tmp_path.glob("plots/*"))

@@ -7,14 +7,15 @@ from matplotlib.figure import Figure
 
 from sepbench.reports.figures import style
 from sepbench.reports.figures.panels import caption
-from sepbench.reports.folders.moves import Moves
+from sepbench.reports.folders.moves import FeatureMoves
+from sepbench.reports.text import wording
 
 _MOST_FEATURES = 20
 _MOST_DOTS = 300
 _UP, _DOWN = style.COLOURS[1], style.COLOURS[0]
 
 
-def feature_plot(moves: Sequence[Moves], title: str) -> bytes:
+def feature_plot(moves: Sequence[FeatureMoves], title: str) -> bytes:
     """A line for each of the first features. Sizes are in standard deviations, so that columns can be compared."""
     shown = moves[:_MOST_FEATURES]
     lines, count = np.arange(len(shown)), len(shown[0].changes)
@@ -40,7 +41,7 @@ def feature_plot(moves: Sequence[Moves], title: str) -> bytes:
         far.set(xlabel="each change, in standard deviations of the feature")
         far.tick_params(left=False)
         own = far.secondary_yaxis("right")
-        own.set_yticks(lines, [f"{np.median(each.sizes):,.4g}" for each in shown])
+        own.set_yticks(lines, [wording.size(float(np.median(each.sizes))) for each in shown])
         own.tick_params(length=0)
         own.spines[:].set_visible(False)
         far.set_title("median size, in its own units", loc="right", x=1.1, fontsize=8)

@@ -1,6 +1,7 @@
 """Adversarial risk against ε, and against the cost of a query."""
 
 import math
+import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from sepbench.reports.figures import style
 from sepbench.reports.figures.panels import caption, name_panel, panels
 from sepbench.reports.standings.boards import Contest, Entry
-from sepbench.reports.standings.curves import curve, is_whole, leaders
+from sepbench.reports.standings.curves import curve, is_whole, leaders, reach
 from sepbench.reports.standings.series import Series, grouped
 from sepbench.reports.text import notes, wording
 from sepbench.reports.text.wording import Display
@@ -48,13 +49,17 @@ def risk_plot(contest: Contest, display: Display) -> bytes:
         return style.png(figure)
 
 
-def paper_figure(contest: Contest, display: Display, newcomers: Collection[str] = ()) -> dict[str, bytes]:
-    """The leading defenses on one pair of axes, as wide as a paper's text. By format: `pdf` and `svg`."""
+def paper_figure(
+    contest: Contest, display: Display, newcomers: Collection[str] = (), kinds: Sequence[str] = ("pdf", "svg")
+) -> dict[str, bytes]:
+    """The leading defenses on one pair of axes, as wide as a paper's text. By file format."""
     shown, keys = leaders(contest, newcomers), []
     with style.styled():
         figure = Figure()
         ax = figure.add_subplot(xlabel=f"ε ({wording.norm_symbol(contest.norm)})")
-        ax.set(ylabel=f"{display.term('attacked')} (%)", title=caption(_title(contest, display), 70))
+        ax.set(
+            ylabel=f"{display.term('attacked')} (%)", title=textwrap.fill(caption(_title(contest, display), 140), 70)
+        )
         _frame(ax, contest, shown, display)
         for i, series in enumerate(shown):
             _curve(ax, contest.series[series], style.series(i), display)
@@ -65,7 +70,7 @@ def paper_figure(contest: Contest, display: Display, newcomers: Collection[str] 
         across = 2 if max(len(str(key.get_label())) for key in keys) <= 42 else 1
         figure.legend(handles=handles, loc="outside lower center", ncols=across, handlelength=2.8, fontsize=7.5)
         figure.set_size_inches(5.5, 3.4 + 0.16 * math.ceil(len(handles) / across))
-        return {kind: style.saved(figure, kind) for kind in ("pdf", "svg")}
+        return {kind: style.saved(figure, kind) for kind in kinds}
 
 
 def _title(contest: Contest, display: Display) -> str:
@@ -104,16 +109,17 @@ def _frame(ax: Axes, contest: Contest, shown: Sequence[Series], display: Display
     The floor and its closed form are known at the grid alone, and a chord could cross whole curves. So under those
     each floor holds until the next, and the closed form has marks without a line.
     """
-    boards, reach = contest.boards, contest.boards[-1].eps or 1
+    boards, own = contest.boards, [contest.series[series] for series in shown]
+    end = max(boards[-1].eps, *map(reach, own)) or 1
     eps, floors = [board.eps for board in boards], [board.floor for board in boards]
     floor = _percent([*floors, floors[-1]], display)
-    whole = any(is_whole(contest.series[series]) for series in shown)
-    span = [*eps, (1 + _MARGIN) * reach]
+    whole = any(map(is_whole, own))
+    span = [*eps, (1 + _MARGIN) * end]
     ax.fill_between(span, floor, _percent(0, display), step="post" if whole else None, **_FLOOR_AREA)
     ax.plot(eps, _percent([board.closed_form for board in boards], display), **_CLOSED_FORM)
-    rates = [(entry.bound or entry.attacked).mean for series in shown for entry in contest.series[series].values()]
+    rates = [risk for line in map(curve, own) for risk in (*line.attacked, *line.proven)]
     rates += [board.closed_form for board in boards]
-    ax.set(xlim=(-_MARGIN * reach, (1 + _MARGIN) * reach), ylim=_limits(rates, display))
+    ax.set(xlim=(-_MARGIN * end, (1 + _MARGIN) * end), ylim=_limits(rates, display))
 
 
 def _limits(risks: Sequence[float], display: Display) -> list[float]:

@@ -64,7 +64,10 @@ def examples_of(record: Record, task: Task, count: int, eps: float) -> tuple[lis
             found.points[picked], found.places[picked], found.distances[picked], strict=True
         )
     ]
-    wrong, x = np.flatnonzero(arrays["clean"] != arrays["y"]), task.test.x[: len(arrays["y"])].numpy()
+    wrong, x = (
+        np.flatnonzero((arrays["clean"] != arrays["y"]) & (arrays["upper"] == 0)),
+        task.test.x[: len(arrays["y"])].numpy(),
+    )
     chosen += [(point, x[point], arrays["clean"][point], 0.0) for point in wrong[: count - len(chosen)]]
     examples, span = [], (x.min(), x.max())
     for point, witness, answer, distance in chosen:
@@ -78,7 +81,7 @@ def examples_of(record: Record, task: Task, count: int, eps: float) -> tuple[lis
                 distance=float(distance),
                 images=images and images[:2],
                 difference=images and images[2],
-                changes=[] if images else _changes(pair, task),
+                changes=[] if images else _changes(pair, int(point), task),
             )
         )
     return examples, len(found.places) + len(wrong)
@@ -105,22 +108,16 @@ def _images(pair: NDArray[np.float64], task: Task, low: float, high: float) -> t
     return original, adversarial, difference / (np.abs(difference).max() or 1)
 
 
-def _changes(pair: NDArray[np.float64], task: Task) -> list[tuple[str, str, str]]:
-    table, moved = task.schema.decode(torch.from_numpy(pair)), np.abs(pair[1] - pair[0])
-    sizes = [moved[column.features.start : column.features.stop].max() for column in task.schema.columns] or moved
-    names = task.schema.names or feature_names(task)
-    return [
-        (str(names[i]), *_apart(*table.iloc[:, i].tolist()))
-        for i in np.argsort(np.negative(sizes), kind="stable").tolist()
-        if sizes[i] > 0
-    ]
+def _changes(pair: NDArray[np.float64], point: int, task: Task) -> list[tuple[str, str, str]]:
+    before, after = task.values(torch.from_numpy(pair), torch.tensor([point, point])).tolist()
+    names, order = feature_names(task), np.argsort(-np.abs(pair[1] - pair[0]), kind="stable").tolist()
+    return [(names[i], *_apart(before[i], after[i])) for i in order if before[i] != after[i]]
 
 
-def _apart(before: object, after: object) -> tuple[str, str]:
-    """Numbers with enough digits to show that they differ."""
-    if not (isinstance(before, float) and isinstance(after, float)):
-        return str(before), str(after)
-    digits = next((n for n in range(5, 17) if f"{before:.{n}g}" != f"{after:.{n}g}"), 5)
+def _apart(before: float, after: float) -> tuple[str, str]:
+    """With enough digits to show that they differ, and all those before the point."""
+    least = min(max(5, len(f"{max(abs(before), abs(after)):.0f}")), 16)
+    digits = next((n for n in range(least, 17) if f"{before:.{n}g}" != f"{after:.{n}g}"), 17)
     return f"{before:.{digits}g}", f"{after:.{digits}g}"
 
 

@@ -13,7 +13,7 @@ from sepbench.results.record import Record
 
 
 @dataclass(frozen=True)
-class Moves:
+class FeatureMoves:
     """One feature's change in each of a row's adversarial examples, in the user's own units."""
 
     name: str
@@ -35,12 +35,13 @@ class Moves:
         return np.abs(self.changes[self.changes != 0])
 
 
-def moves_of(record: Record, task: Task, eps: float) -> list[Moves]:
+def moves_of(record: Record, task: Task, eps: float) -> list[FeatureMoves]:
     """Of each feature that moves at all. Those that move most often come first, and then those that move farthest."""
     found = witnesses_within(record, task, eps)
-    x = task.test.x[: len(record.arrays["y"])].double()
-    moved = torch.from_numpy(record.arrays["witness"][found.places].astype(np.float32)).double()
-    before, after = task.schema.unscale(x).numpy(), task.schema.unscale(moved).numpy()
+    if not len(found.points):
+        return []
+    before = task.values(task.test.x[: len(record.arrays["y"])], torch.arange(len(record.arrays["y"])))
+    after = task.values(torch.from_numpy(record.arrays["witness"][found.places]), torch.from_numpy(found.points).long())
     columns = zip(feature_names(task), (after - before[found.points]).T, before.std(0).tolist(), strict=True)
-    moves = [Moves(*column) for column in columns if column[1].any()]
+    moves = [FeatureMoves(*column) for column in columns if column[1].any()]
     return sorted(moves, key=lambda each: (-len(each.sizes), -each.sizes.mean() / each.spread if each.spread else 0))

@@ -8,7 +8,18 @@ from sepbench.reports.standings.series import grouped
 
 ALL_SEEDS = -1
 
-ROW = ("dataset", "norm", "adversary", "adversary_params", "rejection", "defense", "params", "model", "verifier")
+ROW = (
+    "dataset",
+    "norm",
+    "adversary",
+    "adversary_params",
+    "rejection",
+    "threat",
+    "defense",
+    "params",
+    "model",
+    "verifier",
+)
 """The columns that name a row over its seeds and ε."""
 _IDENTITY = (*ROW, "attack")
 _PER_EPS = ("n", "first", "sample", "alone", "together")

@@ -28,6 +28,8 @@ class Entry:
     attacked: Rate
     certified: Rate | None
     query_us: float
+    single_us: float
+    """The time of a query asked by itself, where `query_us` is that of one in a batch."""
     status: str
     flags: tuple[str, ...]
     rank: Rank | None = None
@@ -53,6 +55,20 @@ class Entry:
     def claimed(self) -> bool:
         """Whether the certificate of any seed comes from code that is not sepbench's."""
         return self.certified is not None and any(row["claimed"] for row in self.rows)
+
+    @property
+    def replayed(self) -> float:
+        """The share of its certified points, over all seeds, whose proof replayed. NaN if no seed kept proofs."""
+        kept = [row for row in self.rows if not math.isnan(row["replayed"])]
+        if not kept or self.certified is None:
+            return math.nan
+        certified = sum(1 - row["adv_risk_certified"] for row in self.rows)
+        return float(sum(row["replayed"] * (1 - row["adv_risk_certified"]) for row in kept) / certified)
+
+    @property
+    def curve(self) -> bool:
+        """Whether it was run without an ε, to narrow each point's own bracket."""
+        return all(row["curve"] for row in self.rows)
 
     @property
     def draws(self) -> int:
@@ -145,12 +161,14 @@ class Contest:
     rejection: bool
     """Whether a defense may reject a changed input."""
     units: str
+    declared: str
+    """In words, what the threat model holds besides the norm: units, whole numbers, directions, a target."""
     boards: tuple[Board, ...]
 
     @property
-    def ground(self) -> tuple[str, str, str, bool]:
+    def ground(self) -> tuple[object, ...]:
         """Contests that share this differ in their adversary alone."""
-        return self.dataset, self.points_digest, self.norm, self.rejection
+        return self.dataset, self.points_digest, self.norm, self.rejection, *filter(None, [self.declared])
 
     @property
     def attended(self) -> list[Board]:

@@ -11,6 +11,7 @@ from statistics import fmean, median
 
 import pandas as pd
 
+from sepbench.plugins.registry import default_name
 from sepbench.reports.standings.boards import STATUSES, Board, Contest, Entry
 from sepbench.reports.standings.outcomes import Brackets, brackets_of
 from sepbench.reports.standings.ranks import Rank, Rate, ranks
@@ -25,10 +26,13 @@ def contests(results: pd.DataFrame, points: pd.DataFrame | None = None) -> list[
     brackets = {} if points is None else brackets_of(points)
     groups = grouped(
         with_grids(results.to_dict("records")),
-        lambda row: (row["dataset"], row["points_digest"], row["norm"], adversary_of(row), row["rejection"]),
+        lambda row: (
+            *(row[name] for name in ("dataset", "points_digest", "norm", "rejection", "threat")),
+            adversary_of(row),
+        ),
     )
     found = []
-    for (dataset, digest, norm, adversary, rejection), group in groups.items():
+    for (dataset, digest, norm, rejection, declared, adversary), group in groups.items():
         entries = [
             _entry(series, part, brackets)
             for series, own in split(group).items()
@@ -36,7 +40,9 @@ def contests(results: pd.DataFrame, points: pd.DataFrame | None = None) -> list[
         ]
         boards = tuple(_board(part) for _, part in sorted(grouped(entries, lambda e: e.rows[0]["eps"]).items()))
         n, oblivious, units = (group[0][name] for name in ("n", "oblivious", "units"))
-        found.append(Contest(dataset, digest, n, norm, adversary, oblivious, rejection == "allowed", units, boards))
+        found.append(
+            Contest(dataset, digest, n, norm, adversary, oblivious, rejection == "allowed", units, declared, boards)
+        )
     found.sort(key=_contest_order)
     main = main_contests(found)
     return [c if c.oblivious or c in main else _set_aside(c, main) for c in found]
@@ -49,7 +55,7 @@ def main_contests(every: Sequence[Contest]) -> list[Contest]:
 
 
 def is_strong(adversary: str) -> bool:
-    return adversary.partition(":")[0] == "strong"
+    return adversary.partition(":")[0] == default_name("attack")
 
 
 def adversary_of(row: Row) -> str:
@@ -65,6 +71,7 @@ def _contest_order(contest: Contest) -> tuple[object, ...]:
         contest.rejection,
         -contest.n,
         contest.points_digest,
+        contest.declared,
         NORMS.index(contest.norm),
         contest.adversary,
     )
@@ -75,7 +82,6 @@ def _entry(series: Series, rows: list[Row], brackets: Mapping[str, Brackets]) ->
     by_seed = {row["seed"]: row for row in sorted(rows, key=lambda r: (r["seed"], r["adv_risk"], r["record"]))}
     rows = list(by_seed.values())
     certified = not any(math.isnan(row["adv_risk_certified"]) for row in rows)
-    times = [row["query_us"] for row in rows if not math.isnan(row["query_us"])]
     flags = {flag for row in rows for flag in row["flags"].split(";") if flag}
     # The tables of 0.1.0 give α without this flag.
     flags |= {"weak-certificate" for row in rows if row["alpha"] > flagging.MOST_ALPHA}
@@ -86,10 +92,15 @@ def _entry(series: Series, rows: list[Row], brackets: Mapping[str, Brackets]) ->
         risk=Rate.of(rows, "risk", brackets),
         attacked=Rate.of(rows, "adv_risk", brackets),
         certified=Rate.of(rows, "adv_risk_certified", brackets) if certified else None,
-        query_us=median(times) if times else math.nan,
+        query_us=_median(rows, "query_us"),
+        single_us=_median(rows, "query_single_us"),
         status=max((row["status"] for row in rows), key=STATUSES.index),
         flags=tuple(sorted(flags)),
     )
+
+
+def _median(rows: list[Row], column: str) -> float:
+    return float(median([row[column] for row in rows if not math.isnan(row[column])] or [math.nan]))
 
 
 def _board(entries: list[Entry]) -> Board:

@@ -1,10 +1,11 @@
 """A row's bracket as a function of ε."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sepbench.reports.standings.boards import Contest, Entry
 from sepbench.reports.standings.series import Series, grouped
@@ -31,19 +32,30 @@ def curve(by_eps: Mapping[float, Entry], samples: int = 100) -> Curve:
     """
     rows: list[tuple[float, float, float]] = []
     measured, previous = [], -1.0
-    dense = np.linspace(0, max(by_eps), samples if is_whole(by_eps) else 0)
+    dense = np.linspace(0, reach(by_eps), samples if is_whole(by_eps) else 0)
     for eps, entry in by_eps.items():
-        between = dense[(previous < dense) & (dense < eps)]
-        if len(between):
-            upper, lower, wrong = (np.concatenate([getattr(b, name) for b in entry.brackets]) for name in _ENDS)
-            broken = (upper <= between[:, None]).mean(1)
-            unproven = ((lower < between[:, None]) | wrong).mean(1) if entry.bound else np.nan * between
-            rows += zip(between, broken, unproven, strict=True)
+        rows += _between(entry, dense[(previous < dense) & (dense < eps)])
         measured.append(len(rows))
         rows.append((eps, entry.attacked.mean, entry.bound.mean if entry.bound else math.nan))
         previous = eps
+    rows += _between(by_eps[previous], dense[previous < dense])
     radii, attacked, proven = np.array(rows).T
     return Curve(radii.tolist(), attacked.tolist(), proven.tolist(), measured)
+
+
+def reach(by_eps: Mapping[float, Entry]) -> float:
+    """Where a curve ends: at its largest ε, or for a row that was run without any, at the farthest error found."""
+    last = by_eps[max(by_eps)]
+    seeds = last.brackets if last.curve and is_whole(by_eps) else ()
+    return max([*by_eps, *(float(seed.upper.max(initial=0, where=np.isfinite(seed.upper))) for seed in seeds)])
+
+
+def _between(entry: Entry, radii: NDArray[np.float64]) -> Iterable[tuple[float, float, float]]:
+    if not len(radii):
+        return ()
+    upper, lower, wrong = (np.concatenate([getattr(seed, name) for seed in entry.brackets]) for name in _ENDS)
+    unproven = ((lower < radii[:, None]) | wrong).mean(1) if entry.bound else np.nan * radii
+    return zip(radii, (upper <= radii[:, None]).mean(1), unproven, strict=True)
 
 
 def is_whole(by_eps: Mapping[float, Entry]) -> bool:

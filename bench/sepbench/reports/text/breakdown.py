@@ -24,11 +24,13 @@ class Breakdown:
         self._display = display
         self._rows = grouped(
             summed.to_dict("records"),
-            lambda row: (row["dataset"], row["norm"], adversary_of(row), row["rejection"] == "allowed"),
+            lambda row: (row["dataset"], row["norm"], adversary_of(row), row["rejection"] == "allowed", row["threat"]),
         )
 
     def of(self, contest: Contest) -> str:
-        rows = self._rows.get((contest.dataset, contest.norm, contest.adversary, contest.rejection), [])
+        rows = self._rows.get(
+            (contest.dataset, contest.norm, contest.adversary, contest.rejection, contest.declared), []
+        )
         if contest.oblivious or not rows:
             return ""
         return md.folded(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from sepbench.reports.standings.boards import Board, Contest, Entry
-from sepbench.reports.text import wording
+from sepbench.reports.text import notes, wording
 from sepbench.reports.text.wording import NOTHING, Display, Name, Phrase
 
 SEVERAL_PROOFS = "A number after a proof counts the other methods that proved some of the points."
@@ -50,7 +50,7 @@ def columns(display: Display) -> list[TableColumn]:
             "rank",
             "Rank",
             f"By {certified}: one more than the number of rows that are clearly better. An = marks a shared rank. "
-            "A row has none if its certificate is missing, flagged or only claimed.",
+            "A row has none if its certificate is missing, flagged or only claimed. " + notes.BOLD,
             lambda entry, board: Cell([str(entry.rank)]) if entry.rank else _absent(board),
         ),
         TableColumn("defense", "Defense", "", lambda entry, _: Cell(display.defense(entry.series)), numeric=False),
@@ -78,6 +78,14 @@ def columns(display: Display) -> list[TableColumn]:
             numeric=False,
         ),
         TableColumn(
+            "replayed",
+            "Replayed",
+            "The share of the row's certified points whose stored proof the independent checker has replayed.",
+            lambda entry, board: Cell(
+                [wording.percent(entry.replayed)] if any(e.replayed >= 0 for e in board.entries) else ()
+            ),
+        ),
+        TableColumn(
             "by_attack",
             "By attack",
             f"The rank by {attacked}, among the rows that met the same version of the adversary. A flagged row has "
@@ -99,7 +107,15 @@ def columns(display: Display) -> list[TableColumn]:
             lambda entry, board: _ratio(entry, board.floor_all),
         ),
         TableColumn(
-            "time", "µs/query", "Time per query, warm and batched.", lambda e, _: Cell([wording.figure(e.query_us)])
+            "time", "µs/query", "Time per query in a batch, warm.", lambda e, _: Cell([wording.figure(e.query_us)])
+        ),
+        TableColumn(
+            "single",
+            "µs/query, alone",
+            "Time of a query that is asked by itself, warm.",
+            lambda entry, board: Cell(
+                [wording.figure(entry.single_us)] if any(e.single_us >= 0 for e in board.entries) else ()
+            ),
         ),
         TableColumn(
             "status",

@@ -29,6 +29,7 @@ def command_of(contest: Contest, entry: Entry, runs: Mapping[str, str]) -> str:
         *(("--eps", repr(eps).removesuffix(".0")) for eps in row["grid"] if not row["curve"]),
         ("--points", str(contest.n)),
         ("--seeds", str(entry.rows[-1]["seed"] + 1)),
+        *[("--proofs",)] * (entry.replayed >= 0),
         ("--out", "runs/row"),
     ]
     return shlex.join(["sepbench", "run", *(word for flag in flags for word in flag)])

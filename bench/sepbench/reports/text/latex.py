@@ -100,7 +100,8 @@ def _over_eps(contest: Contest, boards: Sequence[Board], title: str, label: str,
         if not all(map(math.isnan, values)):
             lines.append(_line([name, "", "", *spans(display.rate(value, "") for value in values)]))
     caption = (
-        f"{title} Means over seeds. The true {display.term('attacked')} lies between the figure from attacks "
+        f"{title} {notes.threat_model(contest)} Means over seeds. "
+        f"The true {display.term('attacked')} lies between the figure from attacks "
         f"({ends[0]}) and the {display.term('certified')}" + " (Cert.)" * len(proofs) + "."
     )
     bold = "Bold: the best certified figure and those tied with it, if clearly better than a constant answer."
@@ -151,11 +152,13 @@ def _at_headline(contest: Contest, title: str, label: str, display: Display) -> 
             texts += [rf"{{\tiny {escape(cell.aside)}}} {cell.mark}".strip()] if column.key in doubled else []
         lines.append(_line(texts))
     caption = (
-        f"{title} ε = {board.eps:g}. {notes.about_board(contest, board, display)} Rates are in percent, as means over "
+        f"{title} {notes.threat_model(contest, board.eps)} {notes.about_board(contest, board, display)} "
+        "Rates are in percent, as means over "
         f"seeds, with their standard deviation and 95% interval in small type; {display.term('better')} is better."
     )
     layout = "".join("rl" if column.key in doubled else "r" if column.numeric else "l" for column in shown)
-    return _float(caption, label, layout, lines, _notes(contest, board.entries, display))
+    ranks = filter(None, [notes.BOLD * bool(board.winners), wording.text(notes.about_ranks(board, display))])
+    return _float(caption, label, layout, lines, [*map(escape, ranks), *_notes(contest, board.entries, display)])
 
 
 def _marks(entry: Entry, flags: list[Name]) -> str:

@@ -52,6 +52,10 @@ class Chapter:
     def risk_plot(self, contest: Contest) -> str:
         return f"plots/{self.stem(contest)}.png"
 
+    def curve_plot(self, contest: Contest) -> str:
+        """A run draws this for a contest that has a row without a given ε."""
+        return f"plots/{self.stem(contest)}.curve.png" if any(entry.curve for entry in contest.entries) else ""
+
     def figure(self, contest: Contest, kind: str) -> str:
         return f"figures/{self.stem(contest)}.{kind}"
 

@@ -1,8 +1,10 @@
 """What a reader must be told beside the numbers. Every format takes its notes from here."""
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
 import pandas as pd
 
 from sepbench.host.plain import shortened
@@ -23,6 +25,13 @@ REJECTION = (
 )
 NAMED_ATTACKS = "Only the named attacks ran here, so these figures may flatter a defense."
 ASIDE = "This table measures those attacks, and has no winner: see the strong adversary's."
+NO_ATTACK = "No attack ran here, so only the certificates say how robust a row is."
+BOLD = "Bold marks a winner: it has rank 1, and is proved clearly better than a constant answer."
+_INVERSION = (
+    "A rank counts the rows that are clearly better. A row that loses the same points as another and a few more is "
+    "clearly behind it, while one that loses different points may not be."
+)
+_MEASURES = {"1": "the sum of the changes", "2": "the Euclidean distance", "inf": "the largest change of a feature"}
 CLAIMED = "Its certificate is only claimed, by code that is not sepbench's, so it has no rank and cannot win."
 VERSIONS = "These rows met different versions of the adversary, so each version has its own ranks by attack."
 
@@ -67,14 +76,49 @@ def ties(every: Iterable[Contest]) -> str:
 
 def about_contest(contest: Contest) -> list[str]:
     """What sets this contest apart from the usual one."""
+    named = not contest.oblivious and not is_strong(contest.adversary)
+    idle = named and all(row["attack_s"] == 0 for entry in contest.entries for row in entry.rows)
     notes = {
         OBLIVIOUS: contest.oblivious,
         REJECTION: contest.rejection,
-        NAMED_ATTACKS: not contest.oblivious and not is_strong(contest.adversary),
+        NAMED_ATTACKS: named and not idle,
+        NO_ATTACK: idle,
         ASIDE: contest.boards[0].aside,
         VERSIONS: any(board.versions[1:] for board in contest.boards),
     }
     return [note for note, holds in notes.items() if holds]
+
+
+def threat_model(contest: Contest, eps: float | None = None) -> str:
+    """In words, to stand above a table. It quotes the user."""
+    size = "ε" if eps is None else f"ε = {eps:g}"
+    measure = f"the {wording.norm_symbol(contest.norm)} norm ({_MEASURES[contest.norm]})"
+    declared = f" {contest.declared[0].upper()}{contest.declared[1:].rstrip('.')}." if contest.declared else ""
+    return f"An attacker may change each test point by at most {size} in {measure}. Units: {contest.units}.{declared}"
+
+
+def about_ranks(board: Board, display: Display) -> Phrase:
+    """Why a row ranks behind one with a worse mean, if any does."""
+    for key, scores in (
+        ("certified", [(e, e.proven.mean, e.rank.place) for e in board.entries if e.proven and e.rank]),
+        ("attacked", [(e, e.attacked.mean, e.attack_rank.place) for e in board.entries if e.attack_rank]),
+    ):
+        for (a, mean, place), (b, other_mean, other_place) in itertools.permutations(scores, 2):
+            if (
+                mean < other_mean
+                and place > other_place
+                and (key == "certified" or a.series.version == b.series.version)
+            ):
+                why = f", though its {display.term(key)} is better. {_INVERSION}"
+                by = " by attack" * (key == "attacked")
+                return [
+                    f"At ε = {board.eps:g}, ",
+                    *display.who(a.series),
+                    f" ranks{by} behind ",
+                    *display.who(b.series),
+                    why,
+                ]
+    return ()
 
 
 def about_board(contest: Contest, board: Board, display: Display) -> str:
@@ -100,11 +144,19 @@ def about_row(contest: Contest, entries: Sequence[Entry]) -> list[str]:
     notes = [f"No certificate: {shortened('; '.join(reasons)).rstrip('.')}."] if reasons else []
     if any(entry.claimed for entry in entries):
         notes.append(CLAIMED)
+    if entries[-1].curve and entries[-1].attacked.losses:
+        notes.append(_median_radius(entries[-1]))
     if draws := max(entry.draws for entry in entries):
         notes.append(f"Its answers are random, so its rates are mean errors over {draws:,} fresh draws at each point.")
     if (version := entries[0].series.version) != contest.version:
         notes.append(f"Adversary: {wording.version(version)}, where most rows met {wording.version(contest.version)}.")
     return notes
+
+
+def _median_radius(entry: Entry) -> str:
+    lower, upper = (np.median([getattr(seed, end) for seed in entry.brackets]) for end in ("lower", "upper"))
+    ends = [f"at least {lower:.4g}"] * bool(entry.proven) + [f"at most {upper:.4g}"] * math.isfinite(upper)
+    return f"The median distance to the nearest error is {' and '.join(ends) or 'not known'}."
 
 
 def remarks(contest: Contest, entries: Collection[Entry]) -> str:

@@ -1,6 +1,6 @@
 """The Markdown sections that a run's report and the leaderboard's pages share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import pandas as pd
 
@@ -11,6 +11,7 @@ from sepbench.reports.standings.series import grouped
 from sepbench.reports.text import columns, notes, wording
 from sepbench.reports.text import markdown as md
 from sepbench.reports.text.breakdown import Breakdown
+from sepbench.reports.text.classes import class_table
 from sepbench.reports.text.summary import summaries
 from sepbench.reports.text.wording import Display
 
@@ -50,13 +51,31 @@ def _board(contest: Contest, board: Board, display: Display) -> str:
         if entry in board.winners:
             cells["rank"] = f"**{cells['rank']}**"
         rows.append(list(cells.values()))
-    caption = f"**ε = {board.eps:g}.** {notes.about_board(contest, board, display)}"
-    return md.join(caption, md.table([column.title + ":" * column.numeric for column in shown], rows))
+    caption = (
+        f"**ε = {board.eps:g}.** {md.text(notes.threat_model(contest))} {notes.about_board(contest, board, display)}"
+    )
+    return md.join(
+        caption,
+        md.table([column.title + ":" * column.numeric for column in shown], rows),
+        md.phrase(notes.about_ranks(board, display)),
+    )
 
 
 def _cell(cell: columns.Cell) -> str:
     aside = f"<sub>{cell.aside}</sub>".replace(" ", "\xa0") if cell.aside else ""
     return " ".join(filter(None, (md.phrase(cell.main), cell.mark, aside)))
+
+
+def classes(contest: Contest, names: Mapping[str, Sequence[str]], display: Display) -> str:
+    """Each row's results by class, folded away if there are many. `names` are by record."""
+    blocks = []
+    for series, by_eps in contest.series.items():
+        caption, rows = class_table(by_eps, names.get(by_eps[max(by_eps)].record, ()), display)
+        if rows:
+            header = [rows[0][0], *(f"{title}:" for title in rows[0][1:])]
+            body = ([md.code(row[0]), *map(md.text, row[1:])] for row in rows[1:])
+            blocks.append(md.join(f"{md.phrase(display.who(series))}. {caption}", md.table(header, body)))
+    return md.folded("By class", *blocks) if blocks[2:] else md.section("#### By class", *blocks)
 
 
 def _chosen(contest: Contest, display: Display) -> str:
@@ -96,7 +115,16 @@ def skipped(jobs: pd.DataFrame, display: Display, *, with_dataset: bool) -> str:
             md.code(display.name(dataset)) if with_dataset else "",
             md.code(display.name(label)),
             ", ".join(map(md.code, sorted({display.name(row["model"]) for row in group}))),
-            ", ".join(sorted({md.text(f"{wording.norm_symbol(row['norm'])} {adversary_of(row)}") for row in group})),
+            ", ".join(
+                sorted(
+                    {
+                        md.text(
+                            f"{wording.norm_symbol(row['norm'])} {adversary_of(row)} {shortened(row['threat'], 50)}"
+                        )
+                        for row in group
+                    }
+                )
+            ),
             str(len(group)),
             md.text(shortened(reason)),
         ]

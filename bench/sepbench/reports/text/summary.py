@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sepbench.plugins.registry import default_name
 from sepbench.reports.standings.boards import Board, Contest, Entry
 from sepbench.reports.standings.contests import main_contests
 from sepbench.reports.text import notes, wording
@@ -43,7 +44,8 @@ def meanings(display: Display) -> dict[str, str]:
     """Of the columns that only a summary has."""
     floor, certified = display.term("floor"), display.term("certified")
     return {
-        "Threat": "The norm in which a change is measured, and the adversary unless it is the strong one.",
+        "Threat": "The norm in which a change is measured, the adversary unless it is the strong one, and any "
+        "limits on what may change.",
         "ε": "The ε shown is the one whose floor is positive and nearest 10%, or else the largest, among those at "
         "which most rows ran and one beats a constant answer.",
         floor.capitalize(): notes.GLOSSARY["Floor"],
@@ -60,7 +62,10 @@ def meanings(display: Display) -> dict[str, str]:
 
 def _row(contest: Contest, peers: Sequence[Contest], display: Display) -> dict[str, Phrase]:
     board, floor = contest.headline, display.term("floor").capitalize()
-    threat = wording.norm_symbol(contest.norm) + (f", {contest.adversary}" if contest.adversary != "strong" else "")
+    threat = wording.norm_symbol(contest.norm) + f", {contest.adversary}" * (
+        contest.adversary != default_name("attack")
+    )
+    threat += wording.declared(contest)
     if any(other.dataset == contest.dataset and other.points_digest != contest.points_digest for other in peers):
         threat = wording.threat(contest, peers)
     row: dict[str, Phrase] = {

@@ -1,5 +1,6 @@
 """The leaderboard in a terminal: one table for each contest, with a block for each ε."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -23,6 +24,7 @@ _SHORT = {
     "Strong adversary": "strong\nadv.",
     "By attack": "by\nattack",
     "Ratio, all data": "ratio\n(all)",
+    "µs/query, alone": "µs/q\nalone",
     "µs/query": "µs/q",
     "\xa0": "",
 }
@@ -41,20 +43,26 @@ def print_contests(every: Sequence[Contest], console: Console, display: Display,
     entries = [entry for boards in shown.values() for board in boards for entry in board.entries]
     flags, meanings = sorted({flag for entry in entries for flag in entry.flags}), notes.flag_meanings(entries)
     for contest, boards in shown.items():
-        title = f"{display.name(contest.dataset)}: {wording.threat(contest, every)}; units of ε: {contest.units}"
+        title = f"{display.name(contest.dataset)}: {wording.threat(contest, every)}"
         console.print(Text(f"\n{plain(title)}", style="bold"), soft_wrap=True)
+        console.print(Text(plain(notes.threat_model(contest))), soft_wrap=True)
         for note in notes.about_contest(contest):
             console.print(Text(note, style="yellow"))
         roomy = console.width >= _ROOMY or not console.is_terminal
         print_whole(_table(contest, boards, flags, display, roomy=roomy), console)
         if unranked := notes.unranked(boards):
             console.print(Text(unranked))
-        for phrase in notes.about_rows(contest, display):
+        inversions = filter(None, (notes.about_ranks(board, display) for board in boards))
+        for phrase in (*itertools.islice(inversions, 1), *notes.about_rows(contest, display)):
             console.print(Text(wording.text(phrase)), soft_wrap=True)
     if every:
-        console.print(Text(f"\nRates are in percent. {notes.how_to_read(display)} {notes.ties(every)}", style="dim"))
+        bold = f" {notes.BOLD}" * (console.is_terminal and any(b.winners for boards in shown.values() for b in boards))
+        console.print(
+            Text(f"\nRates are in percent. {notes.how_to_read(display)} {notes.ties(every)}{bold}", style="dim")
+        )
     explained = {
         "proof": any(e.claimed or "+" in columns.proof([e]) for e in entries),
+        "replayed": True,
         "ratio": True,
         "ratio_all": True,
     }
@@ -90,7 +98,7 @@ def _table(contest: Contest, boards: Sequence[Board], flags: list[str], display:
     # A narrow table has the proof in its status, and ranks by attack only where it has no other ranks.
     every = columns.used(display, boards)
     ranked = any(entry.rank for board in boards for entry in board.entries)
-    dropped = () if roomy or not ranked else ("proof", "by_attack")
+    dropped = () if roomy else ("single", "proof", "by_attack") if ranked else ("single",)
     shown, table = [column for column in every if column.key not in dropped], blank_table(roomy=roomy)
     for column in shown:
         if column.numeric:

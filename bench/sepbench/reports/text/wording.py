@@ -1,16 +1,18 @@
 """How names, numbers and threat models are written, the same in every format."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from sepbench.host.plain import plain
+from sepbench.host.plain import plain, shortened
 from sepbench.reports.standings.boards import Contest
 from sepbench.reports.standings.ranks import Rate
 from sepbench.reports.standings.series import Series
 
 NOTHING = "–"
+_LONGEST_THREAT = 50
 
 _TERMS = {
     "clean": ("clean risk", "clean accuracy"),
@@ -99,6 +101,11 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 or value == 0 else f"{value:.{1 if value >= 9.995 else 2}f}"
 
 
+def size(value: float) -> str:
+    """Four significant digits, or all those before the point."""
+    return f"{value:,.0f}" if 1000 <= value < 1e15 else f"{value:.4g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -123,7 +130,15 @@ def threat(contest: Contest, every: Sequence[Contest] = ()) -> str:
     )
     rejection = ", rejection allowed" if contest.rejection else ""
     points = counted(contest.n, "point") + (f" ({contest.points_digest[:8]})" if twins else "")
-    return f"{norm_symbol(contest.norm)}, {contest.adversary}{rejection}, {points}"
+    return f"{norm_symbol(contest.norm)}, {contest.adversary}{rejection}, {points}{declared(contest)}"
+
+
+def declared(contest: Contest) -> str:
+    """What a title adds for a threat model of the user's own. Where that is cut short, a hash tells it from others."""
+    words = plain(contest.declared).rstrip(".")
+    if len(words) > _LONGEST_THREAT:
+        words = f"{shortened(words, _LONGEST_THREAT - 9)} ({hashlib.sha256(ascii(words).encode()).hexdigest()[:6]})"
+    return words and f"; {words}"
 
 
 def row_title(contest: Contest, series: Series, every: Sequence[Contest]) -> str:
