@@ -45,7 +45,7 @@ def print_contests(every: Sequence[Contest], console: Console, display: Display,
     for contest, boards in shown.items():
         title = f"{display.name(contest.dataset)}: {wording.threat(contest, every)}"
         console.print(Text(f"\n{plain(title)}", style="bold"), soft_wrap=True)
-        console.print(Text(plain(notes.threat_model(contest))), soft_wrap=True)
+        console.print(Text(plain(notes.threat_model(contest))), soft_wrap=not console.is_terminal)
         for note in notes.about_contest(contest):
             console.print(Text(note, style="yellow"))
         roomy = console.width >= _ROOMY or not console.is_terminal

@@ -181,7 +181,12 @@ class _Data:
             "eps": board.eps,
             "name": f"{board.eps:g}",
             "floor": round(board.floor, 5),
-            "about": _either(*(notes.about_board(contest, board, mode) for mode in self._modes)),
+            "about": _either(
+                *(
+                    plain(f"{notes.threat_model(contest)} {notes.about_board(contest, board, mode)}")
+                    for mode in self._modes
+                )
+            ),
             "columns": [pair[0].key for pair in shown],
             "rows": rows,
         }
