@@ -113,3 +113,22 @@ def test_the_filter_is_the_one_named(tmp_path, resample):
     found = load_task(f"{tmp_path}:size=6,resize=10,resample={resample}").test.x.view(6, 6)
     scaled = torch.nn.functional.interpolate(torch.tensor(pixels / 255)[None, None], 10, mode=resample, antialias=True)
     assert (found - scaled[0, 0, 2:8, 2:8]).abs().max() < 1.1 / 255
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "webp"])
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_every_orientation_comes_out_upright(tmp_path, suffix, channels):
+    upright = np.random.default_rng(0).integers(256, size=(6, 8, *channels), dtype=np.uint8)
+    flipped = [upright, upright[:, ::-1], upright[::-1, ::-1], upright[::-1]]
+    for tag, stored in enumerate([*flipped, *(each.swapaxes(0, 1) for each in flipped)], 1):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = tag
+        save(tmp_path, f"a/{tag}.{suffix}", stored.copy(), exif=exif, lossless=True)
+    task = load_task(str(tmp_path))
+    assert ((task.test.x.view(8, -1, 6, 8) * 255).round().numpy() == np.atleast_3d(upright).transpose(2, 0, 1)).all()
+
+
+def test_numbered_classes_may_have_been_taught_in_the_order_of_text(tmp_path):
+    fill(tmp_path, "1 2 10", count=1)
+    task = load_task(str(tmp_path))
+    assert (task.class_names, task.class_orders) == (("1", "2", "10"), {"ImageFolder": ("1", "10", "2")})

@@ -17,7 +17,7 @@ def read(tmp_path):
     def load(text, options="", name="t.csv", encoding="utf-8"):
         (tmp_path / name).write_bytes(text.encode(encoding))
         task = load_task(f"{tmp_path / name}{options}")
-        return task.rows.x.tolist(), [task.class_names[label] for label in task.rows.y]
+        return task.rows.x.tolist(), [task.class_names[label].strip() for label in task.rows.y]
 
     return load
 
@@ -75,15 +75,25 @@ def test_an_ambiguous_mark_is_read_as_told(read):
 
 
 def test_an_arrays_columns_may_keep_their_numbers(read):
-    assert read(",0,1,kind\n0,5,6,x\n1,7,8,y\n") == ([[5, 6], [7, 8]], ["x", "y"])
+    assert read(",0,1,kind\n0,5.5,6.5,x\n1,7,8,y\n") == ([[5.5, 6.5], [7, 8]], ["x", "y"])
 
 
 def test_labels_stay_as_written(read):
-    assert read("a,b\n1,01\n2,1\n3,NA\n4,True\n")[1] == ["01", "1", "NA", "True"]
+    assert read("a,label\n1,01\n2,1\n3,NA\n4,True\n")[1] == ["01", "1", "NA", "True"]
+
+
+def test_labels_that_look_alike_are_one_class(read):
+    assert read("a,label\n1,1\n2,-1\n3,+1\n4,1.0\n")[1] == ["1", "-1", "1", "1"]
+    assert read("a,label\n1,x\n2,y\n3, x \n4,x\n")[1] == ["x", "y", "x", "x"]
+
+
+def test_a_long_file_is_typed_as_a_whole(read):
+    x, _ = read("a,doors,label\n" + "0.5,2,x\n1.5,4,y\n" * 140_000 + "?,5more,x\n", ":categories=doors,keep=*")
+    assert (x[0], x[-1]) == ([0.5, 1, 0, 0, 0], [0.5, 0, 0, 1, 1])
 
 
 def test_numbered_classes_are_in_numeric_order(tmp_path):
-    (tmp_path / "t.csv").write_text("a,b\n1,10\n2,2\n3,-1\n")
+    (tmp_path / "t.csv").write_text("a,label\n1,10\n2,2\n3,-1\n")
     assert load_task(str(tmp_path / "t.csv")).class_names == ("-1", "2", "10")
 
 
@@ -92,7 +102,7 @@ def test_the_label_column_can_be_named(read):
 
 
 def test_scaling_is_asked_for(tmp_path):
-    (tmp_path / "t.csv").write_text("a,b\n" + "".join(f"{100 + i},{i % 2}\n" for i in range(20)))
+    (tmp_path / "t.csv").write_text("a,b\n" + "".join(f"{100.5 + i},{i % 2}\n" for i in range(20)))
     task = load_task(f"{tmp_path / 't.csv'}:scale=minmax")
     assert (task.train.x.min(), task.train.x.max(), len(task.rows)) == (0, 1, 20)
 
@@ -101,13 +111,13 @@ def test_scaling_is_asked_for(tmp_path):
     ("text", "options", "message"),
     [
         (CLEAN.replace("4e2", "4_0"), "", "line 3, column 'b': '4_0' is not a finite number"),
-        (CLEAN.replace("4e2", "4e40"), "", "line 3, column 'b': 4e40 is too large"),
+        (CLEAN.replace("4e2", "4e40"), "", "line 3, column 'b': 4e.40 is too large"),
         (CLEAN.replace("\n5,NA", "\n5,"), "", "line 4, column 'label': the label is missing"),
         (CLEAN.replace("1.5", "1,5"), "", "line 2 has 4 cells, but the header on line 1 has 3"),
         (CLEAN + "Source: survey\n", "", "line 6 has 1 cells"),
         (CLEAN + CLEAN, "", "line 6, column 'a'"),
-        (CLEAN.replace(",", ";"), ":decimal=comma", "'1.5' has a point"),
-        (CLEAN.replace("3,café", '3,"café'), "", "line 3: .*quotation marks"),
+        (CLEAN.replace(",", ";"), ":decimal=comma", "'1.5' has another decimal mark"),
+        (CLEAN.replace("3,café", '3,"café'), "", "line 3 has .*quotation mark"),
         (CLEAN.replace("3,café", '3,"café').replace("NA,6", 'NA",6'), "", "holds a line break"),
         (CLEAN, ":label=lable", "no column 'lable'. Did you mean 'label'"),
         (CLEAN.replace("a,label", "Label,label"), "", "2 columns are called 'label'"),
@@ -116,20 +126,19 @@ def test_scaling_is_asked_for(tmp_path):
         (CLEAN.encode("utf-16-le").decode("latin-1"), "", "UTF-16 without a byte-order mark"),
         ("1,,\n3,4,y\n5,6,x\n", "", "header seems to be missing"),
         ("1,2,0\n3,4,1\n5,6,0\n", ":label=2", "header seems to be missing"),
-        ("kind,a\n0,1.5\n1,2.5\n", "", "looks like a feature"),
-        ("a,label\n1,0\n2,1\n3,1.0\n", "", "line 4, column 'label': '1.0' is also written '1'"),
+        ("a,b\n0.5,1.5\n1,2.5\n", "", "no column looks like classes"),
+        ("a,label\n0,1.5\n1,2\n", "", "line 2, column 'label': 1.5 is no class"),
         ("a,label\n1,0\n2,1\n3,NaN\n", "", "line 4, column 'label': the label is missing"),
         ("a,label\n1,0.0\n2,1.0\n3,NA\n", "", "line 4, column 'label': the label is missing"),
         ("a,label\n1,x\n2,y\n3,nan\n", "", "line 4, column 'label': the label is missing"),
-        ("a,label\n1,1\n2,-1\n3,+1\n4,+1\n", "", r"line 2, column 'label': '1' is also written '\+1'"),
         (CLEAN.replace("4e2", "about 4"), "", "line 3, column 'b': 'about 4' is not a finite number"),
-        (CLEAN.replace("4e2", "inf"), "", "line 3, column 'b': 'inf' is not a finite number"),
+        (CLEAN.replace("4e2", "inf"), "", "line 3, column 'b': inf is not a finite number"),
         ("a;label\n1,234;x\n2,500;y\n", "", "line 2, column 'a': the mark in '1,234' may.*decimal=comma"),
         ("a;label\n0,5;x\n1.234;y\n", "", "line 3, column 'a': the mark in '1.234' may"),
         ("a,label\n$5,x\n$6,y\n$5,y\n", "", "line 2, column 'a': .* is not a plain number"),
-        ("label,a\nx,1\ny,2\nTotal,3\n", "", "line 4 seems to be a row of totals"),
+        ("label,a\nx,1\ny,2\nTotal,3\n", "", "line 4.* a row of totals"),
         ("label,a,b\nx,1,2\ny,2\n", "", "line 3 has 2 cells"),
-        ("a,,label\n0,1,x\n1,2,y\n", "", "column 2 has a value on line 2 but no name"),
+        ("a,,label\n0,1,x\n1,2,y\n", "", "line 2.* a value, but no name"),
         (CLEAN, ":ignore=c", "ignore: there is no column 'c'"),
         (CLEAN, ":ranges=a:2..9", r"column 'a' spans \[1.5, 7\], which is outside 2..9"),
         (CLEAN, ":ranges=a:1-9", "is not like age:18..90"),
@@ -165,6 +174,15 @@ def test_other_formats_are_read_and_refused_if_cut_short(tmp_path, name):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(InputError, match=f"not a whole {path.suffix} file"):
         load_task(str(path))
+
+
+def test_two_sheets_of_data_are_asked_about(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "t.xlsx") as book:
+        for name, copies in (("train", 9), ("test", 3)):
+            pd.concat([FRAME] * copies).to_excel(book, sheet_name=name, index=False)
+    with pytest.raises(InputError, match=r"sheet=train if .* sheet=test if"):
+        load_task(str(path))
+    assert len(load_task(f"{path}:sheet=test").rows) == 12
 
 
 def test_a_missing_reader_names_its_extra(tmp_path, monkeypatch):

@@ -31,72 +31,99 @@ def load(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("table", "label", "doubted"),
+    ("table", "label"),
     [
-        ({"height": HEIGHT, "kind": Y}, "kind", False),
-        ({"Target": Y, "height": HEIGHT, "rooms": ROOMS}, "Target", False),
-        ({"target": HEIGHT, "kind": Y}, "kind", False),
-        ({"target": CREDIT.age, "height": HEIGHT, "kind": Y}, "kind", True),
-        ({"class": Y, "height": HEIGHT}, "class", False),
-        ({"y": Y, "height": HEIGHT, "rooms": ROOMS}, "y", True),
-        ({"class": ROOMS, "height": HEIGHT, "survived": Y}, "survived", True),
-        ({"x": HEIGHT, "y": -HEIGHT, "kind": WORDS}, "kind", False),
-        ({"kind": WORDS, "height": HEIGHT}, "kind", True),
-        ({"kind": WORDS, "age": CREDIT.age}, "kind", True),
-        ({"kind": WORDS, "height": HEIGHT, "rooms": ROOMS}, "rooms", True),
-        ({"height": HEIGHT, "kind": WORDS, "remarks": "checked"}, "kind", True),
+        ({"height": HEIGHT, "kind": Y}, "kind"),
+        ({"Target": Y, "height": HEIGHT, "rooms": ROOMS}, "Target"),
+        ({"target": HEIGHT, "kind": Y}, "kind"),
+        ({"age": CREDIT.age, "height": HEIGHT, "kind": Y}, "kind"),
+        ({"class": Y, "height": HEIGHT}, "class"),
+        ({"x": HEIGHT, "y": -HEIGHT, "kind": WORDS}, "kind"),
+        ({"height": HEIGHT, "kind": WORDS, "remarks": "checked"}, "kind"),
+        ({"row": range(40), "kind": WORDS, "height": HEIGHT, "seen": np.array(["1/2/24", "3/4/24"])[Y]}, "kind"),
     ],
 )
-def test_the_label_is_found_and_named(load, table, label, doubted):
+def test_the_label_is_named_or_the_only_possible_one(load, table, label):
     task = load(table)
     assert task.schema.label == label
     assert f"The label is column {label!r}" in task.notes[0]
-    assert all(repr(name) in task.notes[1] for name in table if name != label)
-    assert any("--label" in warning for warning in task.warnings) == doubted
+
+
+@pytest.mark.parametrize("rival", [ROOMS, CREDIT.job, CREDIT.owner, 100 + np.arange(40) // 3 * 7])
+@pytest.mark.parametrize("name", ["port", "class"])
+def test_of_two_possible_labels_neither_is_guessed(load, name, rival):
+    table = {"survived": Y, "height": HEIGHT, name: rival}
+    with pytest.raises(InputError, match=f"label=survived if .* label={name} if"):
+        load(table)
+    assert load(table, ":label=survived").rows.y.tolist() == Y.tolist()
+
+
+DAYS = pd.Timestamp("2024-01-01 09:30") + pd.to_timedelta(RNG.integers(12, size=40) * 23, "D")
+SPELLINGS = "%Y-%m-%d|%Y/%m/%d|%d.%m.%Y|%d.%m.%y|%m/%d/%Y|%m/%d/%y %H:%M|%d-%m-%Y|%d %b %Y|%d-%b-%y|%d%b%Y|%B %d, %Y"
+SPELLINGS += "|%a, %d %b %Y|%b-%y|%Y-%m|%m/%Y|%Y-W%W|%Y-%m-%dT%H:%M:%SZ|%Y%m%d|%Y%m%d%H%M%S|%Y%m%dT%H%M|%Y年%m月%d日"
+SPELLINGS += "|%d. März %Y"
+SERIALS = (DAYS - pd.Timestamp("1899-12-30")).days
+NO_FEATURES = [
+    ("sample_id", np.arange(40) // 2),
+    ("PassengerId", 892 + np.arange(40)),
+    ("customerID", RNG.integers(10**6, size=40)),
+    ("id", np.r_[0, np.arange(39)]),
+    ("X", np.arange(1, 41)),
+    ("Policy No.", RNG.integers(10**6, size=40)),
+    ("timestamp", 10**9 + np.arange(40) ** 2),
+    ("date", SERIALS),
+    *(("seen", DAYS.strftime(spelling)) for spelling in SPELLINGS.split("|")),
+]
+
+
+@pytest.mark.parametrize(("name", "values"), NO_FEATURES, ids=[f"{name} {values[0]}" for name, values in NO_FEATURES])
+def test_dates_and_identifiers_are_features_only_if_asked_for(load, name, values):
+    table = {name: values, "height": HEIGHT, "label": Y}
+    task = load(table)
+    assert (task.rows.x.tolist(), task.schema.left_out) == (HEIGHT[:, None].tolist(), (name,))
+    assert f"Column {name!r} is a" in task.warnings[0]
+    assert load(table, f":keep={name}").schema.names == (name, "height")
 
 
 @pytest.mark.parametrize(
-    ("name", "values", "kept"),
+    "values",
     [
-        ("sample_id", np.arange(40) // 2, True),
-        ("X", np.arange(1, 41), True),
-        ("case", 1000 + RNG.permutation(40), True),
-        ("timestamp", 10**9 + np.arange(40) ** 2, True),
-        ("customerID", RNG.integers(10**6, size=40), True),
-        ("id", RNG.permutation(40), False),
-        ("name", [f"tree {i}" for i in range(40)], False),
-        ("planted", pd.date_range("2020", periods=40), False),
+        SERIALS,
+        10**9 + ROOMS,
+        1000 + RNG.permutation(40),
+        np.arange(40) ** 2,
+        10**8 + RNG.integers(10**8, size=40),
+        WORDS,
     ],
 )
-def test_identifiers_draw_a_warning(load, name, values, kept):
-    table = {name: values, "height": HEIGHT, "label": Y}
-    task = load(table)
-    assert (name in task.schema.names) == kept
-    assert f"Column {name!r} looks like an identifier" in task.warnings[0]
-    task = load(table, f":ignore={name}")
-    assert (task.warnings, task.rows.x[:, 0].tolist(), task.dimension) == ((), HEIGHT.tolist(), 1)
+def test_what_may_be_a_date_an_identifier_or_the_label_again_is_asked_about(load, values):
+    table = {"other": values, "height": HEIGHT, "label": Y}
+    with pytest.raises(InputError, match=r"ignore=other if .* keep=other if"):
+        load(table)
+    assert load(table, ":keep=other").schema.names == ("other", "height")
+    assert load(table, ":ignore=other").schema.names == ("height",)
 
 
-def test_ordinary_columns_draw_none(load):
-    assert load(CREDIT.assign(price=RNG.integers(10**6, size=40), valid=ROOMS, grid=np.sort(HEIGHT))).warnings == ()
+def test_ordinary_columns_are_features(load):
+    words = {"ages": ["10-14", "5-9", "20-29", "50+"], "month": ["may", "jun", "dec", "dec"], "os": ["1.2.10", "b"] * 2}
+    words |= {"grade": ["Junior 1", "Market 2", "Decade 3", "x"], "id_verified": [0, 1, 1, 1], "year": [1999, 2024] * 2}
+    table = CREDIT.assign(price=RNG.integers(10**6, size=40), valid=ROOMS, grid=np.sort(HEIGHT), time=ROOMS)
+    table = table.assign(**{name: RNG.permutation(values * 10) for name, values in words.items()})
+    task = load(table, ":categories=os")
+    assert (task.warnings, len(task.schema.names)) == ((), table.shape[1] - 1)
 
 
-def test_a_copy_of_the_label_draws_one(load):
-    (warning,) = load({"height": HEIGHT, "target": Y, "target_name": WORDS}).warnings
-    assert "'target_name' repeats the label" in warning
-
-
-def test_slips_draw_one(load):
+def test_slips_draw_a_warning(load):
     task = load(CREDIT.assign(job=["Chef", *["chef"] * 39], label=[*WORDS[1:], "elm"]))
     assert "both 'Chef' and 'chef'" in task.warnings[0]
-    assert "'elm' has a single row, on line 41" in task.warnings[1]
+    assert "'elm' has a single row" in task.warnings[1]
 
 
 @pytest.mark.parametrize("scale", ["none", "minmax", "standard"])
-def test_test_points_decode_to_what_pandas_reads_in_their_rows(load, tmp_path, scale):
-    task = load(CREDIT, f":scale={scale}")
+def test_test_points_lead_back_to_what_pandas_reads_in_their_rows(load, tmp_path, scale):
+    task = load(CREDIT.assign(rate=RNG.normal(size=40), job=" " + CREDIT.job), f":scale={scale}")
     rows = pd.read_csv(tmp_path / "t.csv").iloc[task.index].reset_index(drop=True)
-    pd.testing.assert_frame_equal(task.schema.decode(task.test.x), rows.iloc[:, :-1], check_dtype=False)
+    pd.testing.assert_frame_equal(task.rows_of(task.test.x), rows.drop(columns="label"), check_exact=True)
     assert task.test.y.tolist() == rows.label.tolist()
 
 
@@ -133,7 +160,7 @@ def test_a_second_file_holds_the_test_rows_in_any_order_of_columns(load, tmp_pat
 
 
 def test_parquet_keeps_its_types(tmp_path):
-    table = CREDIT.astype({"job": "category", "income": "Int64"}).assign(zone=np.array(["01", "02"])[Y])
+    table = CREDIT.astype({"job": "category", "income": "Int64"}).assign(zone=np.array(["01", "02"])[ROOMS % 2])
     table.to_parquet(tmp_path / "t.parquet")
     task = load_task(f"{tmp_path / 't.parquet'}:test=all,fixed=age+income")
     pd.testing.assert_frame_equal(task.schema.decode(task.test.x), table.drop(columns="label"))

@@ -40,7 +40,15 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
 
 
+class Ambiguous(InputError):
+    """Each of `arguments`, such as "label=y", would pick a reading."""
+
+    arguments: tuple[str, ...] = ()
+
+
 def ambiguous(doubt: str, readings: Mapping[str, str]) -> InputError:
     """The refusal of an input that can be read in several ways. `readings` maps an argument to what it would mean."""
     choices = "; or ".join(f"{argument} if {meaning}" for argument, meaning in readings.items())
-    return InputError(f"{doubt} Say {choices}.")
+    error = Ambiguous(f"{doubt} Say {choices}.")
+    error.arguments = tuple(readings)
+    return error

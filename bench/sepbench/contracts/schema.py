@@ -118,6 +118,8 @@ class Schema:
     """The features that stand for a user's column of whole numbers. Pixels are not among them."""
     labels: tuple[Any, ...] = ()
     """Each class as the user wrote it: a number, a flag or text. Without them, its name stands for it."""
+    left_out: tuple[Hashable, ...] = ()
+    """The dates and identifiers of the user's file, which `keep=` would make features."""
     divisor: float = 1.0
     """What the values of the user's file were divided by, before anything else: 255 under `scale=pixels`."""
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sepbench.contracts.domain import BOUNDS_IMAGES
+from sepbench.contracts.errors import Ambiguous, InputError
 from sepbench.contracts.schema import Schema
 from sepbench.contracts.task import Split, Task, digest_of
 from sepbench.plugins.building import build_task
@@ -16,6 +17,7 @@ from sepbench.plugins.specs import Spec
 
 _LAST_FORMER = 2
 """The last record format whose release read data otherwise than today's."""
+_MOST_READINGS = 20
 
 
 def stored_task(registry: Registry, spec: Spec, written_as: int, points: int, digest: str) -> Task:
@@ -39,7 +41,26 @@ def stored_task(registry: Registry, spec: Spec, written_as: int, points: int, di
 
 
 def _readings(registry: Registry, spec: Spec) -> Iterator[Task]:
-    yield build_task(registry.bind("dataset", spec))
+    """Today's reading first. Of a table, those releases kept most dates and identifiers, and guessed the label."""
+    if registry.find("dataset", spec.name).name != "table":
+        yield build_task(registry.bind("dataset", spec))
+        return
+    pending, tried, faults = [{"keep": "*"} | spec.params], [], []
+    while pending and len(tried) < _MOST_READINGS:
+        if (params := pending.pop(0)) in tried:
+            continue
+        tried.append(params)
+        try:
+            task = build_task(registry.bind("dataset", Spec(spec.name, params)))
+        except InputError as error:
+            faults.append(error)
+            arguments = error.__context__.arguments if isinstance(error.__context__, Ambiguous) else ()
+        else:
+            yield task
+            arguments = tuple(f"label={name}" for name in task.schema.names if "label" not in spec.params)
+        pending += [params | dict([argument.split("=", 1)]) for argument in reversed(arguments)]
+    if len(faults) == len(tried):
+        raise faults[0]
 
 
 def _as_released(task: Task, written_as: int) -> Task:

@@ -21,6 +21,7 @@ def table(
     path: Path,
     label: str | None = None,
     ignore: Names = None,
+    keep: Names = None,
     fixed: Names = None,
     categories: Names = None,
     ranges: Names = None,
@@ -33,12 +34,13 @@ def table(
 ) -> Task:
     """Your table: a .csv, .tsv, .xlsx or .parquet file with a header, features and a column of labels.
 
-    `label` names that column. Columns in `ignore` are left out, and no attack may move those in `fixed`, a category
-    or a missing cell. `ranges`, as in age:18..90+income:0.., bounds columns in their own units; `box` bounds every
-    feature after scaling. `test` is the share held out for testing, `all`, or a file of test rows.
+    `label` names that column. Columns in `ignore` are left out, as are dates and identifiers that are not in `keep`.
+    No attack may move a column in `fixed`, a category or a missing cell. `ranges`, as in age:18..90+income:0..,
+    bounds columns in their own units; `box` bounds every feature after scaling. `test` is the share held out for
+    testing, `all`, or a file of test rows.
     """
     from sepbench_datasets.table.reading import TableOptions, read_task
 
     return read_task(
-        TableOptions(path, label, ignore, fixed, categories, ranges, scale, box, test, decimal, sheet, seed)
+        TableOptions(path, label, ignore, keep, fixed, categories, ranges, scale, box, test, decimal, sheet, seed)
     )
