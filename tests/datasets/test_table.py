@@ -87,9 +87,10 @@ def test_labels_that_look_alike_are_one_class(read):
     assert read("a,label\n1,x\n2,y\n3, x \n4,x\n")[1] == ["x", "y", "x", "x"]
 
 
-def test_a_long_file_is_typed_as_a_whole(read):
-    x, _ = read("a,doors,label\n" + "0.5,2,x\n1.5,4,y\n" * 140_000 + "?,5more,x\n", ":categories=doors,keep=*")
-    assert (x[0], x[-1]) == ([0.5, 1, 0, 0, 0], [0.5, 0, 0, 1, 1])
+def test_a_long_file_is_typed_as_a_whole(tmp_path):
+    (tmp_path / "t.csv").write_text("a,doors,label\n" + "0.5,2,x\n1.5,4,y\n" * 140_000 + "?,5more,x\n")
+    x = load_task(f"{tmp_path / 't.csv'}:categories=doors").rows.x
+    assert x[[0, -1]].tolist() == [[0.5, 1, 0, 0, 0], [0.5, 0, 0, 1, 1]]
 
 
 def test_numbered_classes_are_in_numeric_order(tmp_path):

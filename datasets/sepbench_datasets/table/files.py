@@ -88,7 +88,6 @@ class Source:
         data = f'""{self.separator}'.encode() + data[start:] if self.row_names else data[start:]
         options |= {"sep": r"\s+" if self.separator == " " else self.separator, "index_col": False}
         options |= {"decimal": "," if self.decimal == "comma" else "."}
-        options |= {"float_precision": "round_trip"} if self.path.suffix.lower() == ".xlsx" else {}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", pd.errors.DtypeWarning)
             warnings.simplefilter("error", pd.errors.ParserWarning)
