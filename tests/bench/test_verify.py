@@ -99,7 +99,7 @@ def use_the_clean_point(header, arrays):
 
 
 def hide_the_witnesses(header, arrays):
-    for name in ("witness", "witness_point", "witness_level", "witness_step"):
+    for name in [name for name in arrays if name.startswith("witness")]:
         arrays[name] = arrays[name][:0]
 
 
@@ -160,6 +160,7 @@ def renumber_the_points(header, arrays):
 
 def excuse_abstentions(header, arrays):
     arrays["abstention"] = np.full_like(arrays["upper"], np.inf)
+    del arrays["witness_label"]
     return changed(header, "score", sampled=True)
 
 
@@ -199,7 +200,7 @@ def pass_for_random(header, arrays):
         (invent_a_version, "version"),
         (renumber_the_points, "other numbers"),
         (excuse_abstentions, "wrong rule"),
-        (invent_a_release, "does not know"),
+        (invent_a_release, "has the format of"),
         (blame_a_missing_attack, "budgets"),
         (rename_the_proofs, "other proofs"),
         (pass_for_random, "wrong rule"),

@@ -27,7 +27,8 @@ from sepbench.scoring.contestant import ChangedData, Contestant
 from sepbench.scoring.harness import face
 from sepbench.scoring.ledger import Ledger
 from sepbench.scoring.memory import Stateful
-from sepbench.scoring.strong import Provers
+from sepbench.scoring.provers import Provers
+from sepbench.scoring.stages import Chunk
 
 _BAD_LUCK = 1e-3
 _DIRECTIONS = 64
@@ -54,10 +55,10 @@ def attack_certificate(trial: Trial, ground: Ground, norm: float, defense: Bound
     if contestant.flags:
         raise NotApplicable(f"its answers are not fixed: {', '.join(sorted(contestant.flags))}")
     ledger = Ledger(contestant.judge, points, contestant.setting.threat, contestant.setting.box)
-    provers, target = Provers.of(contestant, [verifier], 0, counts=False), contestant.target(points)
+    provers, chunk = Provers.of(contestant, [verifier], 0, counts=False), Chunk(ledger, contestant.target(points), 0)
     try:
-        provers.cheap(contestant, ledger, target)
-        provers.dear(contestant, ledger, target)
+        provers.bound(chunk)
+        provers.search(chunk)
         claimed = ledger.proofs.lower > 0
         if not claimed.any():
             raise NotApplicable("it certifies no point here")
@@ -83,7 +84,7 @@ def _examined(ground: Ground, norm: float, defense: Bound) -> Contestant:
         contestant = Contestant.of(ground.copied(), ground.base, defense, ground.threat(norm), seed=0)
     except ChangedData:
         raise NotApplicable("it changes its data, which another check reports") from None
-    contestant.greet(ground.points)
+    contestant.watch_memory(ground.points)
     contestant.examine(ground.points)
     return contestant
 

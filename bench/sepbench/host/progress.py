@@ -21,10 +21,15 @@ class Status:
     done: int
     total: int
     seconds: float
+    found: str = ""
+    """The result so far."""
+    saved: tuple[int, bytes] | None = None
+    """A numbered part of the job's state, for its owner to keep."""
 
     @property
     def place(self) -> str:
-        return f"{self.stage} {self.done:,}/{self.total:,}" if self.total else self.stage
+        place = f"{self.stage} {self.done:,}/{self.total:,}" if self.total else self.stage
+        return f"{place}, {self.found}" if self.found else place
 
     def __str__(self) -> str:
         return f"{self.place}, {self.seconds:.0f} s"
@@ -36,6 +41,7 @@ class _Job:
     start: float
     next_word: float
     place: tuple[str, int, int] = ("working", 0, 0)
+    found: Callable[[], str] = str
 
 
 _job: ContextVar[_Job | None] = ContextVar("job", default=None)
@@ -48,11 +54,23 @@ def report(stage: str, done: int = 0, total: int = 0) -> None:
         pulse()
 
 
+def describe(found: Callable[[], str]) -> None:
+    """From now on, each report ends with the result so far, as `found` words it."""
+    if job := _job.get():
+        job.found = found
+
+
+def save(part: int, state: bytes) -> None:
+    """Hand the job's owner what it would need to resume."""
+    if job := _job.get():
+        job.listener(Status(*job.place, time.perf_counter() - job.start, job.found(), (part, state)))
+
+
 def pulse() -> None:
     """Repeat the last report if a word is due, so that a long stage shows that it is alive."""
     if (job := _job.get()) and (now := time.perf_counter()) >= job.next_word:
         job.next_word = now + _EVERY_S
-        job.listener(Status(*job.place, now - job.start))
+        job.listener(Status(*job.place, now - job.start, job.found()))
 
 
 @contextmanager

@@ -10,7 +10,13 @@ from sepbench.plugins.registry import default_name
 from sepbench.results.archive import FORMAT
 
 _LONGEST = 2000
-Brief = Annotated[str, AfterValidator(lambda text: text if len(text) <= _LONGEST else f"{text[: _LONGEST - 1]}…")]
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 1]}…"
+
+
+Brief = Annotated[str, AfterValidator(shortened)]
 """Text that a plugin writes, cut to a length that a table can hold."""
 
 

@@ -80,6 +80,11 @@ class Proofs:
         self.radius[rows], self.prover[rows] = given, number
         self.lower[rows] = scored_radius(self._moves[rows], given)
 
+    def restore(self, author: str, number: int, rows: Tensor, lower: Tensor, alpha: float) -> None:
+        """Take over radii that were proved and scored before."""
+        self.alphas[number], self._authors[number] = alpha, author
+        self.radius[rows], self.lower[rows], self.prover[rows] = lower, lower, number
+
     def withdraw(self, rows: Tensor) -> None:
         self.radius[rows], self.lower[rows], self.prover[rows] = 0, 0, -1
 

@@ -66,7 +66,7 @@ class Chances:
             if not open_.any():
                 continue
             errors = self._trial(self.points.x.index_copy(0, rows, variant))[rows]
-            # Where no draw tells the clean point from a candidate, the candidate is the better bet.
+            # On a tie with the clean point, prefer the candidate: its true error rate is likelier to be higher.
             wins = (errors > self._errors[:, rows]) | ((errors == self._errors[:, rows]) & (self._finder[:, rows] < 0))
             level, place = (open_ & wins).nonzero().T
             self._choice[level, rows[place]], self._errors[level, rows[place]] = variant[place], errors[place]

@@ -1,4 +1,4 @@
-"""A job's defense, built and examined: how its answers count, and whose word its certificate is."""
+"""Builds a job's defense, and finds out how its answers count and whether its certificate is sepbench's own."""
 
 import random
 from collections.abc import Callable
@@ -30,17 +30,17 @@ from sepbench.scoring.work import affordable, chunks
 
 
 class ChangedData(PluginError):
-    """The defense wrote to data that it was only lent."""
+    """The defense changed the setting's data in place."""
 
 
 def is_ours(bound: Bound) -> bool:
-    """Whether the plugin is sepbench's own. A wrapper is not, though `functools.wraps` gives it the module's name."""
+    """Whether the plugin is sepbench's own. A user's wrapper is not, even if `functools.wraps` copied our name."""
     return is_built_in(bound.plugin.factory) and not hasattr(bound.plugin.factory, "__wrapped__")
 
 
 @dataclass(eq=False)
 class Contestant:
-    """Call `greet` before the classifier is asked anything, and `examine` before it is attacked."""
+    """A built defense. Call `watch_memory` before it is asked anything, and `examine` before it is attacked."""
 
     defense: Bound
     setting: Setting
@@ -50,8 +50,10 @@ class Contestant:
     """False if building the defense drew no random number, so that every draw is the same."""
     flags: set[str] = field(default_factory=set)
     watch: Watch | None = None
-    ambush: Tensor | None = None
-    _literal: "_Literal | None" = None
+    base_errors: Tensor | None = None
+    """(n, d) the base model's adversarial examples, which an outside defense is asked before any clean point."""
+    fresh_noise: bool = True
+    _exposed: "_WithoutStandIn | None" = None
 
     @classmethod
     def build(cls, job: Job, task: Task, base: Model, defense: Bound, weights: Weights | None = None) -> "Contestant":
@@ -101,15 +103,18 @@ class Contestant:
         source = self.model and self.model.source
         return self.built_in and not (isinstance(source, Certifier | Searchable) and not is_built_in(type(source)))
 
-    def certifier(self, *, fresh_noise: bool = True) -> Certifier | None:
-        """Who offers a certificate of its own. Noise that has made a certificate must not be what judges it."""
+    def certifier(self) -> Certifier | None:
+        """The classifier, if it has a certificate of its own.
+
+        A sampled defense certifies on an independent draw, since its answers would otherwise share the proof's noise.
+        """
         offers: object = self.classifier
-        if fresh_noise and self.judge.sampled and self.trusted and isinstance(offers, Redrawable):
+        if self.fresh_noise and self.judge.sampled and self.trusted and isinstance(offers, Redrawable):
             offers = offers.redraw(generator_for("proof", self.seed))
         return offers if isinstance(offers, Certifier) and not self.judge.random else None
 
-    def greet(self, points: Split) -> None:
-        """Set up the tests for a defense that remembers. Of sepbench's own, only the base model is in doubt."""
+    def watch_memory(self, points: Split) -> None:
+        """Start the tests for answers that depend on earlier queries. Under a built-in defense, test the base model."""
         setting = self.setting
         if self.trusted and not self.model:
             self.watch = Watch(setting.base, setting, lambda: setting.base)
@@ -118,9 +123,10 @@ class Contestant:
         if not self.trusted:
             if self.watch.snapshot and holds_test_points(self.watch.snapshot.arrays, points.x, setting):
                 self.flags.add("read-test-points")
-            self.ambush = self.watch.ambush(points[chunks(len(points), setting.dimension)[0]])
+            self.base_errors = self.watch.prime(points[chunks(len(points), setting.dimension)[0]])
 
     def examine(self, points: Split) -> None:
+        """Find out whether answers are random, sampled, or dependent on the batch or on earlier queries."""
         self.judge, flags = examine(self.classifier, self.setting, points, trusted=self.trusted)
         self.flags |= flags
         if self.judge.random or "batch-dependent" in flags:
@@ -135,21 +141,22 @@ class Contestant:
 
     @property
     def unchecked_stand_in(self) -> bool:
-        """Whether attacks meet a stand-in that only the defense's author vouches for."""
+        """Whether attacks query an outside defense's `stand_in`, which may be unlike the defense itself."""
         return self.judge.sampled and not self.trusted
 
     def target(self, points: Split) -> Target:
-        classifier = self.exposed(self.classifier)
-        return Target(classifier, self.setting, points, model=self.model, random=self.judge.random)
+        """The defense as stages see it. They get a copy of the `points`, which they are free to spoil."""
+        classifier, copy = self.exposed(self.classifier), points[torch.arange(len(points), device=points.y.device)]
+        return Target(classifier, self.setting, copy, model=self.model, random=self.judge.random)
 
     def exposed(self, classifier: Classifier) -> Classifier:
-        """The defense, or a draw of it, as attacks get it: without a stand-in that it has not earned."""
+        """The defense, or a draw of it, as attacks get it. Its `stand_in` is hidden unless it proved to be sampled."""
         if self.judge.sampled or not isinstance(classifier, Sampled):
             return classifier
-        if self._literal is None or self._literal.answer is not classifier:
+        if self._exposed is None or self._exposed.answer is not classifier:
             offers = {name: getattr(classifier, name, None) for name in ("logits", "candidates")}
-            self._literal = _Literal(answer=classifier, **offers)
-        return self._literal
+            self._exposed = _WithoutStandIn(answer=classifier, **offers)
+        return self._exposed
 
     def draw(self, generator: torch.Generator) -> Classifier:
         """An independent draw: by `redraw` if the defense has one, else by building it again."""
@@ -165,18 +172,19 @@ class Contestant:
         return judge, judge.labels(x)
 
     def unasked(self, point: int) -> Judge:
-        """That draw, before it has been shown its point."""
+        """The draw of `secret`, before it has been asked anything."""
         return replace(self.judge, classifier=self.draw(generator_for("secret", self.seed, point)))
 
     def _again(self) -> Classifier:
+        """The same defense, built anew."""
         fit = fitter({}, self.seed, self.setting.device)
         return build_defense(
             self.defense, replace(self.setting, generator=generator_for("defense", self.seed), fit=fit)
         )
 
 
-class _Literal(SimpleNamespace):
-    """A defense that offers a stand-in but is no Monte Carlo test, without that stand-in."""
+class _WithoutStandIn(SimpleNamespace):
+    """A defense's answers, `logits` and `candidates`, and nothing else."""
 
     answer: Callable[[Tensor], Tensor]
 

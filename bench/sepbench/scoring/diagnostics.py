@@ -30,10 +30,10 @@ def examine(classifier: Classifier, setting: Setting, points: Split, *, trusted:
     flags = {"batch-dependent"} if repeatable and depends_on_batch(quick, x, classes) else set()
     rejection = threat.rejection == "allowed"
     if not trusted and (sampled or rejection):
-        shy = abstains_on_noise(classifier, setting, points)
-        flags |= {"rejects-noise"} if shy and rejection else set()
-        # A Monte Carlo test is in doubt near its boundaries, and only there. Any other abstention is an answer.
-        sampled = sampled and not shy and doubts_at_boundaries(classifier, points.x[: PROBES // 4], classes)
+        abstains = abstains_on_noise(classifier, setting, points)
+        flags |= {"rejects-noise"} if abstains and rejection else set()
+        # A Monte Carlo test abstains near its decision boundaries only. Any other abstention counts as an error.
+        sampled = sampled and not abstains and doubts_at_boundaries(classifier, points.x[: PROBES // 4], classes)
     judge = Judge(classifier, classes, repeatable, sampled, rejection, trusted, setting.threat.rules.target)
     return judge, flags | ({"undeclared-randomness"} if judge.random else set())
 

@@ -31,7 +31,7 @@ def attack_flags(attacks: Sequence[Entrant], ledger: Ledger, target: Target, pro
 
 
 def reach_flags(attacks: Sequence[Entrant], target: Target, sample: Split, *, proved: bool) -> Iterator[str]:
-    """Whether a gradient of the defense itself guided the `attacks` that ran, or else anything was `proved`."""
+    """Flags for a row whose `attacks` had no useful gradient of the defense itself, unless something is `proved`."""
     own = target.recovered or target.logits
     scores = own or target.transfer
     flat = scores is not None and _has_zero_gradients(scores, sample)

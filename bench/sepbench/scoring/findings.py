@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from sepbench.results.archive import Arrays
 from sepbench.results.header import StepReport
 
 
@@ -20,3 +21,7 @@ class Findings:
     claimed: bool = False
     draws: int = 0
     flags: frozenset[str] = frozenset()
+    continued: bool = False
+
+    def numpy(self) -> Arrays:
+        return {name: tensor.cpu().numpy() for name, tensor in self.arrays.items()}

@@ -1,6 +1,6 @@
 """Scores one defense against one adversary, over a grid of ε."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,23 +9,24 @@ import torch
 from sepbench.contracts.adversary import Oblivious
 from sepbench.contracts.errors import FalseCertificate
 from sepbench.contracts.model import Model
-from sepbench.contracts.protocols import Measured, Partitioned, Tuned
+from sepbench.contracts.protocols import Classifier, Measured, Partitioned, Tuned
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.task import Split, Task
 from sepbench.host.quiet import alone, clock
 from sepbench.plugins.specs import Bound, format_params
 from sepbench.plugins.weights import Weights
 from sepbench.results.archive import Arrays
-from sepbench.results.header import Job, Level, Score
+from sepbench.results.header import Job, Level, Score, Timing
 from sepbench.results.rows import broken_in
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.findings import Findings
 from sepbench.scoring.floor import Conflicts, conflicts_at_each_eps
+from sepbench.scoring.history import History
 from sepbench.scoring.lineup import line_up
 from sepbench.scoring.memory import Stateful
 from sepbench.scoring.oblivious import face_oblivious
 from sepbench.scoring.picture import picture
-from sepbench.scoring.strong import face_strong
+from sepbench.scoring.strong import USUAL, Course, face_strong
 from sepbench.scoring.timing import time_queries
 from sepbench.scoring.work import chunks
 from sepbench.separation.whole import floor_of_all
@@ -39,6 +40,7 @@ def score(
     attacks: Sequence[Bound],
     verifiers: Sequence[Bound] = (),
     weights: Weights | None = None,
+    history: History | None = None,
 ) -> tuple[Score, Arrays]:
     """Raises `NotApplicable`, `PluginError`, or whatever a plugin raises.
 
@@ -47,22 +49,40 @@ def score(
     """
     weights = {} if weights is None else weights
     try:
-        return _score(job, task, base, defense, attacks, verifiers, weights)
+        return _score(job, task, base, defense, attacks, verifiers, weights, history)
     except FalseCertificate as error:
         flag, evidence = "false-certificate", f"defense {job.identity.label!r} has a false certificate: {error}."
     except Stateful:
         flag, evidence = "stateful", ""
-    found, arrays = _score(job, task, base, defense, attacks, (), weights)
+    found, arrays = _score(job, task, base, defense, attacks, (), weights, None)
     flags = tuple(sorted({*found.flags, flag}))
     return found.model_copy(update={"flags": flags, "false_certificate": evidence}), arrays
 
 
-def face(contestant: Contestant, attacks: Sequence[Bound], verifiers: Sequence[Bound], points: Split) -> Findings:
-    """Let the row's adversary and verifiers loose on an examined defense."""
+def face(
+    contestant: Contestant, attacks: Sequence[Bound], verifiers: Sequence[Bound], points: Split, course: Course = USUAL
+) -> Findings:
+    """Run the row's attacks and verifiers on an examined defense."""
     adversary = line_up(attacks, contestant.setting, len(points), contestant.seed)
     if isinstance(adversary, Oblivious):
         return face_oblivious(adversary, contestant, points)
-    return face_strong(adversary, verifiers, contestant, points, standalone=attacks[0].plugin.standalone)
+    standalone = all(attack.plugin.standalone for attack in attacks)
+    return face_strong(adversary, verifiers, contestant, points, course, standalone=standalone)
+
+
+def examined(contestant: Contestant, points: Split) -> Timing:
+    """Time a defense that has not been asked anything yet, and find out what kind it is."""
+    contestant.watch_memory(points)
+    with alone() as undisturbed:
+        timing = time_queries(contestant.classifier, contestant.setting.base, points.x)
+    contestant.flags |= set() if undisturbed else {"timing-contended"}
+    contestant.examine(points)
+    return timing
+
+
+def statistics_of(classifier: Classifier, points: Split) -> str:
+    figures = classifier.statistics(points.x.clone()) if isinstance(classifier, Measured) else {}
+    return format_params({name: float(f"{value:.6g}") for name, value in figures.items()})
 
 
 def _score(
@@ -73,22 +93,17 @@ def _score(
     attacks: Sequence[Bound],
     verifiers: Sequence[Bound],
     weights: Weights,
+    history: History | None,
 ) -> tuple[Score, Arrays]:
     points, seed, start = task.test[: job.points], job.identity.seed, clock()
     contestant = Contestant.build(job, task, base, defense, weights)
     fit_s = clock() - start
     classifier, threat = contestant.classifier, contestant.setting.threat
     with global_seed(seed_of("harness", seed)):
-        contestant.greet(points)
-        with alone() as undisturbed:
-            timing = time_queries(classifier, base, points.x)
-        contestant.examine(points)
-        findings = face(contestant, attacks, verifiers, points)
-        statistics: Mapping[str, float] = (
-            classifier.statistics(points.x.clone()) if isinstance(classifier, Measured) else {}
-        )
-        arrays = {name: tensor.cpu().numpy() for name, tensor in findings.arrays.items()}
-        arrays |= _descriptions(contestant, task, points)
+        timing = examined(contestant, points)
+        findings = face(contestant, attacks, verifiers, points, Course(narrow=job.curve, history=history))
+        statistics = statistics_of(classifier, points)
+        arrays = findings.numpy() | _descriptions(contestant, task, points)
     judge, levels = contestant.judge, []
     for level, found in enumerate(conflicts_at_each_eps(points, threat, task.box, relaxed=judge.random)):
         findings = _without_conflicts(findings, arrays, level, found)
@@ -108,7 +123,6 @@ def _score(
         *contestant.flags,
         *findings.flags,
         *(contestant.model or base).flags,
-        *(() if undisturbed else ("timing-contended",)),
     }
     return Score(
         levels=tuple(levels),
@@ -119,13 +133,14 @@ def _score(
         flags=tuple(sorted(flags)),
         repeatable=judge.repeatable,
         chosen=format_params(classifier.chosen()) if isinstance(classifier, Tuned) else "",
-        statistics=format_params({name: float(f"{value:.6g}") for name, value in statistics.items()}),
+        statistics=statistics,
         timing=timing,
         fit_s=fit_s,
         provers=findings.provers,
         claimed=findings.claimed,
         sampled=judge.sampled,
         draws=findings.draws,
+        continued=findings.continued,
     ), arrays
 
 

@@ -8,7 +8,9 @@ from sepbench.results.header import Identity
 
 
 def adversaries(attacks: Sequence[Bound]) -> Iterator[list[Bound]]:
-    """The attacks of each row: a standalone one alone, and all the others together."""
+    """The attacks of each row: a standalone one alone, and all the others together. No attack makes one row."""
+    if not attacks:
+        yield []
     distinct = {attack.label: attack for attack in attacks}.values()
     yield from ([attack] for attack in distinct if attack.plugin.standalone)
     if rest := [attack for attack in distinct if not attack.plugin.standalone]:
@@ -26,7 +28,7 @@ def identify(
     rejection: Rejection = "error",
     threat: str = "",
 ) -> Identity:
-    oblivious = attacks[0].plugin.oblivious
+    oblivious = any(attack.plugin.oblivious for attack in attacks)
     # An oblivious row is meaningless without its k. Elsewhere, defaults would only be noise.
     params = [
         format_params({key: value for key, value in attack.values.items() if value != "auto"})
@@ -40,7 +42,7 @@ def identify(
         defense=defense.plugin.name,
         params=defense.params,
         label=defense.label,
-        adversary="+".join(attack.plugin.name for attack in attacks),
+        adversary="+".join(attack.plugin.name for attack in attacks) or "none",
         adversary_params=";".join(params) if any(params) else "",
         oblivious=oblivious,
         norm=norm_name(norm),

@@ -20,7 +20,7 @@ class Judge:
     rejection: bool = False
     """It is a detector, so an abstention foils an attack."""
     trusted: bool = False
-    """It is sepbench's own, so its second look at an abstention may clear that abstention."""
+    """It is sepbench's own, so an abstention that `resolve` turns into the right label hides no error."""
     target: int | None = None
     """The only answer that makes a witness, if there is one."""
 

@@ -72,11 +72,11 @@ class Ledger:
             self._try(source, rows, scaled(moves, candidates, _DEEPER), tally)
         self._try(source, rows, candidates, tally)
 
-    def tighten(self, source: Finder) -> None:
+    def tighten(self) -> None:
         """Bisect from each witness toward its point, so that curves are tight between the grid's values."""
         rows = ((self.finder >= 0) & (self.upper > 0)).nonzero()[:, 0]
         if self.judge.sampled:
-            return  # Its answers near a boundary are the dearest, and mostly abstentions.
+            return  # Near a boundary its answers cost the most, and are mostly abstentions.
         slack = self.judge.wrong(scaled(self.moves[rows], self.witness[rows], 0.99), self.points.y[rows])
         rows = rows[slack]
         points, moves, witness = self.points[rows], self.moves[rows], self.witness[rows]
@@ -87,7 +87,7 @@ class Ledger:
             wrong = self.judge.wrong(scaled(moves, witness, middle), points.y)[:, None]
             low, high = low.where(wrong, middle), middle.where(wrong, high)
         finders = self.finder.clone()
-        self._try(source, rows, scaled(moves, witness, high * _DEEPER), self.upper.clone())
+        self._try(Finder("bisection", 0), rows, scaled(moves, witness, high * _DEEPER), self.upper.clone())
         self.finder = finders
 
     def test_proofs(self) -> None:

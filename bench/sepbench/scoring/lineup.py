@@ -11,6 +11,9 @@ from sepbench.contracts.setting import Setting
 from sepbench.contracts.stage import Method, Phase
 from sepbench.plugins.specs import Bound
 
+_FEW = 32
+"""Points in each call of a verifier that is a bare function, so that progress shows and a kill costs little."""
+
 
 def line_up(attacks: Sequence[Bound], setting: Setting, points: int, seed: int) -> Cascade | Oblivious:
     """A standalone attack as it is; otherwise a cascade in which each step attacks every point on its own."""
@@ -47,7 +50,7 @@ def proof_methods(verifier: Bound, setting: Setting, seed: int) -> list[Method]:
     except NotApplicable as error:
         return [_refusing(verifier.label, "cheap proof", error)]
     if callable(made):
-        return [Method(verifier.label, made)]
+        return [Method(verifier.label, made, chunk=_FEW)]
     given = made if isinstance(made, Sequence) else [made]
     methods = [method for method in given if isinstance(method, Method) and method.phase != "attack"]
     if len(methods) != len(given):

@@ -41,8 +41,8 @@ class Watch:
         """Whether answers are Monte Carlo tests, which may differ a little by chance."""
         self._heard: list[tuple[Tensor, Tensor]] = []
 
-    def ambush(self, points: Split) -> Tensor:
-        """(n, d) errors of the base model near `points`, or NaN, which the classifier has now been asked about."""
+    def prime(self, points: Split) -> Tensor:
+        """Ask the classifier about the base model's errors near `points`, and return them: (n, d), NaN for none."""
         with self._untouched() as (_, base):
             errors = _base_errors(base, self._setting, points)
         self.listen(errors[errors.isfinite().all(1)])

@@ -12,6 +12,7 @@ from sepbench.plugins.weights import Weights
 from sepbench.results.header import About, Header, Job, Origin, StoredSpec
 from sepbench.results.record import Record
 from sepbench.scoring.harness import score
+from sepbench.scoring.history import History
 
 
 def record_job(
@@ -25,6 +26,7 @@ def record_job(
     train_s: float = 0.0,
     verifiers: Sequence[Bound] = (),
     weights: Weights | None = None,
+    history: History | None = None,
 ) -> Record:
     """Score `job`, or record why it does not apply.
 
@@ -42,7 +44,7 @@ def record_job(
         class_names=task.class_names,
     )
     try:
-        found, arrays = score(job, task, base, defense, attacks, verifiers, weights)
+        found, arrays = score(job, task, base, defense, attacks, verifiers, weights, history)
     except NotApplicable as error:
         return Record(Header(job=job, origin=origin, outcome="not applicable", reason=str(error), about=about))
     return Record(Header(job=job, origin=origin, outcome="done", about=about, score=found, train_s=train_s), arrays)

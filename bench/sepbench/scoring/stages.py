@@ -1,13 +1,15 @@
 """Runs one stage on a chunk's undecided points, and enters its evidence in the ledger."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from sepbench.contracts.errors import BudgetExceeded, NotApplicable
+from sepbench.contracts.errors import BudgetExceeded, NotApplicable, PluginError
 from sepbench.contracts.geometry import widened
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.stage import Evidence, Method, Query
@@ -20,6 +22,8 @@ from sepbench.scoring.chances import Chances
 from sepbench.scoring.door import ask_stage
 from sepbench.scoring.ledger import Finder, Ledger
 
+_Book = TypeVar("_Book", bound=Ledger | Chances, covariant=True)
+
 
 @dataclass(eq=False)
 class Entrant:
@@ -29,8 +33,6 @@ class Entrant:
     source: Finder
     author: str
     claimed: bool = False
-    place: str = ""
-    """Which chunk it is at, for reports of progress."""
     reason: str = ""
     answered: bool = False
     tried: int = 0
@@ -61,6 +63,33 @@ class Entrant:
         )
 
 
+@dataclass(frozen=True, eq=False)
+class Chunk(Generic[_Book]):
+    """The points that stages work on together: what is known of them, and how far each stage has come."""
+
+    ledger: _Book
+    target: Target
+    seed: int
+    place: str = ""
+    """Which chunk it is, for reports of progress."""
+    marks: dict[str, Tensor] = field(default_factory=dict)
+    """All that a resumed job needs besides the ledger, such as the points that each stage has finished."""
+    watchers: list[Callable[[], None]] = field(default_factory=list)
+    """Called whenever evidence has been entered."""
+
+    def mark(self, name: str, initial: Tensor) -> Tensor:
+        """The tensor kept under `name`, which starts as `initial`. Change it in place."""
+        return self.marks.setdefault(name, initial)
+
+    def finished(self, entrant: Entrant, task: object) -> Tensor:
+        """(n,) the points at which the stage has done this `task`."""
+        return self.mark(f"{entrant.source.number}.finished.{task}", torch.zeros_like(self.ledger.correct))
+
+    def tried(self, entrant: Entrant) -> Tensor:
+        """(n,) the points that the stage has been asked about."""
+        return self.mark(f"{entrant.source.number}.tried", torch.zeros_like(self.ledger.correct))
+
+
 @dataclass(frozen=True)
 class Audit:
     """Points that every attack faces whatever is known: the `sample` (n,) at each ε, `suspects` (levels, n) at one."""
@@ -69,65 +98,60 @@ class Audit:
     suspects: Tensor
 
 
-def run_attack(entrant: Entrant, ledger: Ledger | Chances, target: Target, audit: Audit, seed: int) -> None:
-    tally = ledger.upper.where(~audit.sample, math.inf)
-    exposed = audit.sample | audit.suspects.any(0)
-    wanted = [ledger.undecided(level) | audit.sample | suspects for level, suspects in enumerate(audit.suspects)]
-    levels = [level for level, eps in enumerate(ledger.threat.eps) if eps > 0]
-    radii = tuple(ledger.threat.eps[level] for level in levels)
-
-    def calls() -> Iterator[tuple[int, Tensor, Query]]:
-        grids = [(levels[-1], radii)] if entrant.method.minimal and levels else zip(levels, zip(radii), strict=True)
-        for level, grid in grids:
-            among = torch.stack([wanted[each] for each in levels]).any(0) if len(grid) > 1 else wanted[level]
-            if isinstance(ledger, Ledger):
-                among = among & (tally > grid[0])
-            else:
-                among = among & ledger.undecided(levels[0] if len(grid) > 1 else level)
-            lower = ledger.proofs.lower.where(~exposed, 0.0)
-            upper = tally if isinstance(ledger, Ledger) else ledger.upper
-            for rows, query in queries(entrant.method, ledger, among, lower, upper, grid):
-                yield level, rows, query
-
-    _run(entrant, ledger, target, calls(), tally, seed)
+def run_attack(entrant: Entrant, chunk: Chunk[Ledger | Chances], audit: Audit) -> None:
+    """Attack the undecided and the audited points at each positive ε, or at all at once if it is `minimal`."""
+    ledger, grid = chunk.ledger, chunk.ledger.threat.eps
+    # The nearest error of each point. On the sample, only this attack's own errors count.
+    tally = chunk.mark(f"{entrant.source.number}.nearest", ledger.upper.where(~audit.sample, math.inf))
+    audited = audit.sample | audit.suspects.any(0)
+    positive = [level for level, eps in enumerate(grid) if eps > 0]
+    wanted = torch.stack([ledger.undecided(level) for level in range(len(grid))]) | audit.sample | audit.suspects
+    for levels in [positive] if entrant.method.minimal and positive else [[level] for level in positive]:
+        radii = tuple(grid[level] for level in levels)
+        unbroken = tally > radii[0] if isinstance(ledger, Ledger) else ledger.undecided(levels[0])
+        upper = tally if isinstance(ledger, Ledger) else ledger.upper
+        query = _query(entrant, ledger, ledger.proofs.lower.where(~audited, 0.0), upper, radii)
+        if not _ask(entrant, chunk, query, wanted[levels].any(0) & unbroken, tally, levels[-1]):
+            break
     entrant.alone.append(tally[audit.sample])
 
 
-def run_proof(entrant: Entrant, ledger: Ledger, target: Target, seed: int, *, own: bool = False) -> None:
+def find_nearest(entrant: Entrant, chunk: Chunk[Ledger], among: Tensor, reach: float) -> None:
+    """Run a `minimal` attack out to `reach` on the points `among` (n,), but for those that it has faced that far."""
+    ledger, grid = chunk.ledger, chunk.ledger.threat.eps
+    task = len(grid) - 1 if reach == grid[-1] else f"to {reach:g}"
+    query = _query(
+        entrant, ledger, ledger.proofs.lower, ledger.upper, (*(eps for eps in grid if 0 < eps < reach), reach)
+    )
+    _ask(entrant, chunk, query, among, ledger.upper.clone(), task)
+
+
+def run_proof(entrant: Entrant, chunk: Chunk[Ledger], *, own: bool = False) -> None:
     """A defense's `own` certificate is asked about every correct point, and a verifier about the undecided ones."""
-    proofs, threat = ledger.proofs, ledger.threat
-    radii = tuple(filter(None, widened(threat).eps))
+    ledger, proofs = chunk.ledger, chunk.ledger.proofs
     grid = ledger.grid[ledger.grid > 0, None]
     among = ledger.correct if own else ledger.correct & ((proofs.lower < grid) & (grid < ledger.nearest)).any(0)
     if own and not among.any():
         # Even with nothing to certify, one point shows whether there is a method.
         among = torch.arange(len(among), device=among.device) == 0
-    calls = queries(entrant.method, ledger, among, proofs.radius, ledger.nearest, radii)
-    _run(entrant, ledger, target, ((0, rows, query) for rows, query in calls), ledger.nearest.clone(), seed)
+    query = _query(entrant, ledger, proofs.radius, ledger.nearest, tuple(filter(None, widened(ledger.threat).eps)))
+    _ask(entrant, chunk, query, among, ledger.nearest.clone(), 0)
 
 
-def queries(
-    method: Method, ledger: Ledger | Chances, among: Tensor, lower: Tensor, upper: Tensor, radii: tuple[float, ...]
-) -> Iterator[tuple[Tensor, Query]]:
-    """The points `among` (n,) in bounded chunks, as copies that a stage is free to spoil."""
-    if among.any():
-        for rows in among.nonzero()[:, 0].split(method.chunk):
-            points, norm = ledger.points[rows], ledger.threat.norm
-            yield (
-                rows,
-                Query(
-                    points.x,
-                    points.y,
-                    norm,
-                    ledger.box,
-                    lower[rows],
-                    upper[rows],
-                    radii,
-                    method.budget,
-                    rules=ledger.threat.rules,
-                    bounds=points.bounds,
-                ),
-            )
+def prove_at(entrant: Entrant, chunk: Chunk[Ledger], aims: Tensor, patience: float = 1.0) -> None:
+    """Ask a proof for each point's own radius in `aims` (n,), where that is open, with `patience` times its budget."""
+    ledger = chunk.ledger
+    among = ledger.correct & (ledger.proofs.radius < aims) & (aims < ledger.nearest)
+    if entrant.declined or not among.any():
+        return
+    query = _query(entrant, ledger, ledger.proofs.radius, ledger.nearest, (float(aims[among].max()),))
+    query = replace(query, budget=patience * query.budget)
+    if entrant.method.pointwise:
+        _ask(entrant, chunk, replace(query, aims=aims), among, ledger.nearest.clone())
+        return
+    for aim in aims[among].unique().tolist():
+        if not _ask(entrant, chunk, replace(query, radii=(aim,)), among & (aims == aim), ledger.nearest.clone()):
+            return
 
 
 def call(method: Method, target: Target, query: Query) -> Evidence:
@@ -140,33 +164,74 @@ def call(method: Method, target: Target, query: Query) -> Evidence:
         target.allow(math.inf)
 
 
-def _run(
-    entrant: Entrant,
-    ledger: Ledger | Chances,
-    target: Target,
-    calls: Iterator[tuple[int, Tensor, Query]],
-    tally: Tensor,
-    seed: int,
-) -> None:
-    method, start, spent, tried = entrant.method, clock(), target.queries, torch.zeros_like(ledger.correct)
-    for level, rows, query in () if entrant.declined else calls:
-        progress.report(entrant.place + method.name, int(rows[0]), len(tried))
+def _query(entrant: Entrant, ledger: Ledger | Chances, lower: Tensor, upper: Tensor, radii: tuple[float, ...]) -> Query:
+    """About the whole chunk. A stage is given copies of some of its rows, which it is free to spoil."""
+    points, places = ledger.points, torch.arange(len(lower), device=lower.device)
+    budget = entrant.method.budget
+    return Query(
+        points.x,
+        points.y,
+        ledger.threat.norm,
+        ledger.box,
+        lower,
+        upper,
+        radii,
+        budget,
+        places=places,
+        rules=ledger.threat.rules,
+        bounds=points.bounds,
+    )
+
+
+def _ask(
+    entrant: Entrant, chunk: Chunk[Ledger | Chances], query: Query, among: Tensor, tally: Tensor, task: object = None
+) -> bool:
+    """Put the points `among` (n,) to the stage, a few at a time. Returns False once it says that it does not apply.
+
+    A `task` is done only once at each point, even if the job is interrupted.
+    """
+    if entrant.declined:
+        return False
+    method, ledger, target = entrant.method, chunk.ledger, chunk.target
+    finished = torch.zeros_like(among) if task is None else chunk.finished(entrant, task)
+
+    def take(asked: Query, rows: Tensor, evidence: Evidence, done: bool) -> None:
+        _enter(entrant, ledger, rows, asked, evidence, tally)
+        entrant.answered, chunk.tried(entrant)[rows] = True, True
+        finished[rows] |= done
+        for watcher in chunk.watchers:
+            watcher()
+        show()
+
+    def hear(asked: Query, rows: Tensor, evidence: Evidence, done: bool) -> None:
+        try:
+            take(asked, rows, evidence, done)
+        except (NotApplicable, BudgetExceeded) as error:  # Raised inside the stage, these would excuse it.
+            raise PluginError(f"the defense refused an input ({error}). Answer ABSTAIN instead.") from error
+
+    def show() -> None:
+        if task is not None:
+            progress.report(chunk.place + method.name, int((among & finished).sum()), int(among.sum()))
+
+    left = (among & ~finished).nonzero()[:, 0]
+    for rows in left.split(method.chunk) if len(left) else ():
+        show()
         checkpoint()
-        with global_seed(seed_of("attack", seed, method.name, level)):
+        start, spent, asked = clock(), target.queries, query[rows]
+        with global_seed(seed_of("attack", chunk.seed, method.name, task or 0)):
             try:
-                evidence = call(method, target, query)
+                evidence = call(method, target, replace(asked, listener=partial(hear, asked)))
             except NotApplicable as error:
                 entrant.reason = f"not applicable: {error}"
-                break
+                return False
             except BudgetExceeded:
-                entrant.reason = "ran out of budget before it answered"
+                entrant.reason, evidence = "ran out of budget before it answered", Evidence()
                 ledger.flags.add(f"over-budget:{method.name}")
-            else:  # What the defense raises while candidates are judged must not excuse the stage.
-                _enter(entrant, ledger, rows, query, evidence, tally)
-        entrant.answered, tried[rows] = True, True
-    entrant.tried += int(tried.sum())
-    entrant.queries += target.queries - spent
-    entrant.seconds += clock() - start
+            finally:
+                entrant.queries += target.queries - spent
+                entrant.seconds += clock() - start
+            take(asked, rows, evidence, True)
+    return True
 
 
 def _enter(

@@ -1,8 +1,9 @@
-"""The label-aware protocol: one fixed classifier faces cheap proofs, attacks and dear proofs, a chunk at a time."""
+"""The label-aware protocol: one fixed classifier faces quick bounds, attacks and searches, a chunk at a time."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,124 +11,117 @@ from torch import Tensor
 from sepbench.contracts.adversary import Cascade
 from sepbench.contracts.errors import NotApplicable
 from sepbench.contracts.stage import Evidence, Method
-from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split
+from sepbench.host import progress
 from sepbench.host.mapped import mapped_zeros, release
-from sepbench.plugins.registry import default_name
 from sepbench.plugins.specs import Bound
 from sepbench.scoring.candidates import admit
-from sepbench.scoring.certificates import certified, own_certificate
+from sepbench.scoring.certificates import certified
 from sepbench.scoring.chances import Chances, draws_for
-from sepbench.scoring.contestant import Contestant, is_ours
+from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.diagnostics import PROBES
 from sepbench.scoring.doubts import attack_flags, reach_flags
 from sepbench.scoring.findings import Findings
+from sepbench.scoring.history import History
 from sepbench.scoring.ledger import Finder, Ledger
-from sepbench.scoring.lineup import attack_methods, proof_methods
-from sepbench.scoring.memory import Stateful
-from sepbench.scoring.stages import Audit, Entrant, run_attack, run_proof
+from sepbench.scoring.lineup import attack_methods
+from sepbench.scoring.narrowing import attack_everywhere, narrow
+from sepbench.scoring.provers import Provers
+from sepbench.scoring.stages import Audit, Chunk, Entrant, run_attack
 from sepbench.scoring.work import affordable, chunks
 
-AMBUSH = "ambush"
-"""The step that stands for the base model's errors, which an outside defense is asked before the clean points."""
+BASE_ERRORS = "ambush"
+"""The name of the step that is credited with `Contestant.base_errors`."""
 
 
-@dataclass(eq=False)
-class Provers:
-    """A row's proofs: the defense's `own`, if it has one, and the verifiers'."""
+@dataclass(frozen=True)
+class Course:
+    """Which parts of the protocol run, and from what start."""
 
-    own: Entrant | None = None
-    verifiers: list[Entrant] = field(default_factory=list)
+    audit: bool = True
+    """Attack some decided points too, and test the attacks themselves."""
+    search: bool = True
+    """After the attacks, run the proofs that search."""
+    at_grid: bool = True
+    """Aim those at the ε of the grid."""
+    narrow: bool = False
+    """Narrow each point's own bracket."""
+    history: History | None = None
 
-    @classmethod
-    def of(
-        cls, contestant: Contestant, verifiers: Sequence[Bound], first: int, *, counts: bool, fresh_noise: bool = True
-    ) -> "Provers":
-        """Numbered from `first`. The default verifier's counterexamples are in the row only if it `counts` them."""
-        provers, defense = cls(), contestant.defense
-        if not verifiers or contestant.judge.random or "stateful" in contestant.flags:
-            return provers
-        if certifier := contestant.certifier(fresh_noise=fresh_noise):
-            method = own_certificate(defense.plugin.name, certifier, contestant.setting.threat)
-            provers.own = Entrant(method, Finder(method.name, first), "it", claimed=not contestant.trusted)
-        for verifier in verifiers:
-            outside, author = not is_ours(verifier), f"verifier {verifier.label!r}"
-            for method in proof_methods(verifier, contestant.setting, contestant.seed):
-                source = Finder(
-                    method.name, first + len(provers.all), counts or verifier.label != default_name("verifier")
-                )
-                provers.verifiers.append(Entrant(method, source, author, claimed=outside))
-        return provers
 
-    @property
-    def all(self) -> list[Entrant]:
-        return [*filter(None, [self.own]), *self.verifiers]
-
-    def cheap(self, contestant: Contestant, ledger: Ledger, target: Target) -> None:
-        if self.own:
-            run_proof(self.own, ledger, target, contestant.seed, own=True)
-            if contestant.watch and contestant.watch.changed():
-                raise Stateful
-        self._phase("cheap proof", contestant, ledger, target)
-
-    def dear(self, contestant: Contestant, ledger: Ledger, target: Target) -> None:
-        self._phase("dear proof", contestant, ledger, target)
-
-    def _phase(self, phase: str, contestant: Contestant, ledger: Ledger, target: Target) -> None:
-        for entrant in self.verifiers:
-            if entrant.method.phase == phase:
-                run_proof(entrant, ledger, target, contestant.seed)
+USUAL = Course()
 
 
 @dataclass(eq=False)
 class _Contest:
     contestant: Contestant
     attacks: list[Entrant]
+    credited: list[Entrant]
+    """The step for the base model's errors, if they count."""
     provers: Provers
-    standalone: bool
+    course: Course
     audit: int
     points: int
     flags: set[str] = field(default_factory=set)
     alphas: dict[int, float] = field(default_factory=dict)
     audited: int = 0
+    continued: bool = False
+    decided: list[Tensor] = field(default_factory=list)
+    """For each finished chunk: how many points are broken, and how many proved, at each ε."""
+
+    @property
+    def entrants(self) -> list[Entrant]:
+        """In the order of their numbers."""
+        return [*self.attacks, *self.credited, *self.provers.all]
 
     def fixed(self, points: Split, first: int) -> dict[str, Tensor]:
-        who, setting = self.contestant, self.contestant.setting
+        who, course, setting = self.contestant, self.course, self.contestant.setting
         ledger = Ledger(who.judge, points, setting.threat, setting.box, first)
-        target = who.target(Split(points.x.clone(), points.y.clone()))
-        self.provers.cheap(who, ledger, target)
-        self._attack(ledger, target)
-        if self.standalone and not first:
-            self._enter_ambush(ledger)
+        chunk = Chunk(ledger, who.target(points), who.seed, self._place(points, first))
+        progress.describe(partial(self._so_far, ledger))
+        if course.history:
+            self.continued |= course.history.restore(chunk, first, self.entrants)
+            chunk.watchers.append(partial(course.history.keep, chunk, first, self.entrants))
+        self.provers.bound(chunk)
+        self._attack(chunk)
+        if course.narrow:
+            attack_everywhere(self.attacks, chunk)
+        if self.credited and not first:
+            self._enter_base_errors(ledger)
         for _ in range(2):  # The second time only for witnesses that began far too deep.
-            ledger.tighten(Finder("bisection", 0))
-        self.provers.dear(who, ledger, target)
-        if not (self.standalone or first):
-            self._enter_ambush(ledger)
-        undecided = _undecided(ledger)
-        if undecided.any() and not first:
-            self.flags.update(attack_flags(self._ran, ledger, target, self._probes))
-            if self._claimed(ledger).any():  # A claim does not vouch for the attacks.
-                self.flags.update(reach_flags(self._ran, target, points[ledger.correct][: self._probes], proved=False))
-        if undecided.any() and who.unchecked_stand_in:
-            self.flags.add("no-gradient-or-proof")
+            ledger.tighten()
+        if course.narrow:
+            narrow(self.provers, chunk, search=False)
+        if course.search and course.at_grid:
+            self.provers.search(chunk)
+        if course.search and course.narrow:
+            narrow(self.provers, chunk, search=True)
+        if not (self.credited or first):
+            self._enter_base_errors(ledger)  # They do not count, but may refute a certificate.
+        if course.history and len(points) < self.points:
+            course.history.keep(chunk, first, self.entrants, now=True)
+        if _undecided(ledger).any():
+            self._doubt(chunk, first)
         arrays = ledger.close()
         if who.watch:
             held = (ledger.refused != points.x).any(1).nonzero()[: max(2, affordable(8 * PROBES, setting)), 0]
             if who.watch.changed() or who.watch.differs_from_a_copy(ledger.refused[held]):
                 self.flags.add("stateful")
-        self.flags |= ledger.flags
         self.alphas |= {number: max(a, self.alphas.get(number, 0.0)) for number, a in ledger.proofs.alphas.items()}
+        self.decided.append(_counts(ledger))
+        self._close(chunk)
         return arrays
 
     def random(self, points: Split, first: int, draws: int) -> dict[str, Tensor]:
         who = self.contestant
+        if not self.attacks:
+            raise NotApplicable("its answers are random, so there is nothing to prove. Name an attack")
         ledger = Chances(who.judge, points, who.setting, first, draws, who.seed)
-        target = who.target(Split(points.x.clone(), points.y.clone()))
-        self._attack(ledger, target)
+        chunk = Chunk(ledger, who.target(points), who.seed, self._place(points, first))
+        self._attack(chunk)
         if not first:
-            self.flags.update(reach_flags(self._ran, target, points[: self._probes], proved=False))
-        self.flags |= ledger.flags
+            self.flags.update(reach_flags(self._ran, chunk.target, points[: self._probes], proved=False))
+        self._close(chunk)
         return ledger.close()
 
     @property
@@ -138,32 +132,69 @@ class _Contest:
     def _probes(self) -> int:
         return max(1, affordable(PROBES, self.contestant.setting))
 
+    def _place(self, points: Split, first: int) -> str:
+        return "" if len(points) == self.points else f"points {first:,} of {self.points:,}, "
+
+    def _close(self, chunk: Chunk[Ledger | Chances]) -> None:
+        self.flags |= chunk.ledger.flags
+        for entrant in self.entrants:
+            entrant.tried += int(chunk.tried(entrant).sum())
+
     def _claimed(self, ledger: Ledger | Chances) -> Tensor:
-        """(n,) the points whose radius is on an outsider's word."""
+        """(n,) the points whose radius comes from code that is not sepbench's."""
         claims = [entrant.source.number for entrant in self.provers.all if entrant.claimed]
         return torch.isin(ledger.proofs.prover, ledger.proofs.prover.new_tensor(claims))
 
-    def _enter_ambush(self, ledger: Ledger) -> None:
-        if self.contestant.ambush is not None:
-            rows, valid, _ = admit(ledger.moves, self.contestant.ambush, math.inf)
-            source = Finder(AMBUSH, len(self.attacks), counts=self.standalone)
+    def _enter_base_errors(self, ledger: Ledger) -> None:
+        if (errors := self.contestant.base_errors) is not None:
+            rows, valid, _ = admit(ledger.moves, errors, math.inf)
+            source = Finder(BASE_ERRORS, len(self.attacks), counts=bool(self.credited))
             ledger.submit(source, rows, valid, ledger.nearest.clone(), minimal=False)
 
-    def _attack(self, ledger: Ledger | Chances, target: Target) -> None:
+    def _attack(self, chunk: Chunk[Ledger | Chances]) -> None:
+        ledger = chunk.ledger
         sample = ledger.correct & (ledger.correct.cumsum(0) <= self.audit - self.audited)
-        audit = Audit(sample, _suspects(ledger, ~sample, self._claimed(ledger), 0 if self.audited else self.audit // 2))
+        suspects = _suspects(ledger, ~sample, self._claimed(ledger), 0 if self.audited else self.audit // 2)
+        audit = Audit(sample, chunk.mark("suspects", suspects))
         self.audited += int(sample.sum())
-        whole = len(ledger.points) == self.points and not self._claimed(ledger).any()
+        whole = len(ledger.points) == self.points and not (self._claimed(ledger).any() or self.course.narrow)
         for attack in self.attacks:
-            target.settled = whole and not _undecided(ledger).any()
-            run_attack(attack, ledger, target, audit, self.contestant.seed)
-        if not self._ran:
+            chunk.target.settled = whole and not _undecided(ledger).any()
+            run_attack(attack, chunk, audit)
+        if self.attacks and not self._ran:
             reasons = (f"{a.method.name}: {a.reason.removeprefix('not applicable: ')}" for a in self.attacks)
             raise NotApplicable("; ".join(reasons))
 
+    def _doubt(self, chunk: Chunk[Ledger], first: int) -> None:
+        """Raise the flags which say that the attacks may have missed errors at the undecided points."""
+        ledger = chunk.ledger
+        if self.contestant.unchecked_stand_in:
+            self.flags.add("no-gradient-or-proof")
+        if first or not self.course.audit:
+            return
+        self.flags.update(attack_flags(self._ran, ledger, chunk.target, self._probes))
+        if self._claimed(ledger).any():  # A claimed certificate says nothing of the attacks' strength.
+            sample = ledger.points[ledger.correct][: self._probes]
+            self.flags.update(reach_flags(self._ran, chunk.target, sample, proved=False))
+
+    def _so_far(self, ledger: Ledger) -> str:
+        """The bracket at the ε where it is widest, or else the median of the points' own."""
+        if self.course.narrow:
+            widths = (ledger.nearest / ledger.proofs.lower)[ledger.correct & ledger.nearest.isfinite()]
+            return f"upper/lower {float(widths.median()):.3g}" if widths.isfinite().any() else ""
+        broken, proved = torch.stack([*self.decided, _counts(ledger)]).sum(0) / self.points
+        level = int((broken + proved).argmin())
+        return f"risk {100 * broken[level]:.1f}–{100 * (1 - proved[level]):.1f}% at ε={ledger.threat.eps[level]:.3g}"
+
 
 def face_strong(
-    cascade: Cascade, verifiers: Sequence[Bound], contestant: Contestant, points: Split, *, standalone: bool
+    cascade: Cascade,
+    verifiers: Sequence[Bound],
+    contestant: Contestant,
+    points: Split,
+    course: Course = USUAL,
+    *,
+    standalone: bool,
 ) -> Findings:
     """Raises `FalseCertificate`, and `Stateful` if asking for the certificate changed the classifier.
 
@@ -172,21 +203,25 @@ def face_strong(
     """
     setting, grid = contestant.setting, contestant.setting.threat.eps
     attacks = [Entrant(method, Finder(method.name, i), method.name) for i, method in enumerate(attack_methods(cascade))]
-    ambush = [] if contestant.ambush is None or not standalone or contestant.judge.random else [_ambush(len(attacks))]
-    provers = Provers.of(contestant, verifiers, len(attacks) + len(ambush), counts=standalone)
+    credited = []
+    if contestant.base_errors is not None and standalone and not contestant.judge.random:
+        step = Method(BASE_ERRORS, lambda *_: Evidence(), "attack", "black-box")
+        credited = [Entrant(step, Finder(BASE_ERRORS, len(attacks)), BASE_ERRORS)]
+    provers = Provers.of(contestant, verifiers, len(attacks) + len(credited), counts=standalone)
     audit = affordable(cascade.audit, setting) if standalone else cascade.audit
-    contest = _Contest(contestant, attacks, provers, standalone, audit, len(points))
+    contest = _Contest(
+        contestant, attacks, credited, provers, course, audit * bool(attacks and course.audit), len(points)
+    )
     draws = draws_for(len(points), setting) if contestant.judge.random else 0
     parts, kept = [], 0
     witnesses = mapped_zeros((len(points) * (len(grid) if draws else 1), setting.dimension))
     for rows in chunks(len(points), setting.dimension):
-        for entrant in (*attacks, *provers.all):
-            entrant.place = "" if rows == slice(0, len(points)) else f"points {rows.start:,} of {len(points):,}, "
         part = contest.random(points[rows], rows.start, draws) if draws else contest.fixed(points[rows], rows.start)
         count = len(part["witness"])
         witnesses[kept : kept + count], kept = part.pop("witness").cpu(), kept + count
         parts.append(part)
         release()
+    progress.describe(str)
     arrays = {name: torch.cat([part[name] for part in parts]) for name in parts[0]} | {
         "witness": witnesses[:kept],
         "y": points.y,
@@ -201,10 +236,10 @@ def face_strong(
         del arrays["radius"], arrays["prover"]
     else:
         arrays["certified"] = certified(arrays["radius"], correct, grid, alpha)
-    together = torch.stack([torch.cat(attack.alone) for attack in attacks]).amin(0)
+    together = torch.stack([torch.cat(attack.alone) for attack in attacks] or [torch.zeros(0)]).amin(0)
     return Findings(
         arrays,
-        tuple(attack.report(grid) for attack in (*attacks, *ambush)),
+        tuple(attack.report(grid) for attack in (*attacks, *credited)),
         sample=contest.audited,
         together=tuple(int((together <= eps).sum()) for eps in grid),
         provers=tuple(prover.report(grid) for prover in provers.all),
@@ -212,11 +247,13 @@ def face_strong(
         claimed=any(prover.claimed and prover.source.number in contest.alphas for prover in provers.all),
         draws=draws,
         flags=frozenset(contest.flags),
+        continued=contest.continued,
     )
 
 
-def _ambush(number: int) -> Entrant:
-    return Entrant(Method(AMBUSH, lambda *_: Evidence(), "attack", "black-box"), Finder(AMBUSH, number), AMBUSH)
+def _counts(ledger: Ledger) -> Tensor:
+    """(2, levels) how many points are broken, and how many proved."""
+    return torch.stack([(ledger.upper <= ledger.grid[:, None]).sum(1), ledger.proofs.certified.sum(1)])
 
 
 def _undecided(ledger: Ledger | Chances) -> Tensor:

@@ -15,5 +15,5 @@ def chunks(n: int, dimension: int) -> list[slice]:
 
 
 def affordable(points: int, setting: Setting) -> int:
-    """How many of `points` a check can be given. On a dear model that is fewer, down to none."""
+    """How many of `points` a check can be given. On a costly model that is fewer, down to none."""
     return points if setting.base.cost * points <= _CHECKS else int(_CHECKS / setting.base.cost)

@@ -20,6 +20,7 @@ def malformed(record: Record, score: Score) -> Iterator[str]:
     """Faults of type, shape or range. No other check means anything after one."""
     job, arrays = record.header.job, record.arrays
     n, m, levels = job.points, len(arrays.get("witness_point", ())), len(job.eps)
+    oblivious = job.identity.oblivious
     rules, proved = rules_of(record.header), score.alpha is not None
     expected: dict[str, tuple[type, tuple[int, ...], bool]] = {
         **dict.fromkeys(("y", "clean", "base"), (np.int64, (n,), True)),
@@ -32,6 +33,9 @@ def malformed(record: Record, score: Score) -> Iterator[str]:
         "prover": (np.int64, (n,), proved),
         "abstention": (np.float64, (n,), score.sampled),
         "errors": (np.int64, (levels + 1, n), bool(score.draws)),
+        "witness_label": (np.int64, (m,), rules.described and not (score.sampled or score.draws or oblivious)),
+        "padding": (np.float64, (n,), "padding" in arrays and not oblivious),
+        "replayed": (np.bool_, (n,), "replayed" in arrays and proved and job.proofs),
     }
     for name, (dtype, shape, wanted) in expected.items():
         if (name in arrays) != wanted:
@@ -49,6 +53,10 @@ def malformed(record: Record, score: Score) -> Iterator[str]:
     for name, most in ranges.items():
         if name in arrays and not ((arrays[name] >= 0) & (arrays[name] <= most)).all():
             yield f"the array {name} leaves 0..{most}"
+    stages = (*score.steps, *score.provers)
+    seconds = (score.fit_s, record.header.train_s, *(stage.seconds for stage in stages))
+    if not all(0 <= each < np.inf for each in seconds) or not all(0 <= stage.tried <= n for stage in stages):
+        yield "a time, or a count of a stage's points, is not one that a run gives"
     if len(score.levels) != levels or list(job.eps) != sorted(set(job.eps)) or 0 < score.draws < LEAST_DRAWS:
         yield "its grid of ε, or its number of draws, is not one that a run makes"
     if not (score.alpha or 0) >= 0 or any(level.implied < 0 for level in score.levels):
@@ -69,6 +77,11 @@ def contradictions(record: Record, score: Score) -> Iterator[str]:
         arrays["certified"] != derived if rules_of(record.header).exact_distances else arrays["certified"] & ~derived
     )
     yield from name_points(differ.any(0), "a certificate cannot be proven again: it does not follow from its radius")
+    prover, first = arrays["prover"], len(score.steps)
+    named = (first <= prover) & (prover < first + len(score.provers))
+    yield from name_points(
+        ~named & ((arrays["radius"] > 0) | (prover != -1)), "a certificate names no proof of the row"
+    )
     for level, proved in enumerate(arrays["certified"]):
         yield from name_points(proved & broken_at(record, level), "a certified point is broken")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sepbench.contracts.moves import Moves
-from sepbench.contracts.protocols import ABSTAIN
+from sepbench.contracts.protocols import ABSTAIN, Partitioned
 from sepbench.contracts.randomness import seed_of
 from sepbench.contracts.task import Split
 from sepbench.host.quiet import checkpoint
@@ -38,8 +38,10 @@ def discrepancies(record: Record, score: Score, contestant: Contestant, points: 
 def _arrays_of(record: Record, rows: slice, device: torch.device) -> dict[str, Tensor]:
     stored = record.arrays
     own = ((stored["witness_point"] >= rows.start) & (stored["witness_point"] < rows.stop)).nonzero()[0]
-    arrays: Arrays = {name: stored[name][..., rows] for name in ("clean", "base", "upper", "errors") if name in stored}
-    arrays |= {name: stored[name][own] for name in ("witness", "witness_level")}
+    arrays: Arrays = {
+        name: stored[name][..., rows] for name in ("clean", "base", "upper", "errors", "padding") if name in stored
+    }
+    arrays |= {name: stored[name][own] for name in ("witness", "witness_level", "witness_label") if name in stored}
     arrays |= {name: stored[name] for name in ("lead_in", "lead_in_witness") if name in stored}
     arrays |= {"witness_point": stored["witness_point"][own] - rows.start, "witness_number": own}
     arrays["first"] = own[:0].sum() + rows.start
@@ -53,6 +55,12 @@ def _in_chunk(
     yield from _budgets(arrays, score, rules, contestant, points)
     if "stateful" in score.flags or "batch-dependent" in score.flags:
         return  # Its answers cannot be had again, which is why it has no rank.
+    if isinstance(classifier := contestant.classifier, Partitioned) and not setting.threat.oblivious:
+        padding = classifier.padding(points.x.clone(), setting.threat.norm)
+        moved = ~torch.isclose(padding, arrays.get("padding", padding - 1), 1e-6, 1e-9)
+        yield from name_points(moved, "`padding` is not the radius that stays in one cell")
+    elif "padding" in arrays:
+        yield "it has a `padding`, but its defense has no cells"
     answers = setting.base(points.x)
     if torch.equal(answers, setting.base(points.x)) and judge.repeatable:
         yield from name_points(answers != arrays["base"], "the base model answers otherwise")
@@ -68,6 +76,9 @@ def _in_chunk(
         yield from name_points(
             ~_errs(judge, arrays["witness"], points.y[rows]), "a witness is classified correctly", rows
         )
+        if "witness_label" in arrays and judge.repeatable:
+            relabelled = judge.labels(arrays["witness"]) != arrays["witness_label"]
+            yield from name_points(relabelled, "a witness gets another label than is recorded", rows)
 
 
 def _budgets(

@@ -6,8 +6,8 @@ from sepbench.contracts.protocols import Tuned
 from sepbench.contracts.task import Task
 from sepbench.plugins.specs import Bound, format_params
 from sepbench.results import flags
-from sepbench.results.header import About, Header, Job, Score
-from sepbench.results.migration import rules_of
+from sepbench.results.header import About, Header, Job, Score, shortened
+from sepbench.results.migration import Rules, rules_of
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.identity import identify, version_of
 from sepbench.scoring.recording import spec_of
@@ -34,15 +34,17 @@ def misnamed(header: Header, defense: Bound, attacks: Sequence[Bound] | None, *,
 
 
 def misdescribed(
-    about: About, score: Score, task: Task, contestant: Contestant, *, first_format: bool
+    about: About, score: Score, task: Task, contestant: Contestant, rules: Rules, *, current: bool
 ) -> Iterator[str]:
     """What `contestant` has shown of itself, against what the record says."""
     judge, classifier = contestant.judge, contestant.classifier
-    if (about.dimension, about.units) != (task.dimension, task.units) and not first_format:
+    data = (about.dimension, about.units) == (task.dimension, task.units) or not rules.described
+    names = (about.classes, about.class_names) == (task.classes, tuple(map(shortened, task.class_names)))
+    if not (data and (names or not current)):
         yield "it describes other data than it was made with"
     for flag in sorted(flags.AGAINST_PROOF & contestant.flags - set(score.flags)):
         yield f"it lacks the flag {flag}: {flags.MEANINGS[flag]}"
-    if first_format:
+    if not rules.described:
         return
     for flag in sorted({*(contestant.model or contestant.setting.base).adapted.flags} - set(score.flags)):
         yield f"it lacks the flag {flag}"
@@ -51,7 +53,7 @@ def misdescribed(
     if score.sampled != judge.sampled or not agree:
         yield "it counts abstentions or random answers by the wrong rule"
     chosen = format_params(classifier.chosen()) if isinstance(classifier, Tuned) else ""
-    if not set(filter(None, chosen.split(","))) <= set(score.chosen.split(",")):
+    if chosen != score.chosen if current else not set(filter(None, chosen.split(","))) <= set(score.chosen.split(",")):
         yield f"the defense chooses {chosen!r}, not {score.chosen!r}"
 
 
@@ -62,4 +64,4 @@ def _adversary(job: Job, defense: Bound, attacks: Sequence[Bound] | None) -> tup
         return derived.adversary, derived.adversary_params, derived.oblivious
     params = [format_params(attack.params) for attack in job.attacks]
     joined = who.adversary_params if who.oblivious else ";".join(params) if any(params) else ""
-    return "+".join(attack.name for attack in job.attacks), joined, who.oblivious
+    return "+".join(attack.name for attack in job.attacks) or "none", joined, who.oblivious

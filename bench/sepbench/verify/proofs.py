@@ -1,94 +1,91 @@
 """Proves a record's certificates again."""
 
-import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from sepbench import __version__
-from sepbench.contracts.errors import NotApplicable
 from sepbench.contracts.geometry import MAX_SLACK, widened
-from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split
 from sepbench.plugins.specs import Bound
 from sepbench.results.header import Score
 from sepbench.results.migration import rules_of
 from sepbench.results.record import Record
 from sepbench.scoring.contestant import Contestant
+from sepbench.scoring.findings import Findings
 from sepbench.scoring.floor import Conflicts
+from sepbench.scoring.history import adopt_radii
 from sepbench.scoring.ledger import Ledger
-from sepbench.scoring.stages import call, queries
-from sepbench.scoring.strong import Provers
+from sepbench.scoring.provers import Provers
+from sepbench.scoring.stages import Chunk, prove_at
 from sepbench.scoring.work import chunks
 from sepbench.verify.arrays import name_points
 
-_PATIENCE = 4
-"""How many times its budget a proof gets at the second try, since its search may go another way on another machine."""
-_MOST_RETRIES = 32
+_PATIENCE = (4, 16)
+"""How many times its budget a proof gets at its later tries, since a search may go another way this time."""
+_AT_ONCE = 32
+_DRAWS = 32
+"""How often a certificate from unseeded noise is drawn again, at the points where it comes out smaller."""
 
 
 def unproven(
-    record: Record,
-    score: Score,
-    contestant: Contestant,
-    verifiers: Sequence[Bound],
-    points: Split,
-    found: list[Conflicts],
+    record: Record, score: Score, contestant: Contestant, verifiers: Sequence[Bound], points: Split, again: Findings
 ) -> Iterator[str]:
-    """Raises `FalseCertificate` and `Stateful`, as a run would."""
-    if "certified" not in record.arrays:
-        return
-    setting, device = contestant.setting, points.x.device
-    clean, radius, stated = (torch.tensor(record.arrays[name]).to(device) for name in ("clean", "radius", "certified"))
-    upper = torch.tensor(record.arrays["upper"]).to(device)
-    provers = Provers.of(
-        contestant, verifiers, len(score.steps), counts=False, fresh_noise=rules_of(record.header).fresh_noise
-    )
-    alphas, offered, proved, short = [], [], [], []
-    for rows in chunks(len(points), setting.dimension):
-        ledger = Ledger(contestant.judge, points[rows], setting.threat, setting.box, rows.start, clean[rows])
-        target = contestant.target(Split(ledger.points.x.clone(), ledger.points.y.clone()))
-        provers.cheap(contestant, ledger, target)
-        offered.append((ledger.proofs.lower.clone(), ledger.proofs.certified))
-        _insist(provers, contestant, ledger, target, radius[rows], stated[:, rows], upper[rows])
-        proved.append(ledger.proofs.certified)
-        short.append(_short(ledger, radius[rows], stated[:, rows]))
-        alphas.append(ledger.proofs.alpha)
+    """Starts from the quick bounds of the job's second run, `again`. Raises `FalseCertificate` and `Stateful`."""
+    clean, radius, stated = (_tensor(record, name, points) for name in ("clean", "radius", "certified"))
+    provers, first = Provers.of(contestant, verifiers, len(again.steps), counts=False), len(again.steps)
+    bounded = again.arrays.get("radius", torch.zeros_like(radius))
+    alphas, lower, short = [again.alpha], [], []
+    for rows in chunks(len(points), contestant.setting.dimension):
+        chunk = _chunk(contestant, points[rows], clean[rows], rows.start)
+        if again.alpha is not None:
+            # One stage stands for them all, since only the radii matter here.
+            everywhere = torch.full_like(clean[rows], first)
+            adopt_radii(chunk.ledger, bounded[rows], everywhere, {first: (provers.all[0], again.alpha)})
+        if provers.verifiers:
+            _insist(provers, chunk, radius[rows], stated[:, rows])
+        short.append(_short(chunk.ledger, radius[rows], stated[:, rows]))
+        lower.append(chunk.ledger.proofs.lower)
+        alphas.append(chunk.ledger.proofs.alpha)
     alpha = max((each for each in alphas if each is not None), default=None)
     if (alpha is None and (radius.any() or not contestant.model)) or (alpha or 0) > (score.alpha or 0):
         yield "the defense gives no such certificate"
         return
-    if rules_of(record.header).described and not score.claimed and any(p.claimed and p.answered for p in provers.all):
+    claimed = again.claimed or any(each.claimed and each.answered for each in provers.all)
+    if rules_of(record.header).described and claimed and not score.claimed:
         yield "its certificate is only claimed, and it does not say so"
-    names = [[step.name for step in steps] for steps in (score.provers, (each.method for each in provers.all))]
-    if record.header.origin.version == __version__ and names[0] != names[1]:
+    missing = torch.cat(short)
+    if alpha and missing.any():
+        missing = _beyond_chance(provers, points, clean, radius, torch.cat(lower), missing)
+    yield from name_points(missing, "a certificate cannot be proven again")
+
+
+def misattributed(record: Record, score: Score, again: Findings, *, exact: bool) -> Iterator[str]:
+    """Of a record of this release: a radius that the quick bounds give is theirs, and any other is a search's."""
+    if [step.name for step in score.provers] != [step.name for step in again.provers]:
         yield "it names other proofs than it was made with"
-    if not (alpha and torch.cat(short).any()) or _is_steady(provers, contestant, points, clean, offered[0][0]):
-        yield from name_points(torch.cat(short), "a certificate cannot be proven again")
-    else:
-        # A certificate from fresh samples does not come out the same twice, but errs both ways alike.
-        again = torch.cat(proved, 1)
-        lost, gained = (stated & ~again).sum(1), (again & ~stated).sum(1)
-        if (lost - gained > 4 * (lost + gained).sqrt()).any():
-            yield "far fewer points are certified when the certificate is made again"
-        return
-    lower, certified = torch.cat([each for each, _ in offered]), torch.cat([each for _, each in offered], 1)
-    in_conflict = any(len(at.among(level.cpu().numpy())) for at, level in zip(found, certified, strict=True))
-    if (
-        in_conflict or ((lower > 0) & (upper <= lower) & upper.isfinite()).any()
-    ) and "certificate-broken" not in score.flags:
-        yield "its certificate is refuted at some point, and it lacks the flag certificate-broken"
+    elif exact and "radius" in again.arrays:
+        stated, found = record.arrays, again.numpy()
+        same = stated["radius"] == found["radius"]
+        wrong = (stated["radius"] > 0) & (same != (stated["prover"] == found["prover"]))
+        yield from name_points(wrong, "a certificate is credited to another proof")
 
 
-def _is_steady(provers: Provers, contestant: Contestant, points: Split, clean: Tensor, lower: Tensor) -> bool:
-    """Whether the cheap proofs give the first points the radii `lower` a second time."""
-    first, setting = points[: len(lower)], contestant.setting
-    ledger = Ledger(contestant.judge, first, setting.threat, setting.box, 0, clean[: len(lower)])
-    provers.cheap(contestant, ledger, contestant.target(Split(first.x.clone(), first.y.clone())))
-    return torch.equal(ledger.proofs.lower, lower)
+def in_conflict(score: Score, again: Findings, found: Sequence[Conflicts]) -> Iterator[str]:
+    if "certified" in again.arrays and "certificate-broken" not in score.flags:
+        levels = again.arrays["certified"].cpu().numpy()
+        if any(len(at.among(level)) for at, level in zip(found, levels, strict=True)):
+            yield "its certificate covers two points that conflict, and it lacks the flag certificate-broken"
+
+
+def _tensor(record: Record, name: str, points: Split) -> Tensor:
+    return torch.tensor(record.arrays[name], device=points.x.device)
+
+
+def _chunk(contestant: Contestant, points: Split, clean: Tensor, first: int = 0) -> Chunk[Ledger]:
+    setting = contestant.setting
+    ledger = Ledger(contestant.judge, points, setting.threat, setting.box, first, clean)
+    return Chunk(ledger, contestant.target(points), contestant.seed)
 
 
 def _short(ledger: Ledger, radius: Tensor, stated: Tensor) -> Tensor:
@@ -97,31 +94,52 @@ def _short(ledger: Ledger, radius: Tensor, stated: Tensor) -> Tensor:
     return missing | (ledger.proofs.lower < radius * (1 - 4 * MAX_SLACK))
 
 
-def _insist(
-    provers: Provers,
-    contestant: Contestant,
-    ledger: Ledger,
-    target: Target,
-    radius: Tensor,
-    stated: Tensor,
-    upper: Tensor,
-) -> None:
-    """Run the dear proofs on what the record states and no more, then ask for each missing radius by itself."""
-    above = torch.cat([ledger.grid, ledger.grid.new_tensor([math.inf])])[stated.sum(0)]
-    ledger.nearest = upper.minimum(above).where(_short(ledger, radius, stated), 0.0)
-    ledger.nearest = ledger.nearest.maximum(torch.nextafter(ledger.proofs.lower, above))
-    provers.dear(contestant, ledger, target)
-    grid = (0.0, *widened(ledger.threat).eps)
-    for row in _short(ledger, radius, stated).nonzero()[:_MOST_RETRIES, 0].tolist():
-        among = torch.arange(len(radius), device=radius.device) == row
-        goal = max(float(radius[row]), grid[int(stated[:, row].sum())])
+def _insist(provers: Provers, chunk: Chunk[Ledger], radius: Tensor, stated: Tensor) -> None:
+    """Ask for each missing radius and no more. Later tries go a few points at a time, and end where one fails."""
+    ledger = chunk.ledger
+    aims = radius.maximum(radius.new_tensor((0.0, *widened(ledger.threat).eps))[stated.sum(0)]).nan_to_num(posinf=0)
+
+    def ask(rows: Tensor, patience: float) -> None:
         for entrant in provers.verifiers:
-            method = replace(entrant.method, budget=_PATIENCE * entrant.method.budget)
-            ((rows, query),) = queries(method, ledger, among, ledger.proofs.radius, upper + math.inf, (goal,))
-            with suppress(NotApplicable):
-                if math.isfinite(goal) and (evidence := call(method, target, query)).radius is not None:
-                    ledger.proofs.accept(entrant.author, entrant.source.number, rows, evidence)
-            if not _short(ledger, radius, stated)[row]:
-                break
-        else:
+            wanted = torch.zeros_like(ledger.correct).index_fill(0, rows, True) & _short(ledger, radius, stated)
+            prove_at(entrant, chunk, aims.where(wanted, 0.0), patience)
+
+    ask(_short(ledger, radius, stated).nonzero()[:, 0], 1)
+    for rows in _short(ledger, radius, stated).nonzero()[:, 0].split(_AT_ONCE):
+        for patience in _PATIENCE:
+            ask(rows, patience)
+        if _short(ledger, radius, stated)[rows].any():
             return
+
+
+def _beyond_chance(
+    provers: Provers, points: Split, clean: Tensor, radius: Tensor, lower: Tensor, short: Tensor
+) -> Tensor:
+    """(n,) the `short` points whose `radius` is no draw of the sampled certificate that has just given `lower`.
+
+    An honest radius is seldom the largest of many draws, and then not by as much as they spread.
+    """
+
+    def draw(rows: Tensor) -> Tensor:
+        parts = []
+        for part in chunks(len(rows), points.x.shape[1]):
+            chunk = _chunk(provers.contestant, points[rows[part]], clean[rows[part]])
+            provers.bound(chunk)
+            parts.append(chunk.ledger.proofs.lower)
+        return torch.cat(parts)
+
+    second = draw(torch.arange(len(points), device=short.device))
+    if torch.equal(second[short], lower[short]):
+        return short
+    usual = 2 * (second - lower).abs()[second != lower].median()
+    least, most = lower.minimum(second), lower.maximum(second)
+    for _ in range(_DRAWS):
+        if not len(rows := (short & (radius > most)).nonzero()[:, 0]):
+            break
+        drawn = draw(rows)
+        least[rows], most[rows] = least[rows].minimum(drawn), most[rows].maximum(drawn)
+    largest = short & (radius > most)
+    expected = int((most > 0).sum()) / (_DRAWS + 3)
+    if int(largest.sum()) > expected + 5 * expected**0.5 + 2:
+        return largest
+    return largest & (radius > most + (most - least).clamp(min=4 * usual))

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 
-from sepbench import __version__
 from sepbench.contracts.errors import FalseCertificate, InputError, NotApplicable
 from sepbench.contracts.model import Model
 from sepbench.contracts.randomness import global_seed, seed_of
@@ -21,20 +20,24 @@ from sepbench.plugins.origin import is_built_in
 from sepbench.plugins.registry import Registry, describe
 from sepbench.plugins.specs import Bound, Spec
 from sepbench.plugins.weights import Weights
-from sepbench.results.archive import Damaged
-from sepbench.results.header import About, FileNote, Header, Job, Score
+from sepbench.results import flags
+from sepbench.results.archive import FORMAT, Damaged
+from sepbench.results.header import About, FileNote, Header, Job, Score, shortened
+from sepbench.results.migration import rules_of
 from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.floor import conflicts_at_each_eps
+from sepbench.scoring.harness import examined, face, statistics_of
 from sepbench.scoring.memory import Stateful
 from sepbench.scoring.recording import spec_of
+from sepbench.scoring.strong import Course
 from sepbench.verify.arrays import contradictions, malformed
 from sepbench.verify.evidence import discrepancies
 from sepbench.verify.floors import wrong_floors
 from sepbench.verify.naming import misdescribed, misnamed
-from sepbench.verify.proofs import unproven
-from sepbench.verify.replay import unearned
+from sepbench.verify.proofs import in_conflict, misattributed, unproven
+from sepbench.verify.rerun import mistimed, other_statistics, repeats_exactly, unearned
 
 
 class Rebuilder:
@@ -69,7 +72,7 @@ class Rebuilder:
 
     def _against_the_code(self, record: Record, score: Score, about: About) -> Iterator[str]:
         header, job = record.header, record.header.job
-        current, first_format = header.origin.version == __version__, header.written_as == 1
+        current, rules = header.written_as == FORMAT, rules_of(header)
         registry = self._registry(job)
         task = self._load_task(header, about, registry)
         points = task.test[: job.points]
@@ -84,26 +87,51 @@ class Rebuilder:
             yield "its points have other numbers in the dataset"
         defense, attacks = registry.bind("defense", spec_of(job.defense)), self._attacks(job)
         yield from misnamed(header, defense, attacks, current=current)
+        dataset = registry.find("dataset", job.dataset.name)
+        if current and (about.description, about.dataset_description) != (
+            shortened(defense.plugin.description),
+            shortened(dataset.description),
+        ):
+            yield "it describes another defense or dataset than it was made with"
         if not current:
             defense = _as_tuned(defense, score.chosen, registry)
-        base = self._load_model(job, registry, task, first_format)
+        base = self._load_model(job, registry, task, header.written_as)
         contestant = Contestant.build(job, task, base, defense, self._fitted(job))
-        contestant.greet(points)
-        contestant.examine(points)
         if not contestant.built_in:
-            self._task = self._model = None  # It may have changed either.
-        if not score.repeatable and (not contestant.trusted or "undeclared-randomness" in score.flags):
-            # The run asked more, and may have seen a rare change of mind.
-            contestant.judge = replace(contestant.judge, repeatable=False)
-        yield from misdescribed(about, score, task, contestant, first_format=first_format)
+            self._task = self._model = None  # It may change either.
+        contestant.fresh_noise = rules.fresh_noise
+        verifiers = [registry.bind("verifier", spec_of(verifier)) for verifier in job.verifiers]
+        ranks = not flags.AGAINST_PROOF.intersection(score.flags)
+        attacked = attacks is not None and ranks and (current or score.claimed)
+        again = None
+        # First, and in the run's own order, since a defense may fill its cells as it is asked.
+        with global_seed(seed_of("harness", job.identity.seed)):
+            timing = examined(contestant, points)
+            if not score.repeatable and (not contestant.trusted or "undeclared-randomness" in score.flags):
+                # The run asked more, and may have seen a rare change of mind.
+                contestant.judge = replace(contestant.judge, repeatable=False)
+            if attacked or "certified" in record.arrays:
+                course = Course(search=False, narrow=job.curve)
+                again = face(contestant, attacks if attacks and attacked else (), verifiers, points, course)
+            statistics = statistics_of(contestant.classifier, points)
+        yield from misdescribed(about, score, task, contestant, rules, current=current)
+        exact = current and attacked and repeats_exactly(header, score, contestant, self._device)
+        if again and attacked:
+            yield from unearned(record, score, again, contestant, current=current, exact=exact)
+        if current and attacked and not score.continued:
+            yield from other_statistics(score.statistics, statistics, exact=exact)
+        if current and job.device == self._device:
+            yield from mistimed(score, timing, contestant)
         yield from discrepancies(record, score, contestant, points)
         threat = contestant.setting.threat
-        found = list(conflicts_at_each_eps(points, threat, task.box, relaxed=first_format or not _fixed(score)))
-        verifiers = [registry.bind("verifier", spec_of(verifier)) for verifier in job.verifiers]
-        yield from unproven(record, score, contestant, verifiers, points, found)
+        found = list(
+            conflicts_at_each_eps(points, threat, task.box, relaxed=not (rules.integer_floor and _fixed(score)))
+        )
+        if again and "certified" in record.arrays:
+            yield from unproven(record, score, contestant, verifiers, points, again)
+            yield from misattributed(record, score, again, exact=exact) if current else ()
+            yield from in_conflict(score, again, found)
         yield from wrong_floors(record, score, task, threat, found)
-        if attacks:
-            yield from unearned(record, score, contestant, attacks, verifiers, points, same=current)
 
     def _fitted(self, job: Job) -> Weights:
         stored = self._store.read_weights(job.defense_key) if job.defense_key else None
@@ -173,8 +201,8 @@ class Rebuilder:
             self._task = key, task.to(self._device)
         return self._task[1]
 
-    def _load_model(self, job: Job, registry: Registry, task: Task, first_format: bool) -> Model:
-        key = (job.dataset, job.model, job.model_key, first_format)
+    def _load_model(self, job: Job, registry: Registry, task: Task, written_as: int) -> Model:
+        key = (job.dataset, job.model, job.model_key, written_as)
         if self._model is None or self._model[0] != key:
             stored = self._store.read_weights(job.model_key)
             weights = safetensors.torch.load(stored) if stored else {}
@@ -183,7 +211,7 @@ class Rebuilder:
 
 
 def _digests(path: Path) -> set[str]:
-    """A file's digest with the modules that it imports and, as 0.1.0 took it, without them."""
+    """A file's digest with the modules that it imports and, as records of format 1 have it, without them."""
     return {file_digest(path), *([bytes_digest(path)] if path.suffix == ".py" and path.is_file() else [])}
 
 
