@@ -1,6 +1,6 @@
 """A network as a graph of operators on flat vectors. Every tensor is float64, on the model's device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,6 +21,10 @@ class Unsupported(Exception):
 class Input(Operator):
     size: int
     device: torch.device
+
+    @classmethod
+    def examples(cls) -> Iterator[Operator]:
+        return iter(())
 
     @property
     def inputs(self) -> tuple[int, ...]:

@@ -1,12 +1,13 @@
 """Sums of linear maps."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from sepbench_verifiers.operators.base import FINE_UNIT, UNDERFLOW, UNIT, Operator, Range, gamma
-from sepbench_verifiers.operators.maps import Dense, Linear
+from sepbench_verifiers.operators.maps import Blocks, Conv, Dense, Linear, Scale, picked
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,24 +45,45 @@ class Affine(Operator):
     def rounding(self, *ranges: Range) -> Tensor:
         if not self.relative:
             return self.absolute
-        sizes = [each.magnitude for each in ranges]
-        parts = (_applied(each.magnitude, size) for each, size in zip(self.maps, sizes, strict=True))
-        error = self.relative * sum(parts)
-        if len(sizes) == 1 and isinstance(dense := self.maps[0], Dense):
-            # Adding the zero of a ReLU that is off rounds nothing.
-            error = error * ((sizes[0].count_nonzero(-1) + 4).double() / (dense.fan_in + 4)).clamp(max=1)[..., None]
-        return error + self.absolute
+        parts = (_applied(linear.magnitude, each.magnitude) for linear, each in zip(self.maps, ranges, strict=True))
+        return self._relative(ranges) * sum(parts) + self.absolute
 
     def interval(self, *ranges: Range) -> Range:
-        terms = list(zip(self.maps, ranges, strict=True))
         if not self.relative:
             # A middle and a half-width would lose the small end of a huge range, with no rounding to make up for it.
+            terms = list(zip(self.maps, ranges, strict=True))
             low = sum((_applied(m.positive, r.low) - _applied(m.negative, r.high) for m, r in terms), self.bias)
             high = sum((_applied(m.positive, r.high) - _applied(m.negative, r.low) for m, r in terms), self.bias)
             return Range(low, high).widened(self.absolute)
-        middle = self(*(each.middle for each in ranges))
-        half = sum((_applied(m.magnitude, r.width / 2) for m, r in terms), self.rounding(*ranges))
+        # Each end moves by its own share, so that a sum of squares stays positive.
+        relative = self._relative(ranges)
+        wider = [Range(low - relative * low.abs(), high + relative * high.abs()) for low, high in ranges]
+        middle = self(*(each.middle for each in wider))
+        halves = (each.width / 2 + FINE_UNIT * each.magnitude for each in wider)
+        half = sum((_applied(m.magnitude, each) for m, each in zip(self.maps, halves, strict=True)), self.absolute)
         return Range(middle, middle).widened(half)
+
+    def enclosure(self, *ranges: Range) -> tuple[Range, Tensor]:
+        """The interval, and the rounding."""
+        return self.interval(*ranges), self.rounding(*ranges)
+
+    def _relative(self, ranges: tuple[Range, ...]) -> Tensor | float:
+        if len(ranges) != 1 or not isinstance(dense := self.maps[0], Dense):
+            return self.relative
+        # Adding the zero of a ReLU that is off rounds nothing.
+        live = ranges[0].magnitude.count_nonzero(-1)[..., None].to(self.bias.dtype)
+        return self.relative * ((live + 4) / (dense.fan_in + 4)).clamp(max=1)
+
+    @classmethod
+    def examples(cls) -> Iterator[Operator]:
+        weight = torch.linspace(-2, 3, 36, dtype=torch.float64).flip(0).cos() * 3
+        bias, index = weight[:6] * 1e3, torch.tensor([5, 0, 0, 3, 2, 2])
+        yield summed((Dense(weight.view(6, 6)), Scale(weight[:6])), bias)
+        yield summed((Dense(weight.view(6, 6)),), 0 * bias)
+        yield summed((Blocks(weight[:12].view(3, 4), 2),), bias)
+        yield summed((Conv(weight[:16].view(2, 2, 2, 2), (2, 1, 3), (2, 2), (1, 0), (2, 1)),), bias[:2])
+        yield rewritten(picked(index, 6, (1.0, -1.0)))
+        yield moved(picked(index, 6, (-1.0,)))
 
 
 def summed(

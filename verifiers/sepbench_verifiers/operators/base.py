@@ -6,7 +6,7 @@ the model's value, when they are worked out in float64. Gradients flow through t
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -86,6 +86,11 @@ class Operator(ABC):
     @abstractmethod
     def interval(self, *ranges: Range) -> Range:
         """Holds the model's outputs. It is not finite where an input may leave the formula's domain."""
+
+    @classmethod
+    @abstractmethod
+    def examples(cls) -> Iterator["Operator"]:
+        """Small instances. The tests check every guarantee on each, for every subclass that exists."""
 
     @property
     def affine(self) -> "Affine | None":

@@ -1,5 +1,6 @@
 """ReLU, and its leaky relatives."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,10 @@ class Relu(Entrywise):
     """Its parameter is the slope of the lower line. The default leaves the least area (Zhang et al. 2018)."""
 
     size: int
+
+    @classmethod
+    def examples(cls) -> Iterator[Operator]:
+        yield cls(4)
 
     @property
     def hinge(self) -> bool:
@@ -52,6 +57,10 @@ class Leaky(Operator):
 
     slope: Tensor
     unit: float = UNIT
+
+    @classmethod
+    def examples(cls) -> Iterator[Operator]:
+        yield cls(torch.tensor([0.01, -1, 0.999, 30], dtype=torch.float64))
 
     @property
     def inputs(self) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ So a is the entry that is greater at a typical input: the ReLU is then off, and 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -47,6 +48,10 @@ class Selection(Operator):
 class MaxMin(Selection):
     """For k `windows` (k, 2), the k larger and then the k smaller. An entry may be in several pairs."""
 
+    @classmethod
+    def examples(cls) -> Iterator[Operator]:
+        yield cls(4, torch.tensor([[0, 1], [2, 3], [1, 2]]))
+
     @property
     def outputs(self) -> int:
         return self.windows.numel()
@@ -69,6 +74,10 @@ class MaxMin(Selection):
 @dataclass(frozen=True, eq=False)
 class MaxPool(Selection):
     """Output j is the largest of the entries `windows[j]`. Windows may overlap, and may name an entry twice."""
+
+    @classmethod
+    def examples(cls) -> Iterator[Operator]:
+        yield cls(5, torch.tensor([[0, 1, 2], [2, 3, 4], [4, 4, 0]]))
 
     @property
     def outputs(self) -> int:

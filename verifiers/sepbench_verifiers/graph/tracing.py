@@ -1,0 +1,144 @@
+"""Runs a module on a tensor that has no values, and notes what is done to it. The trace holds for every input."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sepbench_verifiers.graph.aten import activations, arithmetic, attention, layers, normalisation, pooling, recurrent
+from sepbench_verifiers.graph.aten.operands import FLOATS, NoRule, Rule, Traced
+from sepbench_verifiers.graph.builder import Builder
+from sepbench_verifiers.graph.graph import Graph, Unsupported
+from sepbench_verifiers.operators.base import FINE_UNIT, UNIT
+
+FAMILIES = (activations, arithmetic, attention, layers, normalisation, pooling, recurrent)
+RULES: dict[str, Rule] = {name: rule for family in FAMILIES for name, rule in family.RULES.items()}
+"""By the operator's name, or its name and overload. Any other is read as torch decomposes it, or refused."""
+
+MOVES = frozenset(
+    """alias detach clone view _unsafe_view _reshape_alias permute transpose t squeeze unsqueeze slice select expand
+    split split_with_sizes unsafe_split unbind flip roll repeat index _unsafe_index index_select gather diagonal unfold
+    pixel_shuffle pixel_unshuffle channel_shuffle reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
+    upsample_nearest1d upsample_nearest2d _upsample_nearest_exact1d _upsample_nearest_exact2d""".split()  # noqa: SIM905
+)
+"""Operators that only move the entries of their first argument."""
+
+FILLS = frozenset(
+    {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
+)
+"""Operators that read only the shape and type of their first argument."""
+
+
+class Followed(Traced):
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        builder = next(each.builder for each in tensors if isinstance(each, Traced))
+        unit = builder.unit
+        try:
+            return _follow(builder, func, args, kwargs or {}, tensors)
+        except (NoRule, TypeError) as use:
+            # A `TypeError` comes of an argument that the rule does not take.
+            detail = use if isinstance(use, NoRule) else "with these arguments"
+            name = func.overloadpacket.__name__.strip("_")
+            raise builder.refuse(f"unsupported operator: {name} {detail}".strip()) from None
+        finally:
+            builder.unit = unit
+
+
+def _follow(builder: Builder, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+    name, overload, first = func.overloadpacket.__name__, func._overloadname, args[0]
+    traced = [tensor for tensor in tensors if isinstance(tensor, Traced)]
+    in_place, name = name.endswith("_") and not name.endswith("__"), name.removesuffix("_")
+    if func.namespace != "aten" or "out" in kwargs:
+        raise NoRule
+    if name == "_local_scalar_dense":
+        traced[0]._leave()
+    if any(type(tensor) not in (Tensor, nn.Parameter, Followed) for tensor in tensors):
+        raise NoRule("with a subclass of tensor")
+    if in_place and not isinstance(first, Traced):
+        raise NoRule("into a tensor that the model made")
+
+    def wrapped(result: Any, dtype: torch.dtype) -> Any:
+        return tree_map_only(Tensor, lambda t: t if isinstance(t, Traced) else Followed(builder, t, dtype), result)
+
+    if name in MOVES and overload not in ("dtype", "vec"):
+        if len(traced) > 1 or traced[0] is not first:
+            raise NoRule("at positions that depend on the input")
+        return _moved(func, name, first, args[1:], kwargs) if not in_place else _turned(func, first, args[1:], kwargs)
+    if name in FILLS:
+        values = func(torch.zeros_like(first.ids, dtype=first.dtype), *args[1:], **kwargs)
+        values = values.fill_(torch.nan) if "empty" in name and values.dtype in FLOATS else values
+        return wrapped(builder.constant(values), values.dtype) if values.dtype in FLOATS else values
+    if name == "isnan":
+        # Nothing is proved where a value may be NaN.
+        return torch.zeros_like(first.ids, dtype=torch.bool)
+    if name == "copy" and in_place:
+        first.ids.copy_(arithmetic.converted(builder, args[1], first.dtype))
+        return first
+    rule = RULES.get(name) or RULES.get(f"{name}.{overload}")
+    if rule is None:
+        if (result := func.decompose(*args, **kwargs)) is NotImplemented:
+            raise NoRule
+        return result
+
+    # A tensor without axes does not widen one that has some.
+    shaped = [each for each in tensors if each.ndim and each.is_floating_point()] or tensors
+    dtype = first.dtype if in_place else FLOATS[any(each.dtype == torch.float64 for each in shaped)]
+    builder.unit = UNIT if dtype == torch.float32 else FINE_UNIT
+    given, options = tree_map_only(Traced, _resolved, (args, kwargs))
+    if any(isinstance(each, Traced) for each in tree_leaves((given, options))):
+        result = wrapped(rule(builder, *given, **options), dtype)
+    else:
+        result = tree_map_only(
+            Tensor, lambda t: Followed(builder, builder.constant(t), t.dtype), func(*given, **options)
+        )
+    if in_place:
+        first.ids.copy_(result.ids)
+    return first if in_place else result
+
+
+def _resolved(x: Traced) -> Tensor:
+    """Its values, if it holds only constants, as `zeros_like` makes them."""
+    values = x.builder.constants(x.ids)
+    return x if values.isnan().any() else values.to(x.dtype)
+
+
+def _moved(func: Any, name: str, x: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Our tensors may be laid out otherwise than the model's, where a view is possible.
+    move = torch.reshape if name in ("view", "_unsafe_view") else func
+    return tree_map_only(Tensor, x.holding, move(x.ids, *args, **kwargs))
+
+
+def _turned(func: Any, x: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+    """For the operators that change a shape in place."""
+    x.ids = func(x.ids.detach(), *args, **kwargs)
+    with torch._C._DisableTorchDispatch():
+        x.as_strided_(x.ids.shape, x.ids.stride(), x.ids.storage_offset())
+    return x
+
+
+def trace(module: Callable[[Tensor], Tensor], shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Graph:
+    """The graph of `module` on a batch of one input of that `shape`. Raises `Unsupported` with the reason.
+
+    Below autograd, torch hands over a layer such as an LSTM whole, before it picks a kernel for the device.
+    """
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
+        torch._C._AutoDispatchBelowAutograd(),
+    ):
+        builder = Builder(shape, device)
+        try:
+            output = module(Followed(builder, builder.input, dtype))
+        except Exception as error:
+            cause = next(iter(str(error).splitlines()), "")[:100]
+            raise builder.refuse(f"the model cannot be traced ({type(error).__name__}: {cause})") from None
+        if builder.refusal:
+            raise builder.refusal
+        if not isinstance(output, Traced):
+            raise Unsupported("the model's outputs are not computed from its input by torch")
+        return Graph.ending_at(builder.node(output.ids), builder.nodes)
