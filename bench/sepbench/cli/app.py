@@ -168,6 +168,33 @@ def verify(
 
 
 @app.command()
+def prove(
+    network: Annotated[Path, Argument(metavar="NET.onnx|instances.csv", help="A network, or a list of instances.")],
+    stated: Annotated[
+        Path | None, Argument(metavar="[PROPERTY.vnnlib]", help="What a counterexample satisfies.")
+    ] = None,
+    timeout: Annotated[
+        float | None, Option(metavar="S", help="For each instance.  [default: the list's, or 300]")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="RESULT|DIR", help="The result file, or a list's folder.")] = None,
+    proof: Annotated[Path | None, Option(metavar="FILE", help="Write the proof of an unsat.")] = None,
+    proofs: Annotated[bool, Option("--proofs", help="Write the proofs of a list.")] = False,
+    jobs: Annotated[int, Option(min=1, metavar="N", help="Instances at once. They share the cores.")] = 1,
+    memory: Annotated[float, Option(metavar="GB", help="For each instance.")] = 4,
+    device: Device = "cpu",
+) -> None:
+    """Decide a VNN-LIB property of an ONNX network: unsat, sat, timeout or unknown. Repeat a list to resume."""
+    from sepbench.cli.prove import prove_command
+
+    files = {"out": out, "proof": proof}
+    raise typer.Exit(
+        prove_command(
+            network, stated, timeout=timeout, proofs=proofs, jobs=jobs, gigabytes=memory, device=device, **files
+        )
+    )
+
+
+@app.command()
 def plant(
     dataset: Annotated[str, Option(metavar="SPEC", help="A dataset, a data file or image folder.")],
     eps: Annotated[str, Option(metavar="E", help="The attack budget, as 0.1 or 4/255.")],

@@ -1,0 +1,1 @@
+"""`sepbench prove`: instances of the verification competition, each in a process with limits."""

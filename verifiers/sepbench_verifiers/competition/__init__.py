@@ -1,0 +1,1 @@
+"""Instances as the verification competition states them: an ONNX network and a VNN-LIB property."""
