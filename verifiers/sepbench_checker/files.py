@@ -1,0 +1,56 @@
+"""The file that holds a proof: gzip around safetensors, whose array `header` is JSON that names the other arrays."""
+
+import gzip
+import io
+import json
+from typing import Any
+
+from safetensors.numpy import load
+
+VERSION = 1
+MAX_BYTES = 2**30
+"""Of any file, unpacked."""
+
+
+class Rejected(Exception):
+    """The proof does not prove its claim."""
+
+
+class Unreadable(Exception):
+    """A file is damaged, too large, or not what it should be."""
+
+
+class NotReplayable(Exception):
+    """The model or the proof holds something that the checker has no rule for."""
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise Rejected(otherwise)
+
+
+def unpacked(data: bytes) -> bytes:
+    """`data`, without its gzip if it has one."""
+    try:
+        plain = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1) if data[:2] == b"\x1f\x8b" else data
+    except Exception as error:
+        raise Unreadable(f"it is damaged or cut short ({error})") from None
+    if len(plain) > MAX_BYTES:
+        raise Unreadable(f"it is larger than {MAX_BYTES >> 30} GiB")
+    return plain
+
+
+def document(data: bytes) -> dict[str, Any]:
+    """The header, with an array in place of each {"@": name}."""
+    plain = unpacked(data)
+    try:
+        arrays = load(plain)
+        found = json.loads(
+            arrays["header"].tobytes(), object_hook=lambda each: arrays[each["@"]] if "@" in each else each
+        )
+        version = found["sepbench"]
+    except Exception:
+        raise Unreadable("it is not in sepbench's format for proofs") from None
+    if not isinstance(version, int) or version != VERSION:
+        raise Unreadable(f"it is in format {version}, and this checker reads format {VERSION}")
+    return dict(found)

@@ -1,0 +1,1 @@
+"""Writes proofs in the format that the checker reads."""
