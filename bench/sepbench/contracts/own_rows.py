@@ -10,28 +10,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sepbench.contracts.overlap import row_hashes
-from sepbench.host.mapped import blocks, mapped_zeros
+from sepbench.host.mapped import blocks
 
 
 @dataclass(frozen=True, eq=False)
 class OwnRows:
-    """The features `x` (n, d) of the test points, and the `values` (n, d) that they were made from.
+    """The features `x` (n, d) of the test points, which were made from the given `rows` (n,) of `values`.
 
     float32(0.37) is above 0.37, and a tree may split at 0.37. So a model is given the value, and not the feature.
     """
 
     x: Tensor
     values: NDArray[Any]
+    rows: NDArray[np.int64]
 
     @classmethod
     def of(cls, x: Tensor, values: NDArray[Any], rows: NDArray[np.int64]) -> "OwnRows | None":
-        """For the features `x` of the given `rows` of `values`. None if they are those values."""
+        """None if the features are the values."""
         if all(np.array_equal(x[block].numpy(), values.take(rows[block], 0)) for block in blocks(x)):
             return None
-        kept = mapped_zeros(x.shape, torch.float32 if values.dtype == np.float32 else torch.float64).numpy()
-        for block in blocks(kept):
-            kept[block] = values.take(rows[block], 0)
-        return cls(x, kept)
+        return cls(x, values, rows)
 
     def restore(self, x: Tensor, values: NDArray[Any], points: Tensor | None = None) -> NDArray[np.float64]:
         """`values` (m, d), with the user's own wherever a cell of `x` (m, d) equals one in that column of the data.
@@ -40,11 +38,11 @@ class OwnRows:
         """
         x, values = x.detach().cpu().float(), values.astype(np.float64)
         if points is None:
-            hashes, order = self._rows
+            hashes, order = self._hashes
             points = order[torch.searchsorted(hashes, row_hashes(x)).clamp(max=len(order) - 1)]
         points = points.cpu()
         same = (x == self.x[points]).numpy()
-        np.copyto(values, self.values[points.numpy()], where=same)
+        np.copyto(values, self.values[self.rows[points.numpy()]], where=same)
         if not same.all():
             keys, known = self._cells
             wanted = _keys(x)[~same]
@@ -53,14 +51,14 @@ class OwnRows:
         return values
 
     @cached_property
-    def _rows(self) -> tuple[Tensor, Tensor]:
+    def _hashes(self) -> tuple[Tensor, Tensor]:
         hashes, order = row_hashes(self.x).sort(stable=True)
         return hashes, order
 
     @cached_property
     def _cells(self) -> tuple[NDArray[np.int64], NDArray[Any]]:
         """The distinct cells' sorted keys, and their values. Pixels have few, however many images there are."""
-        parts = [_distinct(_keys(self.x[rows]).ravel(), self.values[rows].ravel()) for rows in blocks(self.x)]
+        parts = [_distinct(_keys(self.x[at]).ravel(), self.values[self.rows[at]].ravel()) for at in blocks(self.x)]
         return _distinct(np.concatenate([keys for keys, _ in parts]), np.concatenate([values for _, values in parts]))
 
 

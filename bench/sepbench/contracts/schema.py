@@ -236,11 +236,12 @@ class Schema:
 
             rows = pd.DataFrame(rows)
         _require(self.names, list(rows.columns), "the table")
-        x = np.zeros((len(rows), len(self.feature_names)))
+        x = np.empty((len(rows), len(self.feature_names)))
         for block in blocks(x):
-            part = rows.iloc[block]
+            cells, features = rows.iloc[block], np.zeros_like(x[block], order="F")
             for column in self.columns:
-                column.encode(part[column.name], x[block])
+                column.encode(cells[column.name], features)
+            x[block] = features
         return x
 
     def unflatten(self, values: NDArray[np.float64]) -> Any:

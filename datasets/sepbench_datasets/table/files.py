@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from bs4 import UnicodeDammit
 
 from sepbench import InputError, ambiguous, suggest
 from sepbench_datasets.preparing import plain
@@ -166,6 +165,8 @@ def _as_utf8(path: Path, sheet: str | None) -> bytes:
             data = file.read(MAX_BYTES + 1)
     _check_size(len(data))
     if not data.isascii():
+        from bs4 import UnicodeDammit
+
         data = (UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or "").encode()
     if b"\0" in data[:8]:
         raise InputError("the file is not text, or is UTF-16 without a byte-order mark. Save it as CSV UTF-8.")

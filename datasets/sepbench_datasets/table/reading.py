@@ -195,7 +195,7 @@ def _slips(schema: Schema, codes: NDArray[np.int64]) -> Iterator[str]:
         seen: dict[str, str] = {}
         for text in map(str, column.categories):
             if (other := seen.setdefault(plain(text).rstrip("."), text)) != text:
-                yield f"Column {column.name!r} has both {other[:40]!r} and {text[:40]!r}, as two categories."
+                yield f"Column {column.name!r} has both {other[:40]!a} and {text[:40]!a}, as two categories."
                 break
     counts = np.bincount(codes)
     for value, count in zip(schema.labels, counts, strict=True):

@@ -73,7 +73,7 @@ def role_of(cells: Cells) -> Role | None:
 
 def holds_dates(cells: Cells) -> bool:
     """By their type; or, for text, by the spelling of most cells."""
-    sample = cells.iloc[:: 1 + len(cells) // _SAMPLED].dropna()
+    sample = (cells.dropna() if cells.hasnans else cells).head(_SAMPLED)
     sample = sample.astype(sample.cat.categories.dtype) if sample.dtype == "category" else sample
     held = pd.api.types.infer_dtype(sample)
     texts = [text for text in map(plain, sample) if text not in NO_NUMBER] if held == "string" else []
