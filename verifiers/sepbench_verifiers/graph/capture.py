@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sepbench_verifiers.graph.graph import Graph, Node, Unsupported
-from sepbench_verifiers.graph.tracing import trace
+from sepbench_verifiers.graph.tracing import Listener, trace
 from sepbench_verifiers.operators import functions
 from sepbench_verifiers.operators.affine import Affine
 from sepbench_verifiers.operators.base import Operator, Range
@@ -79,15 +78,10 @@ class Reading:
         return torch.cat(finals), torch.cat(befores) if len(befores) == len(finals) else None
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(Listener):
     """Keeps the input of the last softmax, sigmoid or tanh, whose outputs may hide a difference."""
 
     last: Tensor | None = None
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Otherwise torch imports its compiler, which takes seconds."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket.__name__.strip("_") in ("softmax", "log_softmax", "sigmoid", "tanh"):

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from sepbench_verifiers.graph.fusion import fused
 from sepbench_verifiers.operators.affine import moved
 from sepbench_verifiers.operators.base import Operator, Range
 from sepbench_verifiers.operators.maps import Scale
@@ -135,4 +136,8 @@ class Graph:
         if not nodes[last].operator.affine:
             nodes.append(Node(moved(Scale(typical[-1].new_ones(self.outputs))), (last,)))
             last = len(nodes) - 1
-        return Graph.ending_at(last, nodes)
+        nodes = [*Graph.ending_at(last, nodes).nodes]
+        steps = fused([(node.operator, node.sources) for node in nodes])
+        return Graph.ending_at(
+            len(nodes) - 1, [Node(*step, node.name) for step, node in zip(steps, nodes, strict=True)]
+        )

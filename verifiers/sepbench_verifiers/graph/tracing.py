@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sepbench_verifiers.graph.aten import activations, arithmetic, attention, layers, normalisation, pooling, recurrent
@@ -13,6 +14,7 @@ from sepbench_verifiers.graph.builder import Builder
 from sepbench_verifiers.graph.graph import Graph, Unsupported
 from sepbench_verifiers.operators.base import FINE_UNIT, UNIT
 
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 FAMILIES = (activations, arithmetic, attention, layers, normalisation, pooling, recurrent)
 RULES: dict[str, Rule] = {name: rule for family in FAMILIES for name, rule in family.RULES.items()}
 """By the operator's name, or its name and overload. Any other is read as torch decomposes it, or refused."""
@@ -31,14 +33,27 @@ FILLS = frozenset(
 """Operators that read only the shape and type of their first argument."""
 
 
-class Followed(Traced):
+class Listener(TorchDispatchMode):
+    """Hears each of torch's core operators while it is open."""
+
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch imports its compiler, which takes seconds."""
+        return False
+
+
+class _Follower(Listener):
+    """A mode, since torch imports its distributed tensors, for a second, before it first dispatches on a subclass."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not any(issubclass(kind, Traced) for kind in types):
+            return func(*args, **kwargs or {})
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         builder = next(each.builder for each in tensors if isinstance(each, Traced))
         unit = builder.unit
         try:
-            return _follow(builder, func, args, kwargs or {}, tensors)
+            with self:
+                return _follow(builder, func, args, kwargs or {}, tensors)
         except (NoRule, TypeError) as use:
             # A `TypeError` comes of an argument that the rule does not take.
             detail = use if isinstance(use, NoRule) else "with these arguments"
@@ -56,13 +71,13 @@ def _follow(builder: Builder, func: Any, args: tuple[Any, ...], kwargs: dict[str
         raise NoRule
     if name == "_local_scalar_dense":
         traced[0]._leave()
-    if any(type(tensor) not in (Tensor, nn.Parameter, Followed) for tensor in tensors):
+    if any(type(tensor) not in (Tensor, nn.Parameter, Traced) for tensor in tensors):
         raise NoRule("with a subclass of tensor")
     if in_place and not isinstance(first, Traced):
         raise NoRule("into a tensor that the model made")
 
     def wrapped(result: Any, dtype: torch.dtype) -> Any:
-        return tree_map_only(Tensor, lambda t: t if isinstance(t, Traced) else Followed(builder, t, dtype), result)
+        return tree_map_only(Tensor, lambda t: t if isinstance(t, Traced) else Traced(builder, t, dtype), result)
 
     if name in MOVES and overload not in ("dtype", "vec"):
         if len(traced) > 1 or traced[0] is not first:
@@ -80,9 +95,10 @@ def _follow(builder: Builder, func: Any, args: tuple[Any, ...], kwargs: dict[str
         return first
     rule = RULES.get(name) or RULES.get(f"{name}.{overload}")
     if rule is None:
-        if (result := func.decompose(*args, **kwargs)) is NotImplemented:
+        # Torch's own definition in terms of other operators, in C++: those in Python import SymPy.
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), COMPOSITE):
             raise NoRule
-        return result
+        return func._op_dk(COMPOSITE, *args, **kwargs)
 
     # A tensor without axes does not widen one that has some.
     shaped = [each for each in tensors if each.ndim and each.is_floating_point()] or tensors
@@ -92,9 +108,7 @@ def _follow(builder: Builder, func: Any, args: tuple[Any, ...], kwargs: dict[str
     if any(isinstance(each, Traced) for each in tree_leaves((given, options))):
         result = wrapped(rule(builder, *given, **options), dtype)
     else:
-        result = tree_map_only(
-            Tensor, lambda t: Followed(builder, builder.constant(t), t.dtype), func(*given, **options)
-        )
+        result = tree_map_only(Tensor, lambda t: Traced(builder, builder.constant(t), t.dtype), func(*given, **options))
     if in_place:
         first.ids.copy_(result.ids)
     return first if in_place else result
@@ -133,7 +147,8 @@ def trace(module: Callable[[Tensor], Tensor], shape: Sequence[int], dtype: torch
     ):
         builder = Builder(shape, device)
         try:
-            output = module(Followed(builder, builder.input, dtype))
+            with _Follower():
+                output = module(Traced(builder, builder.input, dtype))
         except Exception as error:
             cause = next(iter(str(error).splitlines()), "")[:100]
             raise builder.refuse(f"the model cannot be traced ({type(error).__name__}: {cause})") from None

@@ -1,7 +1,7 @@
 """Sums of linear maps."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ class Affine(Operator):
     bias: Tensor
     relative: float
     absolute: Tensor
+    per_product: float = 0.0
+    """The part of `relative` that each product of a lone dense map accounts for. Adding a zero rounds nothing."""
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -37,7 +39,7 @@ class Affine(Operator):
 
     def to(self, dtype: torch.dtype) -> "Affine":
         maps = tuple(each.to(dtype) for each in self.maps)
-        return Affine(maps, self.bias.to(dtype), self.relative, self.absolute.to(dtype))
+        return replace(self, maps=maps, bias=self.bias.to(dtype), absolute=self.absolute.to(dtype))
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         return sum((_applied(each, x) for each, x in zip(self.maps, inputs, strict=True)), self.bias)
@@ -68,11 +70,10 @@ class Affine(Operator):
         return self.interval(*ranges), self.rounding(*ranges)
 
     def _relative(self, ranges: tuple[Range, ...]) -> Tensor | float:
-        if len(ranges) != 1 or not isinstance(dense := self.maps[0], Dense):
+        if not self.per_product or len(ranges) != 1:
             return self.relative
-        # Adding the zero of a ReLU that is off rounds nothing.
         live = ranges[0].magnitude.count_nonzero(-1)[..., None].to(self.bias.dtype)
-        return self.relative * ((live + 4) / (dense.fan_in + 4)).clamp(max=1)
+        return self.relative - self.per_product * (self.maps[0].fan_in - live).clamp(min=0)
 
     @classmethod
     def examples(cls) -> Iterator[Operator]:
@@ -95,7 +96,8 @@ def summed(
     many there are.
     """
     error = gamma(sum(each.fan_in for each in maps) + count + 4, unit)
-    return Affine(maps, bias, error, error * (bias.abs() if parts is None else parts) + UNDERFLOW)
+    absolute = error * (bias.abs() if parts is None else parts) + UNDERFLOW
+    return Affine(maps, bias, error, absolute, unit * (len(maps) == 1 and isinstance(maps[0], Dense)))
 
 
 def rewritten(*maps: Linear, bias: Tensor | None = None) -> Affine:

@@ -73,12 +73,12 @@ class Linear(ABC):
     @property
     def entries(self) -> tuple[Tensor, Tensor, Tensor]:
         """The row, the column and the value of each entry that is not 0. Those in the same place add up."""
-        columns, values = self._rows()
+        columns, values = self.rows()
         rows, slots = values.nonzero().T
         return rows, columns[rows, slots], values[rows, slots]
 
     @abstractmethod
-    def _rows(self) -> tuple[Tensor, Tensor]:
+    def rows(self) -> tuple[Tensor, Tensor]:
         """The columns and the values (outputs, k) of the products that each output sums."""
 
     def _arange(self, count: int) -> Tensor:
@@ -107,7 +107,7 @@ class Dense(Linear):
     def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
         return within(self.weight, support).T @ columns, None
 
-    def _rows(self) -> tuple[Tensor, Tensor]:
+    def rows(self) -> tuple[Tensor, Tensor]:
         return self._arange(self.inputs).expand_as(self.weight), self.weight
 
 
@@ -145,7 +145,7 @@ class Blocks(Linear):
     def transpose(self, rows: Tensor) -> Tensor:
         return (rows.reshape(-1, len(self.weight)) @ self.weight).view(len(rows), self.inputs)
 
-    def _rows(self) -> tuple[Tensor, Tensor]:
+    def rows(self) -> tuple[Tensor, Tensor]:
         columns = self._arange(self.inputs).view(self.count, -1).repeat_interleave(len(self.weight), 0)
         return columns, self.weight.repeat(self.count, 1)
 
@@ -175,7 +175,7 @@ class Scale(Linear):
     def transpose(self, rows: Tensor) -> Tensor:
         return rows * self.weight
 
-    def _rows(self) -> tuple[Tensor, Tensor]:
+    def rows(self) -> tuple[Tensor, Tensor]:
         return self._arange(self.inputs)[:, None], self.weight[:, None]
 
 
@@ -210,7 +210,7 @@ class Gather(Linear):
         pulled = columns.new_zeros(self.size if reached is None else len(reached), columns.shape[1])
         return pulled.index_add_(0, index.flatten(), (weight[:, :, None] * columns[:, None]).flatten(0, 1)), reached
 
-    def _rows(self) -> tuple[Tensor, Tensor]:
+    def rows(self) -> tuple[Tensor, Tensor]:
         return self.index, self.weight
 
 
@@ -273,7 +273,7 @@ class Conv(Linear):
         pulled = pulled[:, top : top + reached.shape[1], left : left + reached.shape[2]].reshape(-1, count)
         return pulled, None if reached.numel() == self.inputs else reached.flatten()
 
-    def _rows(self) -> tuple[Tensor, Tensor]:
+    def rows(self) -> tuple[Tensor, Tensor]:
         # Unfolding the positions, counted from 1, leaves 0 in the padding.
         image = self._positions[None].double() + 1
         patches = functional.unfold(image, self.weight.shape[2:], self.dilation, self.padding, self.stride)[0].long()

@@ -116,7 +116,7 @@ def converted(graph: Builder, x: Tensor, dtype: torch.dtype) -> Tensor:
 def _copy(graph: Builder, x: Traced, dtype: torch.dtype | None = None, **placement: Any) -> Traced:
     if placement.get("layout") not in (None, torch.strided) or placement.get("device") not in (None, x.device):
         raise NoRule("to another device or layout")
-    return type(x)(graph, converted(graph, x, dtype or x.dtype), dtype or x.dtype)
+    return Traced(graph, converted(graph, x, dtype or x.dtype), dtype or x.dtype)
 
 
 def _where(graph: Builder, condition: Tensor, left: Operand, right: Operand) -> Tensor:

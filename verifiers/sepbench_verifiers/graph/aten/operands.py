@@ -28,11 +28,15 @@ class Traced(Tensor):
         traced.ids, traced.builder = ids, builder
         return traced
 
-    def holding(self, ids: Tensor) -> Self:
+    def holding(self, ids: Tensor) -> "Traced":
         """Another tensor of the same trace and type."""
-        return type(self)(self.builder, ids, self.dtype)
+        return Traced(self.builder, ids, self.dtype)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+        raise RuntimeError("a traced tensor is used outside its trace, or in another thread")
 
     def _leave(self, *args: object, **kwargs: object) -> NoReturn:
         raise self.builder.refuse("the model reads its tensors' values in Python or NumPy")
