@@ -1,0 +1,1 @@
+"""Ways to decide a problem about a graph. `verifier` chooses among them."""

@@ -1,0 +1,103 @@
+"""Linear bounds through any relaxations, whose parameters are improved by Adam (Xu et al. 2021)."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sepbench_verifiers.methods.backward import Part, filled, pull
+from sepbench_verifiers.methods.network import Network
+from sepbench_verifiers.methods.propagation import CALL, Bounds
+from sepbench_verifiers.methods.work import Steps
+from sepbench_verifiers.operators.base import Range
+from sepbench_verifiers.operators.maps import Support
+
+MOMENTUM = 0.7
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The rate goes from `first` to `last`."""
+
+    steps: int
+    first: float
+    last: float
+
+
+class Relaxed:
+    """A network's nonlinear nodes up to `last`, relaxed in g domains: the regions `owner`, within `ranges` (g, size)."""
+
+    def __init__(self, bounds: Bounds, owner: Tensor, ranges: Mapping[int, Range], last: int) -> None:
+        self.bounds, self.owner = bounds, owner
+        nodes = {at: node for at, node in bounds.network.nonlinear.items() if at <= last}
+        self.relaxations = {at: node.operator.relax(*(ranges[i] for i in node.sources)) for at, node in nodes.items()}
+
+    def start(self, count: int) -> dict[int, Tensor]:
+        """Good parameters (p, g, `count`), by node."""
+        starts = {at: each.start for at, each in self.relaxations.items()}
+        return {at: p.detach().float()[..., None].repeat(1, 1, count) for at, p in starts.items() if p is not None}
+
+    def least(
+        self, parts: dict[int, Part], parameters: Mapping[int, Tensor]
+    ) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
+        """A lower bound (g, k) on the sum of `parts`, the move (d, g, k) that attains it, and the coefficients that it
+        puts on each input of a nonlinear node. In float64 it allows for rounding, and is a proof.
+        """
+        bounds, sizes = self.bounds, {}
+
+        def cross(at: int, columns: Tensor, support: Support) -> tuple[list[Part], Tensor]:
+            node = bounds.network.nodes[at]
+            columns = filled(columns, support, node.size)
+            pulled, added = self.relaxations[at].pull(columns, parameters.get(at))
+            for source, each in zip(node.sources, pulled, strict=True):
+                sizes[source] = (columns if node.operator.entrywise else each).detach()
+            return [(each, None) for each in pulled], added
+
+        exact = next(iter(parts.values()))[0].dtype == torch.float64
+        pulled = pull(bounds.network, parts, cross, bounds.rounding if exact else {}, self.owner)
+        normal = filled(pulled.normal, pulled.support, bounds.network.graph.dimension)
+        fixed = normal.detach()
+        least, step = bounds.moves.lowest(fixed, None, self.owner)
+        point = step + bounds.moves.centre[:, self.owner, None]
+        least = least + (normal * point).sum(0) - (fixed * step).sum(0) + pulled.constant - pulled.rounding
+        return least, step, sizes
+
+
+def pass_work(network: Network, last: int, functions: int) -> float:
+    """For one step of `ascend`, on functions of the node `last`."""
+    return 2.5 * functions * network.full_work[last] + 4 * CALL * (last + 3)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Its `value` moves in steps of the rate times `unit`, between `low` and `high`."""
+
+    value: Tensor
+    unit: Tensor | float = 1.0
+    low: float | None = 0.0
+    high: float | None = 1.0
+
+
+def ascend(
+    objective: Callable[[], Tensor], variables: Sequence[Variable], schedule: Schedule, work: float
+) -> Steps[None]:
+    """Raise the sum of `objective()`, by changing the `variables` in place."""
+    values = [each.value.requires_grad_() for each in variables]
+    moments = [(torch.zeros_like(each), torch.zeros_like(each)) for each in values]
+    for step in range(schedule.steps if values else 0):
+        rate = schedule.first * (schedule.last / schedule.first) ** (step / max(1, schedule.steps - 1))
+        with torch.enable_grad():
+            total = objective().sum()
+            gradients = torch.autograd.grad(total, values, allow_unused=True) if total.requires_grad else ()
+        with torch.no_grad():
+            for each, gradient, (mean, square) in zip(variables, gradients, moments, strict=False):
+                if gradient is not None:
+                    mean.lerp_(gradient := gradient.nan_to_num(0, 0, 0), (1 - MOMENTUM) / (1 - MOMENTUM ** (step + 1)))
+                    square.lerp_(gradient.square_().add_(1e-30).clamp_(max=1e30), 1 / (step + 1))
+                    each.value.add_(square.rsqrt().mul_(mean).mul_(each.unit), alpha=rate)
+                    if each.low is not None or each.high is not None:
+                        each.value.clamp_(each.low, each.high)
+        yield work
+    for each in values:
+        each.requires_grad_(False)

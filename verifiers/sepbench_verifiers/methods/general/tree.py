@@ -1,0 +1,159 @@
+"""Branch and bound that cuts the range of any nonlinear node's input (Shi et al. 2025).
+
+A narrower range gives a tighter relaxation. It is also a constraint, which enters the bound with a multiplier β: above 0
+for the low end, and below 0 for the high end (Wang et al. 2021).
+"""
+
+from dataclasses import dataclass, fields, replace
+
+import torch
+from torch import Tensor
+
+from sepbench_verifiers.methods.backward import Part, units
+from sepbench_verifiers.methods.general.ascent import Relaxed, Schedule, Variable, ascend, pass_work
+from sepbench_verifiers.methods.judge import Judge
+from sepbench_verifiers.methods.margins import TIE, first_least
+from sepbench_verifiers.methods.pile import Pile
+from sepbench_verifiers.methods.propagation import Bounds
+from sepbench_verifiers.methods.work import Steps, block
+from sepbench_verifiers.operators.base import Range
+from sepbench_verifiers.problems.conditions import Conditions
+
+NARROWEST = 1e-6
+"""A range is not cut once it is this share of the root's."""
+
+
+@dataclass(frozen=True)
+class Domains:
+    """One in each row. Ranges and `beta` cover the nodes that are `read`, and `parameters` the nonlinear nodes."""
+
+    goal: Tensor
+    low: Tensor
+    high: Tensor
+    beta: Tensor
+    rows: Tensor
+    """The logarithms of the multipliers of the clause's rows, up to a constant."""
+    parameters: Tensor
+
+    def __len__(self) -> int:
+        return len(self.goal)
+
+    def __getitem__(self, chosen: Tensor) -> "Domains":
+        return Domains(*(getattr(self, each.name)[chosen] for each in fields(self)))
+
+    @classmethod
+    def joined(cls, parts: list["Domains"]) -> "Domains":
+        return cls(*(torch.cat([getattr(part, each.name) for part in parts]) for each in fields(cls)))
+
+
+class Trees:
+    """A tree for each of the `clauses`."""
+
+    def __init__(self, judge: Judge, bounds: Bounds, clauses: Conditions) -> None:
+        self.judge, self.bounds, self.clauses, network = judge, bounds, clauses, bounds.network
+        self.pile: Pile[Domains] = Pile(judge, clauses.owner)
+        self.sizes = [network.nodes[at].size for at in network.read]
+        self.whole = Range(*(torch.cat([bounds.ranges[at][end] for at in network.read], 1) for end in (0, 1)))
+        self.batch = max(4, min(512, 2 * block(clauses.owner.device) // sum(node.size for node in network.nodes)))
+
+    def roots(self, goal: Tensor) -> Domains:
+        low, high = (end[self.clauses.owner[goal]] for end in self.whole)
+        rows = torch.zeros_like(self.clauses.limit[goal], dtype=torch.float32)
+        return Domains(goal, low, high, torch.zeros_like(low, dtype=torch.float32), rows, rows[:, :0])
+
+    def by_node(self, values: Tensor) -> dict[int, Tensor]:
+        return dict(zip(self.bounds.network.read, values.split(self.sizes, 1), strict=True))
+
+    def expand(self, domains: Domains, schedule: Schedule) -> Steps[tuple[Tensor, Tensor]]:
+        """Bound some domains, and pile up the halves of those that stay open. Returns the bounds and `_scores`."""
+        network, clauses = self.bounds.network, self.clauses[domains.goal]
+        relaxed = self._relaxed(clauses.owner, domains.low, domains.high)
+        parameters, beta, rows = relaxed.start(1), domains.beta.T[..., None].clone(), domains.rows.clone()
+        if domains.parameters.shape[1]:
+            stored = domains.parameters.T[..., None].split([len(each) for each in parameters.values()])
+            parameters = {at: each.contiguous() for at, each in zip(parameters, stored, strict=True)}
+        whole = Range(*(end[clauses.owner] for end in self.whole))
+        cut = ((domains.low > whole.low) | (domains.high < whole.high)).T[..., None]
+        constrained = [at for at, each in self.by_node(cut[..., 0].T).items() if each.any()]
+        ends = {
+            dtype: [end.T[..., None].to(dtype) for end in (domains.low, domains.high)]
+            for dtype in (torch.float32, torch.float64)
+        }
+
+        def least(relaxed: Relaxed, dtype: torch.dtype) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
+            shares, price, (low, high) = rows.to(dtype).softmax(1), beta.to(dtype), ends[dtype]
+            weights = (clauses.weight.to(dtype) * shares[..., None]).flatten(1)[:, None]
+            parts: dict[int, Part] = {
+                network.last: units(clauses.index.flatten(1)[:, None], weights, network.graph.outputs)
+            }
+            constant = -(shares * clauses.limit.to(dtype)).sum(1)
+            if constrained:
+                prices = dict(zip(network.read, (-price).split(self.sizes), strict=True))
+                parts |= {at: (prices[at], None) for at in constrained}
+                # At β = 0 the gradient is that for the end which was cut.
+                lower = (price > 0) | ((price == 0) & (domains.low > whole.low).T[..., None])
+                constant = constant + (price * low.where(lower, high)).sum(0)[:, 0]
+            bound, step, sizes = relaxed.least(parts, parameters)
+            return bound[:, 0] + constant, step[..., 0].T, sizes
+
+        variables = [Variable(each) for each in parameters.values()]
+        variables += [Variable(rows, 4.0, None, None)] * (clauses.width > 1)
+        work = pass_work(network, network.last, len(domains))
+        if constrained:
+            variables.append(Variable(beta, self._sizes(least(relaxed, torch.float32)[2], beta) * cut, None, None))
+        yield from ascend(lambda: least(relaxed, torch.float32)[0], variables, schedule, work)
+
+        with torch.enable_grad():
+            low, high = (end.clone().requires_grad_() for end in (domains.low, domains.high))
+            bound, step, sizes = least(self._relaxed(clauses.owner, low, high), torch.float64)
+            slopes = torch.autograd.grad(bound.sum() + 0 * (low + high).sum(), (low, high))
+        bound, (point, scores) = (
+            bound.detach(),
+            self._scores(domains, whole, slopes, self._sizes(sizes, beta)[..., 0].T),
+        )
+        yield 5 * work
+        (still,) = (~(bound > TIE)).nonzero().T
+        worst = still[first_least(bound[still], domains.goal[still], len(self.clauses))]
+        yield from self.judge.probe(clauses.owner[worst], self.bounds.regions.x[clauses.owner[worst]] + step[worst])
+        stored_now = torch.cat([beta[:0], *parameters.values()])[..., 0].T
+        self._branch(
+            replace(domains, beta=beta[..., 0].T, rows=rows, parameters=stored_now)[still], point[still], scores[still]
+        )
+        return bound, scores
+
+    def _relaxed(self, owner: Tensor, low: Tensor, high: Tensor) -> Relaxed:
+        lows, highs = self.by_node(low), self.by_node(high)
+        return Relaxed(self.bounds, owner, {at: Range(lows[at], highs[at]) for at in lows}, self.bounds.network.last)
+
+    def _sizes(self, coefficients: dict[int, Tensor], like: Tensor) -> Tensor:
+        """The scale of each entry's coefficient, which is that of its β."""
+        parts = [coefficients[at].abs() for at in self.bounds.network.read]
+        return torch.cat([(each + each.mean(0)) / 2 for each in parts]).to(like.dtype)
+
+    def _scores(
+        self, domains: Domains, whole: Range, slopes: tuple[Tensor, ...], sizes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Where to cut each range, and what the halves should gain together, to first order. 0 where it cannot be cut."""
+        lows, highs = self.by_node(domains.low), self.by_node(domains.high)
+        points = {at: torch.full_like(each, torch.nan) for at, each in lows.items()}
+        for node in self.bounds.network.nonlinear.values():
+            own = node.operator.split(*(Range(lows[at], highs[at]) for at in node.sources))
+            for at, point in zip(node.sources, own, strict=True):
+                points[at] = point.where(points[at].isnan(), points[at])
+        point = torch.cat([*points.values()], 1)
+        left, right = point - domains.low, domains.high - point
+        gain = slopes[0].nan_to_num(0, 0, 0).clamp(min=0) * left - slopes[1].nan_to_num(0, 0, 0).clamp(max=0) * right
+        scores = gain + 0.02 * sizes.nan_to_num() * left * right / (left + right) + 1e-300
+        return point, scores.where((left > 0) & (right > 0) & (left + right > NARROWEST * whole.width), 0)
+
+    def _branch(self, domains: Domains, point: Tensor, scores: Tensor) -> None:
+        score, entry = scores.max(1)
+        self.pile.stuck[domains.goal[~(score > 0)]] = True
+        (chosen,) = (score > 0).nonzero().T
+        halves, rows, entry = (
+            domains[chosen.repeat_interleave(2)],
+            2 * torch.arange(len(chosen)).to(chosen),
+            entry[chosen],
+        )
+        halves.high[rows, entry] = halves.low[rows + 1, entry] = point[chosen, entry]
+        self.pile.push(halves)

@@ -1,0 +1,86 @@
+"""Branch and bound on ReLUs (Wang et al. 2021), with the domains of many clauses and points in each batch."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sepbench_verifiers.methods.hinges.ascent import Schedule, Solved, ascend, step_work
+from sepbench_verifiers.methods.hinges.dual import Domains, Dual, columns
+from sepbench_verifiers.methods.hinges.learning import Cuts, needed
+from sepbench_verifiers.methods.hinges.program import Goals, Program
+from sepbench_verifiers.methods.hinges.record import Record
+from sepbench_verifiers.methods.judge import Judge
+from sepbench_verifiers.methods.margins import TIE, first_least
+from sepbench_verifiers.methods.pile import Pile
+from sepbench_verifiers.methods.work import Steps
+
+SCHEDULE = Schedule(10, 0.15, 0.03)
+LEARN = True
+STALLS = 8
+"""How often a domain with no neuron left to split is given more steps."""
+
+
+class Trees:
+    """A tree for each of the `goals`."""
+
+    def __init__(self, judge: Judge, record: Record, program: Program, goals: Goals) -> None:
+        self.judge, self.record, self.program, self.goals = judge, record, program, goals
+        self.pile: Pile[Domains] = Pile(judge, program.cases.owner[goals.case])
+        self.cuts, self.stalls = Cuts.none(goals.case.device), torch.zeros_like(goals.case)
+        self.roots, self.bounded = record.roots(goals.case), torch.zeros_like(goals.case)
+
+    def volume(self) -> Tensor:
+        """(goals,): the share of each tree that is open, if every split halves it."""
+        total = torch.zeros_like(self.roots, dtype=torch.float64)
+        for each in self.pile.stack:
+            total.index_add_(0, each.goal, 0.5 ** each.side.abs().sum(0).double())
+        return total
+
+    def expand(self, domains: Domains, schedule: Schedule) -> Steps[Solved | None]:
+        """Bound a batch of domains, and put the halves of those that stay open on the pile."""
+        if len(self.cuts.goal):
+            yield self.cuts.work(len(domains))
+            if not len(domains := self.cuts.applied(self.program, domains, self.record)):
+                return None
+        self.bounded += domains.goal.bincount(minlength=len(self.goals))
+        solved = yield from ascend(self.program, self.goals, domains, schedule)
+        self.branch(solved, (yield from self.unproved(solved)))
+        return solved
+
+    def unproved(self, solved: Solved) -> Steps[Tensor]:
+        """Close the domains of `solved` whose bound is positive in float64, and return the places of the others."""
+        program, goals, still = self.program, self.goals, ~(solved.bound > 0)
+        if len(hopeful := (~still).nonzero()[:, 0]):
+            domains = self.record.rounded(solved.domains[hopeful])
+            dual = Dual(program, goals, domains, torch.float64)
+            dual.backward()
+            slack = dual.bound() - TIE
+            still[hopeful] = ~(slack > 0)
+            (closed,) = (slack > 0).nonzero().T
+            side = columns(needed(dual, domains.side, slack) if LEARN else domains.side, closed)
+            domains = domains if len(closed) == len(domains) else domains[closed]
+            leaf = self.record.leaves_of(program, goals, domains, side)
+            self.record.close(domains.node, leaf)
+            if len(shorter := (side - domains.side).abs().amax(0).nonzero()[:, 0] if len(side) else closed[:0]):
+                self.cuts = self.cuts.learned(domains.goal[shorter], leaf[shorter], columns(side, shorter))
+            yield 3 * step_work(program, domains.has_cuts, len(hopeful))
+        (chosen,) = still.nonzero().T
+        goal = solved.domains.goal[chosen]
+        worst = first_least(solved.bound[chosen], goal, len(goals))
+        inputs = program.inputs(goals.case[goal[worst]], columns(solved.inputs, chosen[worst]))
+        yield from self.judge.probe(self.pile.owner[goal[worst]], inputs)
+        return chosen
+
+    def branch(self, solved: Solved, chosen: Tensor) -> None:
+        neuron = solved.best(chosen)
+        whole, chosen, neuron = chosen[neuron < 0], chosen[neuron >= 0], neuron[neuron >= 0]
+        if len(whole):
+            goal = solved.domains.goal[whole]
+            self.stalls[goal] += 1
+            self.pile.stuck |= self.stalls > STALLS
+            self.pile.push(solved.domains[whole[~self.pile.stuck[goal]]])
+        if len(chosen):
+            node = self.record.split(self.program, solved.domains.node[chosen], neuron)
+            halves = solved.domains.halves(chosen, neuron, solved.positive[neuron, chosen])
+            self.pile.push(replace(halves, node=node))
