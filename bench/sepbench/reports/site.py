@@ -46,11 +46,13 @@ def write_leaderboard(
     data = csv_files(tables, without=["points"])
     data |= {points.FILE: points.packed(tables.points), gallery.FILE: write_table(examples, gallery.COLUMNS)}
     absent = [name for name, frame in ((points.FILE, tables.points), (gallery.FILE, examples)) if frame.empty]
+    links = {"Results (CSV)": "results.csv", "LaTeX tables": "leaderboard.tex", "Pages and figures": "README.md"}
+    links |= {"The paper's claims, tested": "claims/README.md"} if claims else {}
     files = {
         "README.md": front_page(tables, parts, display, [name for name in data if name not in absent], claims=claims),
         **{name: contents for name, contents in data.items() if name not in absent},
         **{chapter.page: dataset_page(tables, chapter, breakdown, display) for chapter in parts},
-        "index.html": html_page(tables, parts, examples, display),
+        "index.html": html_page(tables, parts, examples, display, links),
         "leaderboard.tex": latex_tables(parts, display),
     }
     output = Output(out, "leaderboard", linked_from(out, MARK))

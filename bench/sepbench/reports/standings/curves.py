@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sepbench.reports.standings.boards import Contest, Entry
 from sepbench.reports.standings.series import Series, grouped
 
-_FEWEST_CURVES, _MOST_CURVES = 4, 7
+FEWEST_CURVES, MOST_CURVES = 4, 7
 _ENDS = ("upper", "lower", "wrong")
 
 
@@ -63,11 +63,15 @@ def is_whole(by_eps: Mapping[float, Entry]) -> bool:
 
 
 def leaders(contest: Contest, newcomers: Collection[str] = ()) -> list[Series]:
-    """Every row, if they are few. Otherwise those with a record in `newcomers`, and each leading defense's best."""
+    """Every row, if they are few. Otherwise those in `newcomers`, the winner at each ε, and the next defenses' best."""
     every = list(contest.series)
-    if len(every) <= _MOST_CURVES:
+    if len(every) <= MOST_CURVES:
         return every
     new = [series for series in every if any(entry.record in newcomers for entry in contest.series[series].values())]
-    best = [own[0] for own in grouped((series for series in every if series not in new), lambda s: s.method).values()]
-    new = new[: _MOST_CURVES - 2] if best else new
-    return list(dict.fromkeys([*new, *best, *every]))[: min(max(_FEWEST_CURVES, len(new) + 2), _MOST_CURVES)]
+    new = new[: MOST_CURVES - 2] if len(new) < len(every) else new
+    winners = [board.winners[0].series for board in (contest.headline, *contest.boards) if board.winners]
+    needed = dict.fromkeys([*new, *winners])
+    others = (series for series in every if series not in new and series.method not in {w.method for w in winners})
+    best = [own[0] for own in grouped(others, lambda series: series.method).values()]
+    count = min(max(FEWEST_CURVES, len(new) + 2, len(needed)), MOST_CURVES)
+    return list(dict.fromkeys([*needed, *best, *every]))[:count]

@@ -13,7 +13,7 @@ from sepbench.reports.standings.contests import is_strong
 from sepbench.reports.standings.series import Row, grouped
 from sepbench.reports.text import wording
 from sepbench.reports.text.wording import Display, Name, Phrase, Quoted
-from sepbench.results.flags import MEANINGS
+from sepbench.results.flags import MEANINGS, MOST_ALPHA
 
 OBLIVIOUS = (
     "This adversary never sees the defense's random bits, which are redrawn every k queries. It is a weaker threat "
@@ -34,6 +34,18 @@ _INVERSION = (
 _MEASURES = {"1": "the sum of the changes", "2": "the Euclidean distance", "inf": "the largest change of a feature"}
 CLAIMED = "Its certificate is only claimed, by code that is not sepbench's, so it has no rank and cannot win."
 VERSIONS = "These rows met different versions of the adversary, so each version has its own ranks by attack."
+
+RULES = (
+    "Rows are ranked together only on the same test points, under the same threat model, ε and adversary.",
+    "A row ranks by its certificate, which no weak attack can improve. It has no rank if the certificate is missing, "
+    "flagged, or only claimed by code that is not sepbench's.",
+    "A rank is one more than the number of rows that are clearly better, by a paired test at the 5% level with Holm's "
+    "correction. An = marks a shared rank.",
+    BOLD,
+    "An abstention counts as an error. A probabilistic certificate ranks if it fails with a chance of at most "
+    f"{MOST_ALPHA:g} at each point.",
+    "Every number comes from running the code, and each row opens to the command that makes it again.",
+)
 
 GLOSSARY = {
     "Adversarial example": "An input within ε of a test point that gets a wrong answer. Also called a witness.",

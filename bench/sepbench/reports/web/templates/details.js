@@ -3,7 +3,7 @@ const pair = (term, ...meaning) => [html("dt", {}, term), html("dd", {}, meaning
 
 function seeds(series, row) {
   const titles = ["clean", "attacked", "certified"].map((key) => either(columnOf(key).title));
-  const rate = (risk) => html("td", { class: "number" }, risk === null ? "–" : `${percentOf(risk).toFixed(1)}%`);
+  const rate = (risk) => html("td", { class: "number" }, percent(risk));
   return html("table", { class: "seeds" },
     html("tr", {}, ["Seed", ...titles].map((title) => html("th", { class: "number" }, title))),
     row.seeds.map(([seed, ...risks]) => html("tr", {}, html("td", { class: "number" }, seed), risks.map(rate))));
@@ -21,14 +21,11 @@ function examples(series, board) {
 
 function details(board, series, row) {
   const command = series.commands[row.command ?? 0];
-  const cell = (key) => [either(row.cells[board.columns.indexOf(key)])].flat()[0];
-  const hidden = board.columns.filter((key) => !ESSENTIAL.includes(key) && !["model", "proof", "status"].includes(key));
   const copy = (event) => navigator.clipboard.writeText(command).then(() => (event.target.textContent = "Copied"));
   return html("dl", {},
     pair("What it is", series.about, series.params && html("small", {}, series.params)),
-    html("div", { class: "compact" }, hidden.map((key) => pair(either(columnOf(key).title), cell(key)))),
     pair("Command", html("code", { class: "command" }, command.split(/ (?=--)/).map((part, i) => [i > 0 && " ", html("span", {}, part)])),
-      navigator.clipboard && html("button", { class: "copy", onclick: copy }, "Copy"),
+      navigator.clipboard && html("button", { class: "action", onclick: copy }, "Copy"),
       html("small", {}, `Made by sepbench ${series.release}`, series.adversary && `, with version ${series.adversary} of the adversary`, ". Another version may give other figures.")),
     pair("Seeds", seeds(series, row)),
     pair("Tuned values", Object.keys(series.tuned).length ? Object.entries(series.tuned).map(([seed, values]) => html("div", {}, `Seed ${seed}: ${values}`)) : "None."),

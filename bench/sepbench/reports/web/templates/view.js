@@ -5,6 +5,7 @@ let view = new URLSearchParams(location.hash.slice(1));
 const accuracy = () => (view.has("show") ? view.get("show") === "accuracy" : data.accuracy);
 const either = (value) => (value?.modes ? value.modes[+accuracy()] : value);
 const percentOf = (risk) => 100 * (accuracy() ? 1 - risk : risk);
+const percent = (risk) => (risk === null ? "–" : `${percentOf(risk).toFixed(1)}%`);
 const listIn = (name) => (view.get(name) ?? "").split("_").filter(Boolean);
 const toggled = (items, item) => (items.includes(item) ? items.filter((each) => each !== item) : [...items, item]);
 
