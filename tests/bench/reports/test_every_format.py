@@ -28,7 +28,7 @@ TABLES = tables(
         result("honest", 50, verifier="none", **EVERYWHERE),
         result("honest", 20, 60, adversary="pgd", **EVERYWHERE),
         result("detector", 30, rejection="allowed", separation=0.035),
-        result("wary", 10, threat="age only increases", units="years"),
+        result("wary", 10, threat="Age only increases.", units="years"),
     ],
     skipped=[job("liar", outcome="failed", reason="it lied")],
 )

@@ -57,9 +57,9 @@ def paper_figure(
     with style.styled():
         figure = Figure()
         ax = figure.add_subplot(xlabel=f"ε ({wording.norm_symbol(contest.norm)})")
-        ax.set(
-            ylabel=f"{display.term('attacked')} (%)", title=textwrap.fill(caption(_title(contest, display), 140), 70)
-        )
+        ax.set(ylabel=f"{display.term('attacked')} (%)")
+        figure.suptitle(caption(f"{display.name(contest.dataset)}: {wording.threat(contest, [contest])}", 70), size=9)
+        ax.set_title(textwrap.fill(caption(contest.declared, 280), 95), fontsize=7)
         _frame(ax, contest, shown, display)
         for i, series in enumerate(shown):
             _curve(ax, contest.series[series], style.series(i), display)

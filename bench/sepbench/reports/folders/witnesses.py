@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from sepbench.contracts.geometry import parse_norm
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.task import Task
 from sepbench.results.record import Record
 from sepbench.results.rows import witnesses_at
@@ -24,9 +26,8 @@ class Witnesses:
 def witnesses_within(record: Record, task: Task, eps: float) -> Witnesses:
     arrays, job = record.arrays, record.header.job
     points, y = arrays["witness_point"], arrays["y"][arrays["witness_point"]]
-    x, norm = task.test.x.numpy(), parse_norm(job.identity.norm)
-    pairs = zip(arrays["witness"], points, strict=True)
-    distances = np.array([np.linalg.norm(np.subtract(z, x[point], dtype=np.float64), norm) for z, point in pairs])
+    moves = Moves(task.test.x[torch.from_numpy(points).long()], parse_norm(job.identity.norm), rules=task.rules)
+    distances = moves.distance(torch.tensor(arrays["witness"])).numpy()
     within = witnesses_at(record, job.eps.index(eps)) if eps in job.eps else distances <= eps
     fit = within & (arrays["clean"][points] == y) & (arrays.get("witness_label", -1) != y)
     order = np.flatnonzero(fit)[np.argsort(distances[fit], kind="stable")]

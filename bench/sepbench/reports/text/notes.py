@@ -55,7 +55,7 @@ GLOSSARY = {
     "Floor": "The share of test points that any classifier must lose, because points of different classes are within "
     "2ε of each other. Written Ŝ(2ε). The ceiling is 100% minus the floor.",
     "ε": "How far an attacker may move an input, in the norm ℓ1, ℓ2 or ℓ∞.",
-    "Contest": "One set of test points, one norm and one adversary. Rows are ranked within a contest, at each ε.",
+    "Contest": "One set of test points, one threat model and one adversary. Rows are ranked within it, at each ε.",
     "Headline": "The one ε of a contest that the table of winners shows.",
     "Strong adversary": "sepbench's default ensemble of attacks.",
 }
@@ -105,8 +105,8 @@ def threat_model(contest: Contest, eps: float | None = None) -> str:
     """In words, to stand above a table. It quotes the user."""
     size = "ε" if eps is None else f"ε = {eps:g}"
     measure = f"the {wording.norm_symbol(contest.norm)} norm ({_MEASURES[contest.norm]})"
-    declared = f" {contest.declared[0].upper()}{contest.declared[1:].rstrip('.')}." if contest.declared else ""
-    return f"An attacker may change each test point by at most {size} in {measure}. Units: {contest.units}.{declared}"
+    ball = f"An attacker may change each test point by at most {size} in {measure}. Units: {contest.units}."
+    return f"{ball} {contest.declared}".strip()
 
 
 def about_ranks(board: Board, display: Display) -> Phrase:

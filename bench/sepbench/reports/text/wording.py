@@ -124,18 +124,19 @@ def floor_symbol(contest: Contest) -> str:
 
 
 def threat(contest: Contest, every: Sequence[Contest] = ()) -> str:
-    """`ℓ2, strong, 500 points`, and the hash of the points if `every` has as many others for this dataset."""
+    """`ℓ2, strong, 500 points`, and what else tells it from the rest of `every`. Alone, it names its declarations."""
     twins = any(
         (c.dataset, c.n) == (contest.dataset, contest.n) and c.points_digest != contest.points_digest for c in every
     )
+    rivals = not every or any(c.dataset == contest.dataset and c.declared != contest.declared for c in every)
     rejection = ", rejection allowed" if contest.rejection else ""
     points = counted(contest.n, "point") + (f" ({contest.points_digest[:8]})" if twins else "")
-    return f"{norm_symbol(contest.norm)}, {contest.adversary}{rejection}, {points}{declared(contest)}"
+    return f"{norm_symbol(contest.norm)}, {contest.adversary}{rejection}, {points}{declared(contest) * rivals}"
 
 
 def declared(contest: Contest) -> str:
     """What a title adds for a threat model of the user's own. Where that is cut short, a hash tells it from others."""
-    words = plain(contest.declared).rstrip(".")
+    words = plain(contest.declared).removeprefix("Threat model: ").removesuffix(".")
     if len(words) > _LONGEST_THREAT:
         words = f"{shortened(words, _LONGEST_THREAT - 9)} ({hashlib.sha256(ascii(words).encode()).hexdigest()[:6]})"
     return words and f"; {words}"
