@@ -88,9 +88,10 @@ def benchmark(
     guard = _bound(registry, "defense", defense or default_name("defense"))
     attacks = default_name("attack") if attacks is None else attacks
     verifiers = default_name("verifier") if verifiers is None else verifiers
-    named = [_bound(registry, "attack", attack) for attack in ([attacks] if isinstance(attacks, str) else attacks)]
-    if not named:
-        raise InputError("attacks: give at least one.")
+    named = [
+        _bound(registry, "attack", attack)
+        for attack in without_none([attacks] if isinstance(attacks, str) else attacks)
+    ]
     provers = [
         _bound(registry, "verifier", v) for v in without_none([verifiers] if isinstance(verifiers, str) else verifiers)
     ]

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 
 def main() -> None:
-    """Exit 0: all done. 1: something failed, and the rest is kept. 2: bad input. 130: interrupted."""
+    """Exit 0: all done. 1: something failed, and the rest is kept. 2: bad input. 3: a gate missed. 130: interrupted."""
     from sepbench.cli.app import app
     from sepbench.contracts.errors import InputError
 

@@ -46,9 +46,11 @@ def run(
     dataset: Annotated[list[str] | None, Option(metavar="SPEC", help="A dataset, a data file or image folder.")] = None,
     model: Annotated[list[str] | None, Option(metavar="SPEC", help="A base model.  [default: the task's]")] = None,
     defense: Annotated[list[str] | None, Option(metavar="SPEC", help="A defense. Repeats; adds to a suite's.")] = None,
-    attack: Annotated[list[str] | None, Option(metavar="SPEC", help="An attack. Repeats.  [default: strong]")] = None,
+    attack: Annotated[list[str] | None, Option(metavar="SPEC", help="Repeats, or none.  [default: strong]")] = None,
     norm: Norm = None,
-    eps: Annotated[list[str] | None, Option(metavar="E", help="An attack budget, as 0.1 or 4/255. Repeats.")] = None,
+    eps: Annotated[
+        list[str] | None, Option(metavar="E", help="As 0.1 or 4/255. Repeats.  [default: the curve]")
+    ] = None,
     verifier: Annotated[list[str] | None, Option(metavar="SPEC", help="A verifier, or none.  [default: auto]")] = None,
     rejection: Annotated[
         str | None, Option(metavar="error|allowed", help="allowed scores detectors: a rejected attack has failed.")
@@ -68,10 +70,13 @@ def run(
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")] = None,
     device: Device = "cpu",
     time_limit: Annotated[float, Option(metavar="SECONDS", help="For each job and each training.")] = 3600,
-    beside: Annotated[Path | None, Option(metavar="DIR", help="Run your defenses on its published contests.")] = None,
+    beside: Annotated[Path | None, Option(metavar="DIR", help="Enter your defense or model in its contests.")] = None,
+    min_certified: Annotated[str | None, Option(metavar="SHARE", help="Exit 3 below this certified accuracy.")] = None,
+    min_robust: Annotated[str | None, Option(metavar="SHARE", help="Exit 3 below this robust accuracy.")] = None,
     accuracy: Accuracy = False,
 ) -> None:
     """Score defenses and write a leaderboard. Repeat the command to resume."""
+    from sepbench.cli.gate import Gate
     from sepbench.cli.request import Request
     from sepbench.cli.run import run_command
 
@@ -81,7 +86,8 @@ def run(
     request = Request(
         suite, keys | more | threat | {"target": target}, {"label": label, "scale": scale}, plugin or [], beside
     )
-    raise typer.Exit(run_command(request, out, device, jobs, scheduler, time_limit, accuracy=accuracy))
+    gate = Gate.of(min_certified, min_robust)
+    raise typer.Exit(run_command(request, out, device, jobs, scheduler, time_limit, accuracy=accuracy, gate=gate))
 
 
 @app.command()

@@ -45,7 +45,10 @@ class Request:
             offered = [plugin.name for plugin in registry.all("defense") if registry.file_of(plugin)]
             joining = [] if listed & set(offered) else [Spec(name) for name in offered]
         if self.beside and not joining:
-            raise InputError("beside: name your defense with --defense, or give a --plugin that declares one.")
+            if "model" not in keys:
+                raise InputError("beside: give a --model or a --defense, or a --plugin that declares a defense.")
+            joining, seeds = [Spec(default_name("defense"))], keys.get("seeds", 1)
+            suite = Suite(tuple(replace(experiment, seeds=seeds) for experiment in suite.experiments))
         experiments = [
             replace(
                 experiment,

@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.console import Console
 
 from sepbench.cli.display import Display
+from sepbench.cli.gate import MISSED, Gate
 from sepbench.cli.request import Request, checked_device
 from sepbench.cli.show import report_on
 from sepbench.contracts.errors import InputError
@@ -34,6 +35,7 @@ def run_command(
     time_limit_s: float,
     *,
     accuracy: bool = False,
+    gate: Gate | None = None,
 ) -> int:
     if not 0 < time_limit_s < math.inf:
         raise InputError(f"time-limit: expected a positive number of seconds, got {time_limit_s}.")
@@ -44,6 +46,8 @@ def run_command(
     time_limit_s = min(time_limit_s, 1e6)
     refuse_fatal(map(PluginFile.read, request.plugins), time_limit_s)
     suite, registry = request.resolve(display.warn)
+    gate = gate or Gate()
+    gate.refuse_unmeasured(suite)
     plan = Plan(registry, checked_device(device, here=scheduler is None))
     plan.add_suite(suite)
     for label, task in plan.tasks.items():
@@ -62,7 +66,7 @@ def run_command(
                 runner.run()
         except KeyboardInterrupt:
             publish(store, plan.jobs.values())
-            display.console.print("Interrupted. Finished jobs are kept: repeat the command to resume.")
+            display.console.print("Interrupted. The work so far is kept: repeat the command to resume.")
             return 130
         tables = publish(store, plan.jobs.values())
     except OSError as error:
@@ -78,4 +82,8 @@ def run_command(
     display.console.print(f"Wrote {curves}{out / 'README.md'} and {out / 'results.csv'}")
     if display.failed:
         display.console.print(f"{display.failed} of {len(plan.jobs)} jobs failed. The others' results are kept.")
-    return int(display.failed > 0)
+        return 1
+    misses = list(gate.misses(tables))
+    for miss in misses:
+        display.console.print(f"missed: {miss}")
+    return MISSED if misses else 0

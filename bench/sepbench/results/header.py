@@ -87,6 +87,9 @@ class Job(Frozen):
     """Names the weights that the defense fitted, if it fitted any."""
     key: str = ""
     """Covers the parameters, the seed, the data and the source of the code that does the work."""
+    lineage: str = ""
+    """As `key`, but for the `efforts` of its stages. A job continues from one of its lineage with less effort."""
+    efforts: tuple[float, ...] = ()
     file: Annotated[str, Field(pattern="^[0-9a-f]*$")] = ""
     """The `slot` of a migrated record."""
 

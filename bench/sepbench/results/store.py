@@ -6,7 +6,7 @@ Files are written atomically and there is no index, so any number of runs may sh
 import hashlib
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -65,8 +65,22 @@ class Store:
         with replacing(self.path_of(header.job, failed=failed)) as file:
             archive.write(file, header.model_dump_json().encode(), record.arrays)
         if not failed:
-            self.path_of(header.job, failed=True).unlink(missing_ok=True)
+            for path in (self.path_of(header.job, failed=True), *self.folder.glob(f"unfinished/{header.job.slot}-*")):
+                path.unlink(missing_ok=True)
         return record
+
+    def write_unfinished(self, job: Job, part: int, state: bytes) -> None:
+        """Keep a part of a running job's work, until the job has a record."""
+        write_atomic(self.folder / "unfinished" / f"{job.slot}-{job.key}-{part}.npz", state)
+
+    def read_unfinished(self, job: Job) -> dict[int, bytes]:
+        """The parts that are whole. Any other is simply done again."""
+        parts = {}
+        for path in self.folder.glob(f"unfinished/{job.slot}-{job.key}-*.npz"):
+            with suppress(Exception):
+                archive.unpack(state := path.read_bytes(), str(path))
+                parts[int(path.stem.rpartition("-")[2])] = state
+        return parts
 
     def load_weights(self, key: str) -> "dict[str, Tensor]":
         """The tensors under a job's `model_key` or `defense_key`; there may be none. Raises `Damaged`."""

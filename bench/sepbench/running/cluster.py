@@ -8,11 +8,13 @@ from dataclasses import astuple
 from typing import Any
 
 from sepbench.contracts.errors import InputError
+from sepbench.host.mapped import LARGE
 from sepbench.host.progress import Status
 from sepbench.running.forkserver import ForkServer
+from sepbench.running.messages import Failure, Sendable
 from sepbench.running.parcels import Parcel
 from sepbench.running.pools import Listener
-from sepbench.running.sandbox import Failure, Sandboxes, Sendable
+from sepbench.running.sandbox import Sandboxes
 
 _IDLE_S = 3.0
 _LOOK_EVERY_S = 0.25
@@ -119,6 +121,7 @@ def _perform_remotely(run: str, key: str, order: _Opaque, limit_s: float, names:
         }
 
     def tell(status: Status) -> None:
-        worker.log_event(run, [key, *astuple(status)])
+        if not status.saved or len(status.saved[1]) < LARGE:  # The scheduler keeps every event.
+            worker.log_event(run, [key, *astuple(status)])
 
     return Parcel.of(stay.sandboxes.perform(order.reveal(), parcels, limit_s, tell)).inline()

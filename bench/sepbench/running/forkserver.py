@@ -23,8 +23,6 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from pathlib import Path
 
-SLOW_IMPORTS = ("pandas", "scipy.optimize", "scipy.stats", "sklearn.base", "torch._dynamo", "foolbox")
-"""Libraries that only some jobs need. Once a worker has imported one, later workers start with it."""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "RAYON_NUM_THREADS"), "1")
 _KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**26)}
 """The limits that glibc may work its way up to. Below them it returns each batch's pages, and faults them in again."""

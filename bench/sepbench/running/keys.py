@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -21,6 +22,8 @@ TRAINING = ("adapters", "contracts", "plugins", "separation")
 """The parts of the core that can change weights."""
 SCORING = (*TRAINING, "host", "results", "running", "scoring")
 """The parts that can change a record."""
+EFFORT = "effort"
+"""The parameter by which an attack or a verifier works harder at the same task."""
 
 
 @cache
@@ -52,7 +55,12 @@ class Keys:
         return _hash(job.model_key, self._fingerprint(defense), threat, who.seed)
 
     def job(self, job: Job, used: Sequence[Bound]) -> str:
-        return _hash(core_digest(SCORING), job.slot, job.model_key, *map(self._fingerprint, used))
+        return _hash(core_digest(SCORING), job.slot, job.proofs, job.model_key, *map(self._fingerprint, used))
+
+    def lineage(self, job: Job, stages: Sequence[Bound]) -> str:
+        """As `job`, whatever effort its attacks and verifiers are given."""
+        plain = [replace(each, values={k: v for k, v in each.values.items() if k != EFFORT}) for each in stages]
+        return _hash(core_digest(SCORING), job.defense_key, job.points, job.curve, *map(self._fingerprint, plain))
 
     def notes(self, bound: Bound) -> Iterator[FileNote]:
         """The files that `bound` comes from, or is given."""
@@ -90,6 +98,12 @@ class Keys:
         if path not in self._imports:
             self._imports[path] = _hash(code_digest(modules_away_from(PluginFile.read(path))))
         return self._imports[path]
+
+
+def with_model(job: Job, fingerprint: str) -> Job:
+    """The job of a model that turned out to have this `fingerprint`. The rows of any other are outdated."""
+    keys = {name: _hash(getattr(job, name), fingerprint) for name in ("key", "defense_key", "lineage")}
+    return job.model_copy(update=keys | {"versions": job.versions | {f"model {job.model_key}": fingerprint}})
 
 
 def _hash(*parts: object) -> str:

@@ -5,20 +5,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from sepbench.contracts.declarations import in_words
 from sepbench.contracts.errors import InputError, NotApplicable
 from sepbench.contracts.geometry import Threat
 from sepbench.contracts.moves import Moves
 from sepbench.contracts.task import Task
-from sepbench.host.mapped import blocks
 from sepbench.plugins.building import build_task
 from sepbench.plugins.declaring import Plugin
+from sepbench.plugins.origin import is_built_in
 from sepbench.plugins.registry import Registry, describe
 from sepbench.plugins.specs import FOLDERS, Bound, Spec, parameters
 from sepbench.results.header import FileNote, Job, StoredSpec
-from sepbench.running.keys import Keys
+from sepbench.running.keys import EFFORT, Keys
+from sepbench.scoring.grid import least_eps, natural_grid
 from sepbench.scoring.identity import adversaries, identify, version_of
 from sepbench.separation.graph import refuse_if_dense
 from sepbench.separation.points import Points
@@ -37,6 +36,8 @@ class BaseModel:
     files: tuple[FileNote, ...]
     plugins: tuple[Plugin, ...]
     versions: dict[str, str]
+    foreign: bool
+    """Whether its weights may come from anywhere, so that only building it shows what it is."""
 
     @property
     def title(self) -> str:
@@ -91,7 +92,10 @@ class Plan:
             self.tasks[dataset.label] = build_task(dataset)
             self.datasets[dataset.label] = spec, dataset
         task = self.tasks[dataset.label]
-        threats = [Threat(norm, experiment.eps, rejection=experiment.rejection) for norm in experiment.norms]
+        threats = [
+            Threat(norm, experiment.eps or natural_grid(task, norm), rejection=experiment.rejection)
+            for norm in experiment.norms
+        ]
         if (asked := (dataset.label, experiment.points, *threats)) not in self._checked:
             try:
                 check_task(task, threats, experiment.points)
@@ -106,7 +110,8 @@ class Plan:
             defense = self.registry.bind("defense", defense_spec)
             run_check(defense, threat, task.dimension)
             for attacks, seed in itertools.product(lineups, range(experiment.seeds)):
-                used = [dataset, defense, *attacks, *verifiers]
+                stages = [*attacks, *verifiers]
+                used = [dataset, defense, *stages]
                 files = {*model.files, *(note for bound in used for note in self.keys.notes(bound))}
                 edited = {f"data {dataset.label}": task.digest} | model.versions
                 edited |= {name: digest for bound in used for name, digest in self.keys.versions(bound).items()}
@@ -129,6 +134,8 @@ class Plan:
                     verifiers=tuple(map(_stored, experiment.verifiers)),
                     adversary_version=version_of(attacks),
                     eps=threat.eps,
+                    curve=not experiment.eps,
+                    efforts=tuple(each.values[EFFORT] for each in stages if _has_effort(each)),
                     points=min(experiment.points, len(task.test)),
                     device=self.device,
                     files=tuple(sorted(files, key=lambda note: (note.role, note.given))),
@@ -136,7 +143,8 @@ class Plan:
                     model_key=model.key,
                 )
                 keys = {"key": self.keys.job(job, used), "defense_key": self.keys.defense(job, defense)}
-                self.jobs[job.slot] = job.model_copy(update=keys)
+                job = job.model_copy(update=keys)
+                self.jobs[job.slot] = job.model_copy(update={"lineage": self.keys.lineage(job, stages)})
                 self.plugins[job.slot] = (*model.plugins, *(bound.plugin for bound in used[1:]))
 
     def _as_paired(self, dataset: Spec, model: Spec | None) -> Spec:
@@ -156,7 +164,9 @@ class Plan:
         files = (*self.keys.notes(model), *(note for each in inner for note in each.files))
         plugins = (model.plugin, *(plugin for each in inner for plugin in each.plugins))
         versions = self.keys.versions(model) | {k: v for each in inner for k, v in each.versions.items()}
-        self.models[key] = BaseModel(key, dataset.label, spec, wraps, files, plugins, versions)
+        ours = all(is_built_in(plugin.factory) for plugin in (dataset.plugin, *plugins))
+        foreign = not ours or any(plugin.suffixes for plugin in plugins)
+        self.models[key] = BaseModel(key, dataset.label, spec, wraps, files, plugins, versions, foreign)
         return self.models[key]
 
 
@@ -167,22 +177,13 @@ def check_task(task: Task, threats: Sequence[Threat], points: int) -> None:
     for threat in threats:
         # Which class is the target may depend on the model, and does not change how many pairs are looked at.
         ruled = replace(threat, rules=task.rules)
-        _refuse_if_lost_in_rounding(Moves.of(test, ruled, task.box), next(filter(None, threat.eps), math.inf))
-        refuse_if_dense(Points.of([test]), ruled, task.box)
-
-
-def _refuse_if_lost_in_rounding(moves: Moves, eps: float) -> None:
-    """Only cells that may move by fractions count."""
-    for part in (moves[rows] for rows in blocks(moves.x)):
-        free = (part.limits[0] < part.limits[1]) & ~part.rules.mask("integers", part.x)
-        sizes = (part.x if part.unit is None else part.x / part.unit).abs() * free
-        if eps < 4 * torch.finfo(torch.float32).eps * sizes.max():
-            row, feature = divmod(int(sizes.argmax()), sizes.shape[1])
+        least, feature, value = least_eps(Moves.of(test, ruled, task.box))
+        if (eps := next(filter(None, threat.eps), math.inf)) < least:
             raise InputError(
-                f"eps={eps:g} is lost in float32 rounding, because feature {feature} reaches "
-                f"{float(part.x[row, feature]):g}. Give it a unit or make it fixed, centre or scale the data (tables "
-                "take --scale), or use a larger ε."
+                f"eps={eps:g} is lost in float32 rounding, because feature {feature} reaches {value:g}. Give it a unit "
+                "or make it fixed, centre or scale the data (tables take --scale), or use a larger ε."
             )
+        refuse_if_dense(Points.of([test]), ruled, task.box)
 
 
 def run_check(bound: Bound, *context: object) -> None:
@@ -195,6 +196,10 @@ def run_check(bound: Bound, *context: object) -> None:
     except Exception as error:
         reason = error if isinstance(error, InputError) else describe(error)
         raise InputError(f"{bound.plugin.kind} {bound.label}: {reason}") from None
+
+
+def _has_effort(bound: Bound) -> bool:
+    return isinstance(bound.values.get(EFFORT), int | float)
 
 
 def _stored(spec: Spec) -> StoredSpec:

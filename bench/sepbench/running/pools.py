@@ -7,8 +7,9 @@ from typing import Protocol, TypeAlias
 
 from sepbench.host.progress import Status
 from sepbench.running.forkserver import local_server
+from sepbench.running.messages import Sendable
 from sepbench.running.parcels import Parcel
-from sepbench.running.sandbox import Sandboxes, Sendable
+from sepbench.running.sandbox import Sandboxes
 
 Listener: TypeAlias = Callable[[int, Status], None]
 """Is told an order's number and where it stands, on another thread."""

@@ -4,8 +4,9 @@ import copy
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 from sepbench.contracts.errors import InputError
@@ -13,18 +14,20 @@ from sepbench.host.progress import Status
 from sepbench.host.text import brief
 from sepbench.plugins.declaring import Plugin
 from sepbench.plugins.loading import PluginFile
+from sepbench.results import flags
 from sepbench.results.archive import Damaged
 from sepbench.results.header import FileNote, Header, Job
 from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.running import shipping
 from sepbench.running.cluster import DaskPool
-from sepbench.running.keys import SCORING, core_digest
+from sepbench.running.keys import SCORING, core_digest, with_model
+from sepbench.running.messages import Failure
 from sepbench.running.parcels import Parcel
 from sepbench.running.plan import BaseModel, Plan
-from sepbench.running.pools import LocalPool, Pool
-from sepbench.running.sandbox import Failure
-from sepbench.running.work import Data, Evaluate, Load, Order, Scored, Train, Trained, lock_folder
+from sepbench.running.pools import Listener, LocalPool, Pool
+from sepbench.running.work import Data, Evaluate, Load, Order, Recognise, Scored, Train, Trained, lock_folder
+from sepbench.scoring.history import History
 from sepbench.scoring.recording import origin_of
 
 
@@ -63,40 +66,70 @@ class Runner:
         """By key: the parcels of a model's weights and of its source, or why there are none."""
         self._tried: set[str] = set()
         """The keys of the defenses that have had a job in this run."""
+        self._earlier: dict[str, Record] = {}
+        """By a job's key: the record of less effort that it continues from."""
+        self._fitted: dict[str, str | None] = {}
+        """By a defense's key: the parcel of its stored weights."""
 
     def run(self) -> None:
         contents = self.store.read()
         for message in contents.damaged:
             self.observer.warn(f"{message}. It is ignored, and recomputed if this run asks for it.")
-        have = {record.header.job.key: record for record in contents.records if record.header.outcome != "failed"}
-        # In this order, a worker's next job most often needs the parcels that it already holds.
-        jobs = sorted(
-            (job for job in self.plan.jobs.values() if job.key not in have),
-            key=lambda job: (job.identity.dataset, job.model_key),
-        )
-        keys = {key for job in jobs for key in (job.model_key, *self.plan.models[job.model_key].wraps)}
-        self.observer.planned(len(keys), len(jobs), len(self.plan.jobs) - len(jobs))
-        for job in self.plan.jobs.values():
-            if job.key in have:
-                self.observer.finished(have[job.key], cached=True)
-        del contents, have
-        if not jobs:
-            return
-        limit, address = self.resources.time_limit_s, self.resources.scheduler
-        pool = DaskPool(address, self._run, limit) if address else LocalPool(self.resources.processes, limit)
+        records = [record for record in contents.records if record.header.outcome != "failed"]
         try:
-            with closing(pool):
-                models = [model for key, model in self.plan.models.items() if key in keys]
-                for depth in sorted({len(model.wraps) for model in models}):
-                    self._train([model for model in models if len(model.wraps) == depth], pool)
-                while jobs:
-                    now, jobs = self._not_fitting_twice(jobs)
-                    for record in self._evaluate(now, pool):
-                        self.observer.finished(self.store.write(record))
+            done = self._done(records)
+            # In this order, a worker's next job most often needs the parcels that it already holds.
+            jobs = sorted(
+                (job for job in self.plan.jobs.values() if job.key not in done),
+                key=lambda job: (job.identity.dataset, job.model_key),
+            )
+            self.observer.planned(len(self._models) + len(self._untrained(jobs)), len(jobs), len(done))
+            for record in done.values():
+                self.observer.finished(record, cached=True)
+            self._earlier = {job.key: record for job in jobs if (record := _lesser(job, records))}
+            del contents, records, done
+            self._train_for(jobs)
+            while jobs:
+                now, jobs = self._not_fitting_twice(jobs)
+                for record in self._evaluate(now):
+                    self.observer.finished(self.store.write(record))
         finally:
+            if "_pool" in vars(self):
+                self._pool.close()
             shutil.rmtree(lock_folder(self._run), ignore_errors=True)
 
-    def _train(self, models: list[BaseModel], pool: Pool) -> None:
+    @cached_property
+    def _pool(self) -> Pool:
+        limit, address = self.resources.time_limit_s, self.resources.scheduler
+        return DaskPool(address, self._run, limit) if address else LocalPool(self.resources.processes, limit)
+
+    def _done(self, records: list[Record]) -> dict[str, Record]:
+        """By key, the records that are still true. Other people's models and defenses are built to find that out."""
+        self._train_for(job for job in self.plan.jobs.values() if self.plan.models[job.model_key].foreign)
+        keys = {job.key for job in self.plan.jobs.values()}
+        done = {record.header.job.key: record for record in records if record.header.job.key in keys}
+        stated = {key: score.fingerprint for key, record in done.items() if (score := record.header.score)}
+        outside = {job.defense_key: job for job in self.plan.jobs.values() if stated.get(job.key)}
+        self._train_for(outside.values())
+        built = [job for job in outside.values() if not isinstance(self._models[job.model_key], Failure)]
+        answers = self._perform([self._evaluation(Recognise, job) for job in built], lambda *_: None)
+        found = {built[number].defense_key: answer for number, answer in answers}
+        return {
+            key: record
+            for key, record in done.items()
+            if stated.get(key, "") in ("", found.get(record.header.job.defense_key))
+        }
+
+    def _untrained(self, jobs: Iterable[Job]) -> list[BaseModel]:
+        keys = {key for job in jobs for key in (job.model_key, *self.plan.models[job.model_key].wraps)}
+        return [model for key, model in self.plan.models.items() if key in keys - self._models.keys()]
+
+    def _train_for(self, jobs: Iterable[Job]) -> None:
+        models = self._untrained(jobs)
+        for depth in sorted({len(model.wraps) for model in models}):
+            self._train([model for model in models if len(model.wraps) == depth])
+
+    def _train(self, models: list[BaseModel]) -> None:
         orders, queued = [], []
         for model in models:
             inner = [self._models[key] for key in model.wraps]
@@ -106,14 +139,21 @@ class Runner:
                 continue
             weights = [each[0] for each in inner if not isinstance(each, Failure)]
             weights += filter(None, [self._stored_weights(model.key, "The model is trained again.")])
-            orders.append(Train(**self._order(model, model.files, model.plugins), weights=tuple(weights)))
+            orders.append(
+                Train(**self._order(model, model.files, model.plugins), weights=tuple(weights), foreign=model.foreign)
+            )
             queued.append(model)
-        for number, answer in self._perform(pool, orders, [model.title for model in queued]):
+        for number, answer in self._perform(
+            orders, lambda number, status: self.observer.working(queued[number].title, status)
+        ):
             model = queued[number]
             if isinstance(answer, Trained):
                 self.store.write_weights(model.key, answer.weights)
                 source = self._keep(answer.source) if answer.source else None
                 self._models[model.key] = (self._keep(Parcel.of(answer.weights)), source)
+                for slot, job in self.plan.jobs.items():
+                    if model.foreign and job.model_key == model.key:
+                        self.plan.jobs[slot] = with_model(job, answer.fingerprint)
                 self.observer.trained(model.title, "")
                 for warning in answer.warnings:
                     self.observer.warn(f"model {model.spec}: {warning}")
@@ -134,19 +174,17 @@ class Runner:
         self._tried |= first.keys()
         return now, later
 
-    def _evaluate(self, jobs: list[Job], pool: Pool) -> Iterator[Record]:
-        orders, fitted = [], dict[str, str | None]()
+    def _evaluate(self, jobs: list[Job]) -> Iterator[Record]:
+        orders = []
+        self._fitted.clear()  # Earlier jobs may have fitted more.
         for job in jobs:
-            trained = self._models[job.model_key]
-            if isinstance(trained, Failure):
-                yield self._without_result(job, trained)
+            if isinstance(failure := self._models[job.model_key], Failure):
+                yield self._without_result(job, failure)
                 continue
-            if job.defense_key not in fitted:
-                fitted[job.defense_key] = self._stored_weights(job.defense_key, "The defense is fitted again.")
-            shared = self._order(self.plan.models[job.model_key], job.files, self.plan.plugins[job.slot])
-            own = {"job": job, "command": self.command, "source": trained[1], "fitted": fitted[job.defense_key]}
-            orders.append(Evaluate(**shared, **own, weights=trained[:1]))  # type: ignore[arg-type]
-        for number, answer in self._perform(pool, orders, [order.job.title for order in orders]):
+            history = History(self.store.read_unfinished(job), self._earlier.pop(job.key, None))
+            parcel = self._keep(Parcel.of(history)) if history.saved or history.earlier else None
+            orders.append(replace(self._evaluation(Evaluate, job), history=parcel))
+        for number, answer in self._perform(orders, lambda number, status: self._hear(orders[number].job, status)):
             job = orders[number].job
             if isinstance(answer, Scored):
                 if answer.weights:
@@ -157,8 +195,24 @@ class Runner:
                 assert isinstance(answer, Failure)
                 yield self._without_result(job, answer)
 
-    def _perform(self, pool: Pool, orders: Sequence[Order], titles: list[str]) -> Iterator[tuple[int, object]]:
-        return pool.perform(orders, self._parcels, lambda number, status: self.observer.working(titles[number], status))
+    def _evaluation(self, kind: type[Evaluate], job: Job) -> Evaluate:
+        trained = self._models[job.model_key]
+        assert not isinstance(trained, Failure)
+        if job.defense_key not in self._fitted:
+            self._fitted[job.defense_key] = self._stored_weights(job.defense_key, "The defense is fitted again.")
+        shared = self._order(self.plan.models[job.model_key], job.files, self.plan.plugins[job.slot])
+        fitted = self._fitted[job.defense_key]
+        return kind(**shared, weights=trained[:1], job=job, command=self.command, source=trained[1], fitted=fitted)
+
+    def _hear(self, job: Job, status: Status) -> None:
+        if not status.saved:
+            self.observer.working(job.title, status)
+            return
+        with suppress(OSError):  # If the disk is full, storing the record will say so.
+            self.store.write_unfinished(job, *status.saved)
+
+    def _perform(self, orders: Sequence[Order], listener: Listener) -> Iterator[tuple[int, object]]:
+        return self._pool.perform(orders, self._parcels, listener) if orders else iter(())
 
     def _without_result(self, job: Job, failure: Failure) -> Record:
         header = Header(
@@ -216,3 +270,17 @@ class Runner:
         name = str(len(self._parcels))
         self._parcels[name] = parcel
         return name
+
+
+def _lesser(job: Job, records: Iterable[Record]) -> Record | None:
+    """The record of the same job with the most effort short of its own. One with more would not be this row's work."""
+    lesser = [
+        record
+        for record in records
+        if (other := record.header.job).lineage == job.lineage
+        and other.efforts != job.efforts
+        and all(theirs <= ours for theirs, ours in zip(other.efforts, job.efforts, strict=True))
+        and record.header.score
+        and not (job.proofs or flags.AGAINST_PROOF.intersection(record.header.score.flags))
+    ]
+    return max(lesser, key=lambda record: sum(record.header.job.efforts), default=None)

@@ -8,40 +8,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import wait
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from sepbench.host.progress import Status
 from sepbench.running.forkserver import ForkServer
+from sepbench.running.messages import Answer, Failure, Sendable
 from sepbench.running.parcels import Parcel, receive, send
 
 Listener: TypeAlias = Callable[[Status], None]
 _START_S = 600.0
 _END_S = 5.0
-
-
-class Sendable(Protocol):
-    @property
-    def parcels(self) -> set[str]: ...
-    def perform(self, parcels: Mapping[str, Parcel]) -> object: ...
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Why an order gave no result. If `refused`, the fault is in what the user gave."""
-
-    reason: str
-    applicable: bool = True
-    trace: str = ""
-    refused: bool = False
-
-
-@dataclass(frozen=True)
-class Answer:
-    result: object
-    imports: list[str]
-    """The slow imports that the worker has made."""
 
 
 class _Worker:

@@ -27,6 +27,9 @@ from sepbench.running.keys import SCORING, core_digest
 from sepbench.running.parcels import Parcel
 from sepbench.running.shipping import placed
 from sepbench.running.turnstile import working
+from sepbench.scoring.contestant import Contestant
+from sepbench.scoring.fingerprint import model_fingerprint
+from sepbench.scoring.history import History
 from sepbench.scoring.recording import record_job, spec_of
 
 _TRAIN_S, _FIT_S = "train_s", "fit_s"
@@ -115,10 +118,13 @@ class Trained:
     weights: bytes
     source: Parcel | None
     warnings: tuple[str, ...]
+    fingerprint: str
 
 
 @dataclass(frozen=True)
 class Train(Order):
+    foreign: bool
+
     def perform(self, parcels: Mapping[str, Parcel]) -> Trained:
         with self._unpacked(parcels) as (registry, task, weights):
             progress.report("building the model")
@@ -130,7 +136,8 @@ class Train(Order):
             if not _imports_from_beside(registry, bound):
                 with suppress(Exception):  # Anything may hold what cannot be pickled.
                     source = Parcel.of(model.source)
-            return Trained(safetensors.torch.save(weights), source, model.warnings)
+            fingerprint = model_fingerprint(model, task) if self.foreign else ""
+            return Trained(safetensors.torch.save(weights), source, model.warnings, fingerprint)
 
 
 @dataclass(frozen=True)
@@ -147,20 +154,23 @@ class Evaluate(Order):
     source: str | None
     fitted: str | None
     """The parcel of the defense's stored weights."""
+    history: str | None = None
+    """The parcel of the work that the job starts from."""
 
     @property
     def parcels(self) -> set[str]:
-        return super().parcels | {name for name in (self.source, self.fitted) if name}
+        return super().parcels | {name for name in (self.source, self.fitted, self.history) if name}
 
-    def perform(self, parcels: Mapping[str, Parcel]) -> Scored:
+    def perform(self, parcels: Mapping[str, Parcel]) -> object:
         with self._unpacked(parcels) as (registry, task, weights):
             job, base = self.job, self._base(registry, task, weights, parcels)
             defense = registry.bind("defense", spec_of(job.defense))
             attacks = [registry.bind("attack", spec_of(attack)) for attack in job.attacks]
             verifiers = [registry.bind("verifier", spec_of(verifier)) for verifier in job.verifiers]
-            fitted = safetensors.torch.load(parcels[self.fitted].open()) if self.fitted else {}
+            fitted = self._fitted(parcels)
+            history = replace(parcels[self.history].open() if self.history else History(), save=progress.save)
             known, about = set(fitted), (self.command, self.data.description, float(weights[_TRAIN_S]))
-            record = record_job(job, task, base, defense, attacks, *about, verifiers, fitted)
+            record = record_job(job, task, base, defense, attacks, *about, verifiers, fitted, history)
         if fitted and (score := record.header.score):
             # A row states what fitting costs, whichever job paid for it.
             fitted.setdefault(_FIT_S, torch.tensor(score.fit_s, dtype=torch.float64))
@@ -168,11 +178,27 @@ class Evaluate(Order):
             record = replace(record, header=record.header.model_copy(update={"score": score}))
         return Scored(record, safetensors.torch.save(fitted) if set(fitted) != known else None)
 
+    def _fitted(self, parcels: Mapping[str, Parcel]) -> Weights:
+        return safetensors.torch.load(parcels[self.fitted].open()) if self.fitted else {}
+
     def _base(self, registry: Registry, task: Task, weights: Weights, parcels: Mapping[str, Parcel]) -> Model:
         if self.source:
             with suppress(Exception):  # Some pickles load only in the process that made them.
                 return Model(parcels[self.source].open(), task.classes)
         return build_model(registry, registry.bind("model", self.model), task, weights)
+
+
+@dataclass(frozen=True)
+class Recognise(Evaluate):
+    """Build a job's defense, and give its fingerprint."""
+
+    def perform(self, parcels: Mapping[str, Parcel]) -> str:
+        with self._unpacked(parcels) as (registry, task, weights):
+            base, defense = (
+                self._base(registry, task, weights, parcels),
+                registry.bind("defense", spec_of(self.job.defense)),
+            )
+            return Contestant.build(self.job, task, base, defense, self._fitted(parcels)).fingerprint()
 
 
 def lock_folder(run: str) -> Path:

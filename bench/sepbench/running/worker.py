@@ -14,10 +14,11 @@ from sepbench.host import progress
 from sepbench.host.text import brief
 from sepbench.plugins.registry import Registry, describe
 from sepbench.running import work  # noqa: F401  For the fork server to import.
-from sepbench.running.forkserver import SLOW_IMPORTS
+from sepbench.running.messages import Answer, Failure, Sendable
 from sepbench.running.parcels import Parcel, receive, send
-from sepbench.running.sandbox import Answer, Failure, Sendable
 
+SLOW_IMPORTS = ("pandas", "scipy.optimize", "scipy.stats", "sklearn.base", "torch._dynamo", "foolbox")
+"""Libraries that only some jobs need. Once a worker has imported one, later workers start with it."""
 _LONGEST_TRACE = 20_000
 
 

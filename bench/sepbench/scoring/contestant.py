@@ -23,6 +23,7 @@ from sepbench.plugins.specs import Bound
 from sepbench.plugins.weights import Weights, fitter
 from sepbench.results.header import Job
 from sepbench.scoring.diagnostics import PROBES, examine, is_repeatable, probes
+from sepbench.scoring.fingerprint import defense_fingerprint
 from sepbench.scoring.judge import Judge
 from sepbench.scoring.leaks import holds_test_points, marks
 from sepbench.scoring.memory import Watch
@@ -96,6 +97,10 @@ class Contestant:
     def model(self) -> Model | None:
         """The model whose answers are exactly the defense's, if there is one."""
         return self.classifier if type(self.classifier) is Model else None
+
+    def fingerprint(self) -> str:
+        """Of an outside defense that has not been asked anything. A job's key says all there is of a built-in one."""
+        return "" if self.built_in else defense_fingerprint(self.classifier, self.setting)
 
     @property
     def trusted(self) -> bool:

@@ -98,10 +98,17 @@ def _score(
     points, seed, start = task.test[: job.points], job.identity.seed, clock()
     contestant = Contestant.build(job, task, base, defense, weights)
     fit_s = clock() - start
+    fingerprint = contestant.fingerprint() if history else ""
     classifier, threat = contestant.classifier, contestant.setting.threat
     with global_seed(seed_of("harness", seed)):
         timing = examined(contestant, points)
-        findings = face(contestant, attacks, verifiers, points, Course(narrow=job.curve, history=history))
+        findings = face(
+            contestant,
+            attacks,
+            verifiers,
+            points,
+            Course(narrow=job.curve, history=history and history.of(fingerprint)),
+        )
         statistics = statistics_of(classifier, points)
         arrays = findings.numpy() | _descriptions(contestant, task, points)
     judge, levels = contestant.judge, []
@@ -141,6 +148,7 @@ def _score(
         sampled=judge.sampled,
         draws=findings.draws,
         continued=findings.continued,
+        fingerprint=fingerprint,
     ), arrays
 
 

@@ -7,7 +7,8 @@ points and threat model: the runner sees to that.
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +31,14 @@ class History:
     saved: Mapping[int, bytes] = field(default_factory=dict)
     earlier: Record | None = None
     save: Callable[[int, bytes], None] | None = None
-    _next_save: float = field(default_factory=lambda: time.monotonic() + SAVE_EVERY_S)
+    fingerprint: str = ""
+    _next_save: float = field(init=False, default_factory=lambda: time.monotonic() + SAVE_EVERY_S)
+
+    def of(self, fingerprint: str) -> "History":
+        """Only the work that was done on the defense with this `fingerprint`."""
+        saved = {first: state for first, state in self.saved.items() if _unpacked(state)[0]["defense"] == fingerprint}
+        same = self.earlier and self.earlier.header.score and self.earlier.header.score.fingerprint == fingerprint
+        return replace(self, saved=saved, earlier=self.earlier if same else None, fingerprint=fingerprint)
 
     def restore(self, chunk: Chunk[Ledger], first: int, entrants: Sequence[Entrant]) -> bool:
         """Enter what is known of the chunk that starts at point `first`. Returns whether there was anything."""
@@ -44,7 +52,7 @@ class History:
         """Save the chunk, seldom enough that this takes a small share of the time."""
         if self.save and (now or time.monotonic() >= self._next_save):
             start = time.monotonic()
-            self.save(first, _state(chunk, entrants))
+            self.save(first, _state(chunk, entrants, self.fingerprint))
             self._next_save = start + max(SAVE_EVERY_S, _PAUSE_PER_COST * (time.monotonic() - start))
 
 
@@ -61,10 +69,11 @@ def _adopt_errors(ledger: Ledger, rows: Tensor, witness: Tensor, finder: Tensor,
         ledger.submit(entrant.source, rows[own], witness[own], ledger.upper.clone(), minimal=False)
 
 
-def _state(chunk: Chunk[Ledger], entrants: Sequence[Entrant]) -> bytes:
+def _state(chunk: Chunk[Ledger], entrants: Sequence[Entrant], fingerprint: str) -> bytes:
     ledger, target = chunk.ledger, chunk.target
     header = {
         "format": archive.FORMAT,
+        "defense": fingerprint,
         "work": [[getattr(entrant, name) for name in _WORK] for entrant in entrants],
         "alphas": list(ledger.proofs.alphas.items()),
         "flags": sorted(ledger.flags),
@@ -78,8 +87,12 @@ def _state(chunk: Chunk[Ledger], entrants: Sequence[Entrant]) -> bytes:
     return archive.pack(json.dumps(header).encode(), {name: each.cpu().numpy() for name, each in arrays.items()})
 
 
+def _unpacked(state: bytes) -> tuple[dict[str, Any], archive.Arrays]:
+    return archive.unpack(state, "the saved work")
+
+
 def _resume(chunk: Chunk[Ledger], entrants: Sequence[Entrant], state: bytes) -> None:
-    ledger, (header, stored) = chunk.ledger, archive.unpack(state, "the saved work")
+    ledger, (header, stored) = chunk.ledger, _unpacked(state)
     arrays = {name: torch.tensor(array, device=ledger.upper.device) for name, array in stored.items()}
     for entrant, work in zip(entrants, header["work"], strict=True):
         vars(entrant).update(zip(_WORK, work, strict=True))

@@ -3,12 +3,12 @@
 import dis
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import cache
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 import numpy as np
@@ -30,7 +30,7 @@ class Snapshot:
     def __init__(self, classifier: Classifier, setting: Setting, *, variables: bool) -> None:
         """With `variables`, it covers those that the code of the classifier and of the base model refers to."""
         with io.BytesIO() as file:
-            writer = _Writer(file, setting)
+            writer = Walker(file, data_of(setting))
             writer.dump(setting.base)
             of_base = len(writer.arrays)
             writer.dump(classifier)
@@ -68,6 +68,10 @@ class Snapshot:
                 setattr(*place, value)
 
 
+def data_of(setting: Setting) -> tuple[Tensor, ...]:
+    return (setting.train.x, setting.train.y, setting.validation.x, setting.validation.y, setting.unlabeled)
+
+
 class _Reader(pickle.Unpickler):
     shared: list[object]
 
@@ -82,12 +86,13 @@ class _Globals:
         self.__dict__ = names
 
 
-class _Writer(cloudpickle.Pickler):  # type: ignore[misc]
+class Walker(cloudpickle.Pickler):  # type: ignore[misc]
     """Notes the arrays that it meets, and the places in which the code that it meets could keep something."""
 
-    def __init__(self, file: io.BytesIO, setting: Setting) -> None:
+    def __init__(self, file: IO[bytes], data: Sequence[object]) -> None:
+        """Classes, modules and `data` are not written, but `shared`."""
         super().__init__(file)
-        self._data = (setting.train.x, setting.train.y, setting.validation.x, setting.validation.y, setting.unlabeled)
+        self._data = data
         self._met: dict[int, object] = {}
         self.shared: list[object] = []
         self.arrays: list[Any] = []

@@ -20,11 +20,11 @@ KEYS = ("dataset", "defense", "eps", "model", "attack", "norm", "points", "seeds
 Item = TypeVar("Item")
 
 
-def without_none(verifiers: Sequence[Item]) -> list[Item]:
-    """The verifiers to run. `none` stands for no proof at all, not even the defense's own."""
-    kept = [verifier for verifier in verifiers if str(verifier) != "none"]
-    if kept and len(kept) < len(verifiers):
-        raise InputError("verifier: none stands alone.")
+def without_none(stages: Sequence[Item]) -> list[Item]:
+    """The attacks or verifiers to run. `none` stands for no attack, or for no proof, not even the defense's own."""
+    kept = [stage for stage in stages if str(stage) != "none"]
+    if kept and len(kept) < len(stages):
+        raise InputError("none stands alone.")
     return kept
 
 
@@ -59,7 +59,7 @@ def _each(
 
 
 def _ascending(eps: list[float]) -> tuple[float, ...]:
-    return Threat(2, tuple(eps)).eps
+    return Threat(2, tuple(eps)).eps if eps else ()
 
 
 _Count = Annotated[int, Field(ge=1, strict=True)]
@@ -74,9 +74,10 @@ class Experiment:
     datasets: Annotated[tuple[Spec, ...], _each(_grid)]
     models: Annotated[tuple[Spec, ...], _each(_grid, least=0)]
     defenses: Annotated[tuple[Spec, ...], _each(_grid)]
-    attacks: Annotated[tuple[Spec, ...], _each(_grid)]
+    attacks: Annotated[tuple[Spec, ...], _each(_grid, without_none)]
     norms: Annotated[tuple[float, ...], _each(lambda norm: [parse_norm(norm)])]
-    eps: Annotated[tuple[float, ...], _each(lambda eps: [parse_eps(eps)], _ascending)]
+    eps: Annotated[tuple[float, ...], _each(lambda eps: [parse_eps(eps)], _ascending, least=0)]
+    """Empty for the whole curve."""
     points: _Count
     seeds: _Count
     verifiers: Annotated[tuple[Spec, ...], _each(_grid, without_none)] = ()
@@ -99,6 +100,8 @@ def read_experiment(given: Mapping[str, Any]) -> Experiment:
         key, cause = fault["loc"][0], fault.get("ctx", {}).get("error")
         reason = str(cause) if cause else f"{fault['msg'].removeprefix('Input ')}, not {fault['input']!r}."
         raise InputError(f"{key}: {reason.removeprefix(f'{key}: ')}") from None
+    if not (experiment.attacks or experiment.verifiers):
+        raise InputError("attack: with no attack and no verifier, there is nothing to run.")
     threat = {word: text for word in WORDS if (text := _spelt(word, given.get(word, "")))}
     return replace(experiment, datasets=tuple(Spec(each.name, each.params | threat) for each in experiment.datasets))
 

@@ -337,8 +337,8 @@ def test_always_abstaining_loses_every_oblivious_game():
 
 
 def test_wide_abstention_is_flagged_in_oblivious_games_too():
-    row = score("gaussian:sigma=5,n=100", ["oblivious"], line_task(n=10), eps=0.1).iloc[0]
-    assert "abstention-hides-errors" in row["flags"] and row.unresolved >= row.abstained > 0
+    row = score(lambda setting: Timid(), ["oblivious"], line_task(n=20, gap=0.21), eps=0.3).iloc[0]
+    assert "abstention-hides-errors" in row["flags"] and row.unresolved > row.abstained == 0
 
 
 class Timid(Honest):
@@ -358,11 +358,16 @@ def test_a_claim_does_not_stand_where_the_defense_abstains():
     assert row.adv_risk_certified == row.unresolved == breakable(task, 0.4)
 
 
-def test_a_clean_abstention_counts_in_the_risk_and_the_upper_end_but_proves_no_error():
+def test_a_clean_abstention_counts_at_both_ends():
     task = line_task(gap=0.1)
     row = score(lambda setting: Timid(alpha=0.001), task=task, eps=0.01).iloc[0]
-    assert row.risk == breakable(task, 0.2) <= row.adv_risk_certified
-    assert row.adv_risk == 0
+    assert 0 < row.risk == breakable(task, 0.2) == row.adv_risk <= row.adv_risk_certified
+
+
+@pytest.mark.parametrize("attack", ["line-search", "oblivious"])
+def test_smoothing_is_never_more_robust_than_it_is_accurate(attack):
+    row = score("gaussian:sigma=5,n=100", [attack], line_task(n=10), eps=0.1).iloc[0]
+    assert row.adv_risk >= row.risk >= row.abstained > 0
 
 
 def test_every_claimed_point_is_attacked():

@@ -12,7 +12,7 @@ from sepbench.reports.standings.contests import contests, is_strong
 from sepbench.reports.standings.selecting import narrow
 from sepbench.reports.standings.series import commonest_model
 
-_FIXED = ("eps", "points", "attack")
+_FIXED = ("eps", "attack")
 _SELECTING = ("dataset", "norm", "rejection")
 
 
