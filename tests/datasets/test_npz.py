@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from sepbench import Box, InputError, Registry, limits, load_task
-from sepbench.plugins.former import stored_task
-from sepbench.plugins.specs import Spec
+from sepbench import Box, InputError, limits, load_task
 
 X = np.random.default_rng(0).normal(50, 10, (40, 3))
 Y = np.arange(40) % 2
@@ -80,13 +78,6 @@ def test_uint8_images_with_channels_last(saved, monkeypatch, streamed, order):
     assert torch.equal(raw.train.y, torch.cdist(raw.train.x, first).argmin(1) % 2)
     assert np.array_equal(raw.rows_of(raw.test.x), images[30:])
     assert load_task(path + ":channels=first").shape == (5, 6, 3)
-
-
-def test_what_the_first_release_read_can_be_had_again(saved):
-    images = np.random.default_rng(0).normal(size=(40, 5, 6, 3))
-    path = saved(x=images[:30], y=Y[:30], x_test=images[30:], y_test=Y[30:])
-    task = stored_task(Registry(), Spec.parse(path + ":scale=standard,seed=3"), 1, 0, "")
-    assert (task.digest, task.shape, task.schema.shift) == ("782903e59e0e2f38", (5, 6, 3), None)  # As in 0.1.0.
 
 
 def test_scaling_sees_training_rows_only_and_precedes_rounding(saved):

@@ -128,8 +128,8 @@ class Task:
         ends = self.box.ends(x)
         if ends[0].ndim and len(ends[0]) != x.shape[1]:
             raise InputError(f"box: has ranges for {len(ends[0])} features, and the data has {x.shape[1]}.")
-        spans = torch.stack([x.amin(0), x.amax(0)]) if ends[0].ndim else x.new_tensor([[low], [high]])
-        if not self.box.holds(spans).all():
+        spans = x if ends[0].ndim else x.new_tensor([low, high])
+        if (spans < ends[0]).count_nonzero() or (spans > ends[1]).count_nonzero():
             raise InputError(f"{name}: inputs span [{low:g}, {high:g}], outside the declared box.")
 
     def require_splits(self) -> None:

@@ -64,7 +64,7 @@ def classes_of(labels: Cells, least: int, where: Where) -> tuple[list[Any], NDAr
 
     Labels that look alike, as with a space after one, are one class. Those that only read alike are refused.
     """
-    codes, held = pd.factorize(labels, use_na_sentinel=False)
+    codes, held = pd.factorize(labels, use_na_sentinel=False, size_hint=1000)
     written, counts = held.tolist(), np.bincount(codes)
 
     def fault(value: object, problem: str) -> InputError:

@@ -43,6 +43,8 @@ def decimal_mark(texts: Iterable[str]) -> Decimal:
 
 def as_numbers(cells: Cells, decimal: Decimal, where: Where, *, told: bool) -> Cells:
     """A column of text as numbers, if most of it is. `told` says that the user named the decimal mark."""
+    if not any(_FORMATTED.fullmatch(plain(text)) for text in (cells.dropna() if cells.hasnans else cells).head(1000)):
+        return cells
     codes, written = pd.factorize(cells)
     texts, counts = [plain(text).replace("−", "-") for text in written], np.bincount(codes + 1)[1:]
     absent = np.array([text in NO_NUMBER for text in texts])

@@ -81,7 +81,8 @@ def read_task(request: TableOptions) -> Task:
         raise InputError(f"with its categories spelt out, the table has {size:,} cells; the limit is {MAX_CELLS:,}.")
     if request.scale == "pixels" and any(column.kind != "number" or column.gaps for column in schema.columns):
         raise InputError("scale=pixels: every feature must be a number, and none may be missing.")
-    values = schema.flatten(features)
+    values, notes = schema.flatten(features), tuple(_notes(schema, ignored))
+    del main, parts, table, features  # A large table's memory is needed for the splits.
     return prepared(
         pixels(values) if request.scale == "pixels" else values,
         division,
@@ -91,7 +92,7 @@ def read_task(request: TableOptions) -> Task:
         request.ranges,
         bounds={"box": request.box},
         class_names=tuple(map(str, classes)),
-        notes=tuple(_notes(schema, ignored)),
+        notes=notes,
         warnings=(*warnings, *_slips(schema, codes)),
     )
 
