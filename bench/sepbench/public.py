@@ -1,6 +1,8 @@
 """Every public name. `sepbench` serves them on first use."""
 
-from sepbench.api import benchmark, evaluate
+from sepbench.api.classifiers import evaluate
+from sepbench.api.defenses import benchmark
+from sepbench.api.direct import adversarial_examples, certify, radii
 from sepbench.authoring.checks import conformance_checks
 from sepbench.contracts.adversary import Attack, Cascade, Oblivious, Player, Step
 from sepbench.contracts.box import Box, limits
@@ -106,12 +108,14 @@ __all__ = [
     "TooDense",
     "Training",
     "Tuned",
+    "adversarial_examples",
     "ambiguous",
     "attack",
     "benchmark",
     "blocks",
     "build",
     "cache_folder",
+    "certify",
     "checkpoint",
     "conflicts",
     "conformance_checks",
@@ -132,6 +136,7 @@ __all__ = [
     "norm_ratio",
     "parse_eps",
     "project",
+    "radii",
     "report_progress",
     "room",
     "run_file",

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from sepbench.adapters.classes import as_names, is_integer
 from sepbench.adapters.models import has_protocols
 from sepbench.api.data import task_of
-from sepbench.api.defenses import Factory, benchmark
+from sepbench.api.defenses import benchmark
+from sepbench.api.entrants import Factory, Stages
 from sepbench.contracts.box import Box
 from sepbench.contracts.declarations import declare, split_box
 from sepbench.contracts.division import MAX_CLASSES
@@ -38,10 +39,10 @@ def evaluate(
     eps: float | str | Sequence[float | str],
     norm: float | str = 2,
     box: Box | tuple[End, End] | Mapping[Hashable, tuple[float, float]] | None = None,
-    attacks: str | Sequence[str | Factory] = ("strong",),
+    attacks: Stages = None,
     seed: int = 0,
     device: str = "cpu",
-    verifiers: str | Sequence[str | Factory] = ("auto",),
+    verifiers: Stages = None,
     rejection: Rejection = "error",
     fixed: Sequence[Hashable] = (),
     classes: Sequence[object] = (),
@@ -67,10 +68,46 @@ def evaluate(
         integers, reals, increase, decrease: the features that stay whole, take any value, or move one way only.
         target: the only class that counts as the attacker's success.
     """
+    words = {"unit": unit, "integers": integers, "reals": reals, "increase": increase, "decrease": decrease}
+    task, defense, model = subject(
+        classifier, x, y, device=device, box=box, fixed=fixed, classes=classes, target=target, **words
+    )
+    return benchmark(
+        task,
+        defense,
+        eps=eps,
+        model=model,
+        attacks=attacks,
+        norm=norm,
+        points=len(task.test),
+        seed=seed,
+        device=device,
+        verifiers=verifiers,
+        rejection=rejection,
+    )
+
+
+def subject(
+    classifier: Any,
+    x: Any,
+    y: Any,
+    *,
+    device: str = "cpu",
+    box: Any = None,
+    fixed: Sequence[Hashable] = (),
+    classes: Sequence[object] = (),
+    unit: Any = None,
+    integers: Any = (),
+    reals: Any = (),
+    increase: Any = (),
+    decrease: Any = (),
+    target: object = None,
+) -> tuple[Task, Factory | None, Any]:
+    """The task, the defense if any, and the base model that the arguments of `evaluate` stand for."""
     box, own_boxes = split_box(box, x)
     task = task_of(x, y, box, [fixed] if isinstance(fixed, str) else fixed).to(device)
     model = classifier
-    defense: str | Factory = "undefended"
+    defense: Factory | None = None
     if isinstance(classifier, str):
         if classes:
             raise InputError("classes: with a spec, give them in the spec, as in net.onnx:classes=cat+dog.")
@@ -88,19 +125,7 @@ def evaluate(
         target=target,
         box=own_boxes,
     )
-    return benchmark(
-        task,
-        defense,
-        eps=eps,
-        model=model,
-        attacks=attacks,
-        norm=norm,
-        points=len(task.test),
-        seed=seed,
-        device=device,
-        verifiers=verifiers,
-        rejection=rejection,
-    )
+    return task, defense, model
 
 
 def _adapted(classifier: Any, task: Task, classes: Sequence[object]) -> tuple[Task, Model]:

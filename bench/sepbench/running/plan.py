@@ -173,17 +173,19 @@ class Plan:
 def check_task(task: Task, threats: Sequence[Threat], points: int) -> None:
     """Refuse data that cannot be scored at these ε."""
     task.require_splits()
-    test = task.test[:points]
     for threat in threats:
+        check_eps(task, threat, points)
         # Which class is the target may depend on the model, and does not change how many pairs are looked at.
-        ruled = replace(threat, rules=task.rules)
-        least, feature, value = least_eps(Moves.of(test, ruled, task.box))
-        if (eps := next(filter(None, threat.eps), math.inf)) < least:
-            raise InputError(
-                f"eps={eps:g} is lost in float32 rounding, because feature {feature} reaches {value:g}. Give it a unit "
-                "or make it fixed, centre or scale the data (tables take --scale), or use a larger ε."
-            )
-        refuse_if_dense(Points.of([test]), ruled, task.box)
+        refuse_if_dense(Points.of([task.test[:points]]), replace(threat, rules=task.rules), task.box)
+
+
+def check_eps(task: Task, threat: Threat, points: int) -> None:
+    least, feature, value = least_eps(Moves.of(task.test[:points], replace(threat, rules=task.rules), task.box))
+    if (eps := next(filter(None, threat.eps), math.inf)) < least:
+        raise InputError(
+            f"eps={eps:g} is lost in float32 rounding, because feature {feature} reaches {value:g}. Give it a unit or "
+            "make it fixed, centre or scale the data (tables take --scale), or use a larger ε."
+        )
 
 
 def run_check(bound: Bound, *context: object) -> None:

@@ -14,11 +14,13 @@ from torch import Tensor
 
 from sepbench.contracts.geometry import shrink
 from sepbench.contracts.model import Model
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.steps import steepest
 from sepbench.contracts.target import ask
 from sepbench.contracts.task import Split
+from sepbench.scoring.ascent import highest_loss
 from sepbench.scoring.diagnostics import FINE, PROBES, differ, straddle
 from sepbench.scoring.snapshot import Snapshot
 from sepbench.scoring.work import affordable
@@ -86,7 +88,7 @@ def _base_errors(base: Model, setting: Setting, points: Split) -> Tensor:
         if not len(rows):
             break
         x, y = points.x[rows], points.y[rows]
-        tries = [] if base.logits is None else [_ascend(base, setting, x, y, eps)]
+        tries = [] if base.logits is None else [highest_loss(base.logits, Moves(x, norm, box), y, x, eps, _STEPS)]
         if len(landmarks):
             apart = torch.cdist(x, landmarks.x).masked_fill(y[:, None] == landmarks.y, torch.inf)
             tries.append(x + steepest(x, landmarks.x[apart.argmin(1)] - x, eps, norm, box))
@@ -95,20 +97,3 @@ def _base_errors(base: Model, setting: Setting, points: Split) -> Tensor:
             hit = base(moved) != y
             errors[rows[hit]] = moved[hit]
     return errors
-
-
-def _ascend(base: Model, setting: Setting, x: Tensor, y: Tensor, eps: float) -> Tensor:
-    """Frank–Wolfe steps on the best rival's lead."""
-    assert base.logits is not None
-    moved = x
-    for step in range(_STEPS):
-        with torch.enable_grad():
-            moved = moved.detach().clone().requires_grad_()
-            scores = base.logits(moved.clone())
-            lead = scores.scatter(1, y[:, None], -torch.inf).amax(1) - scores.gather(1, y[:, None])[:, 0]
-            if not lead.requires_grad:
-                break
-            (slope,) = torch.autograd.grad(lead.sum(), moved, materialize_grads=True)
-        goal = x + steepest(x, slope.nan_to_num(), eps, setting.threat.norm, setting.box)
-        moved = moved.detach().lerp(goal, 2 / (step + 2))
-    return moved.detach()

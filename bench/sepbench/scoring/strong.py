@@ -44,6 +44,8 @@ class Course:
     """After the attacks, run the proofs that search."""
     at_grid: bool = True
     """Aim those at the ε of the grid."""
+    proofs_only: bool = False
+    """Errors are wanted only to spare the searches, so a classifier that no verifier can read is not attacked."""
     narrow: bool = False
     """Narrow each point's own bracket."""
     history: History | None = None
@@ -83,7 +85,8 @@ class _Contest:
             self.continued |= course.history.restore(chunk, first, self.entrants)
             chunk.watchers.append(partial(course.history.keep, chunk, first, self.entrants))
         self.provers.bound(chunk)
-        self._attack(chunk)
+        if not course.proofs_only or ledger.proofs.alpha is not None:
+            self._attack(chunk)
         if course.narrow:
             attack_everywhere(self.attacks, chunk)
         if self.credited and not first:
@@ -236,7 +239,7 @@ def face_strong(
         del arrays["radius"], arrays["prover"]
     else:
         arrays["certified"] = certified(arrays["radius"], correct, grid, alpha)
-    together = torch.stack([torch.cat(attack.alone) for attack in attacks] or [torch.zeros(0)]).amin(0)
+    together = torch.stack([torch.cat(attack.alone) for attack in attacks if attack.alone] or [torch.zeros(0)]).amin(0)
     return Findings(
         arrays,
         tuple(attack.report(grid) for attack in (*attacks, *credited)),

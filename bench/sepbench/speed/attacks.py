@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sepbench.api import evaluate
+from sepbench.api.classifiers import evaluate
 from sepbench.contracts.box import Box
 from sepbench.contracts.errors import InputError, NotApplicable, suggest
 from sepbench.contracts.geometry import distance, parse_norm

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sepbench.api import evaluate
+from sepbench.api.classifiers import evaluate
 from sepbench.contracts.errors import InputError, suggest
 
 HEADER = (
