@@ -87,21 +87,23 @@ class Reduced:
             values[first : first + given.shape[1]] = given.T / scale
             return values
 
-        alpha, added, shift, side = spread("alpha", 128, d), spread("", 1, d), spread("", 1, d), spread("", 1, d)
+        alpha, nus = spread("alpha", 128, d), spread("nu", 1, d)
+        added, beta, side = np.zeros((3, len(low), count))
         if len(aiming := leaves["sign"].nonzero()[0]):
             goal = self.place(leaves["goal"][aiming])
             added[goal, aiming] = np.sign(leaves["sign"][aiming]) * turn[goal, 0]
         added[self.layers[-1].own] = outputs
-        at = self.place(leaves["neuron"]), leaves["leaf"].astype(int)
-        shift[at], side[at] = leaves["shift"] * turn[at[0], 0], leaves["side"] * turn[at[0], 0]
-        least, most, points = np.repeat(low, count, 1), np.repeat(high, count, 1), leaves["point"] * turn[at[0], 0]
-        np.maximum.at(least, at, np.where(leaves["side"] * turn[at[0], 0] == 1, points, -np.inf))
-        np.minimum.at(most, at, np.where(leaves["side"] * turn[at[0], 0] == -1, points, np.inf))
+        beta[self.place(leaves["beta_at"][:, 1]), leaves["beta_at"][:, 0]] = leaves["beta"]
+        leaf, neuron, sides = leaves["assumed"].astype(int).T
+        at, least, most = (self.place(neuron), leaf), np.repeat(low, count, 1), np.repeat(high, count, 1)
+        side[at], points = (sides := sides * turn[at[0], 0]), leaves["at"] * turn[at[0], 0].astype(float)
+        np.maximum.at(least, at, np.where(sides == 1, points, -np.inf))
+        np.minimum.at(most, at, np.where(sides == -1, points, np.inf))
         share, aim = (spread("share", 128, d), spread("aim", 64, 0).clip(-1, 1)) if "share" in leaves else (None, None)
 
         def choose(layer: Layer, t: Array) -> tuple[Array, Array]:
             own, error, reads = layer.own, self.errors[layer], layer.reads
-            c, nu, passed, rest = t[own], shift[own], added[own], np.zeros(count)
+            c, nu, passed, rest = t[own], nus[own], added[own], np.zeros(count)
             if layer.function == "Relu" and "alpha" in leaves:
                 free = (low[own] < 0) & (high[own] > 0) & (side[own] == 0)
                 on = np.where(side[own] == 0, low[own] >= 0, side[own] > 0)
@@ -114,7 +116,8 @@ class Reduced:
                     rest -= dot(weight, constant + SLACK * high[own].clip(0)) + dot(pressure, middle[reads])
                     rest -= SLACK * dot(abs(c), high[own].clip(0)) + 4 * dot(weight, error)
                     c, passed = c + weight, passed - weight * theta
-                nu = nu + c * np.where(free, np.where(c > 0, alpha[own], chord(low[own], high[own])), on)
+                slope = np.where(free, np.where(c > 0, alpha[own], chord(low[own], high[own])), on)
+                nu = c * slope + np.where(on, -beta[own], beta[own])
             if layer.function:
                 rest += layer.least(c, nu, least[own], most[own]).sum(0)
             else:

@@ -162,21 +162,13 @@ def _split_neurons(layers: list[Layer], problem: Problem, proof: dict[str, Any])
             "a range is used for another clause than its own",
         )
         weights, constant = problem.combined(clause, step["rows"], root, 0 * clause)
-        leaf, neuron, side = np.stack([step["leaf"], step["neuron"], step["side"]]).astype(int)
-        entries = {
-            "leaf": leaf,
-            "neuron": neuron,
-            "side": side,
-            "point": step["point"].astype(float).reshape(len(leaf)),
-        }
-        bounds = program.lowest(case.low, case.high, weights, step | entries | {"goal": goal, "sign": sign}) + constant
+        bounds = program.lowest(case.low, case.high, weights, step | {"goal": goal, "sign": sign}) + constant
         found = [
             Leaf(*each, set()) for each in zip(*(each.tolist() for each in (clause, goal, sign, bounds)), strict=True)
         ]
-        for owner, *split in zip(
-            *(entries[name][abs(side) == 1].tolist() for name in ("leaf", "neuron", "point", "side")), strict=True
-        ):
-            found[owner].splits.add(tuple(split))
+        for (owner, neuron, side), at in zip(step["assumed"].astype(int).tolist(), step["at"].tolist(), strict=True):
+            if abs(side) == 1:
+                found[owner].splits.add((neuron, at, side))
         leaves.update(enumerate(found, len(leaves)))
 
     roots = dict(zip(proof["closed"].tolist(), proof["root"].tolist(), strict=True))

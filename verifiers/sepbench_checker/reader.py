@@ -43,7 +43,7 @@ class Form:
 
 
 class Reader:
-    """The `layers` of a model, and the `names` of those before the last. Each method `_Name` reads that operator, and
+    """The `layers` of a model. Each method `_Name` reads that operator, and
     its keyword arguments are the attributes that it knows. The last layer holds the outputs, and the input again if
     `echo` is set. If only the `order` of the outputs matters, a last softmax is left out."""
 
@@ -55,7 +55,6 @@ class Reader:
         (source,) = (each for each in graph.input if each.name not in values)
         shape = [max(side.dim_value, 1) for side in source.type.tensor_type.shape.dim]
         self.layers: list[Layer] = []
-        self.names: list[str] = []
         self.width = self.terms = 1
         values[source.name] = self._variables(shape)
         self.dimension, wanted, nodes = self.width - 1, {each.name for each in graph.output}, []
@@ -150,7 +149,6 @@ class Reader:
         matrix, size = whole.matrix[ids.ravel()], whole.size[ids.ravel()]
         parts = (matrix[:, 1:], size[:, 1:], matrix[:, :1].toarray(), size[:, :1].toarray())
         self.layers.append(Layer.of(function, self.width - 1, *parts))
-        self.names += [self.name] * bool(function)
         return self._variables(ids.shape)
 
     def _Relu(self, x: Form) -> Form:
@@ -175,14 +173,13 @@ class Reader:
     def _Max(self, *terms: Any, sign: int = 1) -> Form:
         return reduce(
             lambda a, b: self._mixed((1, a), (sign, self._Relu(self._mixed((sign, b), (-sign, a))))),
-            sorted(terms, key=lambda each: not isinstance(each, Form)),
+            terms,
         )  # type: ignore[no-any-return]
 
     def _Min(self, *terms: Any) -> Form:
         return self._Max(*terms, sign=-1)
 
     def _Clip(self, x: Form, min: Any = None, max: Any = None) -> Form:
-        self._only(isinstance(x, Form))
         x = x if min is None else self._Max(x, min)
         return x if max is None else self._Min(x, max)
 

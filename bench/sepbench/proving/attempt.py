@@ -115,7 +115,7 @@ def _work(instance: Instance, means: Means, deadline: float, pipe: Connection) -
 
     torch.set_num_threads(means.threads)
     try:
-        pipe.send(solve(instance.network, instance.property, deadline, device=means.device))
+        pipe.send(solve(instance.network, instance.property, deadline, device=means.device, proofs=means.proofs))
     except BadInstance as error:
         pipe.send(error)
     except Exception as error:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sepbench_verifiers.competition.files import BadInstance, first_line, onnx_model
 from sepbench_verifiers.competition.vnnlib import Property
 from sepbench_verifiers.graph.onnx import OnnxModule, Untranslatable
+from sepbench_verifiers.proofs.hinged import Hinged
 
 SATURATING = ("Softmax", "LogSoftmax", "Sigmoid", "Tanh")
 TOLERANCE = 1e-3
@@ -20,12 +21,14 @@ TOLERANCE = 1e-3
 class Network(nn.Module):
     """From one flat input (1, d) to the flat outputs (1, m), followed by the input if the property reads it."""
 
-    def __init__(self, path: Path, stated: Property) -> None:
+    def __init__(self, path: Path, stated: Property, *, proofs: bool = False) -> None:
         super().__init__()
         self.name, self.model, self.reads_inputs = path.name, onnx_model(path), stated.reads_inputs
         try:
             self.session = _session(self.model)
-            self.translation = OnnxModule(self.model, [each.name for each in self.model.graph.output])
+            self.translation = (Hinged if proofs else OnnxModule)(
+                self.model, [each.name for each in self.model.graph.output]
+            )
             self.shape = tuple(side or 1 for side in self.translation.sides)
             if (size := math.prod(self.shape)) != (declared := stated.least.shape[1]):
                 raise BadInstance(f"{self.name} takes {size} numbers, and the property declares {declared} inputs.")
@@ -65,7 +68,7 @@ class Network(nn.Module):
             exposed = onnx.ModelProto()
             exposed.CopyFrom(self.model)
             exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(hidden))
-            ours, session = OnnxModule(exposed, [*ours.outputs, *sorted(hidden)]), _session(exposed)
+            ours, session = type(ours)(exposed, [*ours.outputs, *sorted(hidden)]), _session(exposed)
         found = zip(*(ours(x.view(self.shape)).values() for x in inputs), strict=True)
         expected = zip(*(self._run(session, x) for x in inputs), strict=True)
         for a, b in zip(map(torch.stack, found), map(torch.stack, expected), strict=True):

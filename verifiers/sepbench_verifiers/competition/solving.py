@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,14 +11,18 @@ from torch import Tensor
 
 from sepbench_verifiers.competition.answers import Answer
 from sepbench_verifiers.competition.attack import attack
-from sepbench_verifiers.competition.files import BadInstance
+from sepbench_verifiers.competition.files import BadInstance, contents
 from sepbench_verifiers.competition.network import Network
 from sepbench_verifiers.competition.vnnlib import Property, read_property
 from sepbench_verifiers.graph.capture import capture
 from sepbench_verifiers.graph.graph import Unsupported
+from sepbench_verifiers.methods.proofs import Proof
 from sepbench_verifiers.methods.verifier import Verifier
 from sepbench_verifiers.problems.problems import Proved, Refuted, Unknown
+from sepbench_verifiers.proofs.files import digest, proof_file
+from sepbench_verifiers.proofs.networks import part
 
+NO_PROOF = "not replayable: the network has an operator that proofs do not cover, or the proof grew too large"
 FIRST_PASSES = 24
 """Of the attack through the network, before the verifier starts."""
 FIRST_TURN = 1.0
@@ -57,12 +61,25 @@ class Judge:
         return x.double().where(x >= least, inputs.clamp(least, most))
 
 
-def solve(network_path: Path, property_path: Path, deadline: float, *, device: str = "cpu") -> Answer:
+def solve(
+    network_path: Path, property_path: Path, deadline: float, *, device: str = "cpu", proofs: bool = False
+) -> Answer:
     """`deadline` is on the clock of `time.monotonic`. Raises `BadInstance`."""
     stated = read_property(property_path)
-    network = Network(network_path, stated)
+    network = Network(network_path, stated, proofs=proofs)
+
+    def unsat(found: Sequence[Proof | None]) -> Answer:
+        if not proofs:
+            return Answer("unsat")
+        if any(each is None for each in found):
+            return Answer("unsat", reason=NO_PROOF)
+        parts = [part(each, x) for each, x in zip(found, stated.problems.regions.x.numpy(), strict=True) if each]
+        return Answer(
+            "unsat", proof=proof_file(*(digest(contents(each)) for each in (network_path, property_path)), parts)
+        )
+
     if not len(stated.conditions):
-        return Answer("unsat")
+        return unsat([])
     judge, passes = Judge(network, stated), attack(network.batched, stated)
     if found := _attacked(passes, judge, deadline, FIRST_PASSES):
         return found
@@ -75,19 +92,20 @@ def solve(network_path: Path, property_path: Path, deadline: float, *, device: s
         return _attacked(passes, judge, deadline) or Answer(
             "unknown", reason="its translation disagrees with onnxruntime"
         )
+    traced = network if device == "cpu" else Network(network_path, stated, proofs=proofs).to(device)
     try:
-        graph = capture(network, examples, scores=False)
+        graph = capture(traced, examples.to(device), scores=False)
     except Unsupported as reason:
         raise BadInstance(f"{network.name} is not supported: {reason}.") from None
 
-    verifier, turn = Verifier(graph, stated.problems, judge), FIRST_TURN
+    verifier, turn = Verifier(graph, stated.to(device).problems, judge, proofs=proofs), FIRST_TURN
     while (start := time.monotonic()) < deadline:
         # A last turn that would be short is joined to the one before.
         outcomes = verifier.run(deadline=start + turn if start + 2 * turn < deadline else deadline, until_refuted=True)
         if refuted := [each for each in outcomes if isinstance(each, Refuted)]:
             return judge.answer(refuted[0].counterexample)
-        if all(isinstance(each, Proved) for each in outcomes):
-            return Answer("unsat")
+        if len(proved := [each.proof for each in outcomes if isinstance(each, Proved)]) == len(outcomes):
+            return unsat(proved)
         reasons = [each.reason for each in outcomes if isinstance(each, Unknown)]
         if all(reasons):
             return _attacked(passes, judge, deadline) or Answer("unknown", reason=reasons[0] or "")

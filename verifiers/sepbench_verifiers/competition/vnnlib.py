@@ -41,6 +41,9 @@ class Property:
     conditions: Conditions
     outputs: int
 
+    def to(self, device: str) -> "Property":
+        return Property(self.least.to(device), self.most.to(device), self.conditions.to(device), self.outputs)
+
     @property
     def problems(self) -> Problems:
         return Problems(Regions.boxes(self.least, self.most), self.conditions)

@@ -1,9 +1,9 @@
 """An ONNX graph as a torch module."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from sepbench_verifiers.graph.onnx.refusal import Untranslatable
 from sepbench_verifiers.graph.onnx.shapes import ARGUMENTS, DTYPES
 
 STANDARD = ("", "ai.onnx")
+Rules: TypeAlias = Mapping[str, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Node:
     static: bool
     """Whether its value follows from constants and shapes alone."""
 
-    def __call__(self, values: dict[str, Any], **more: Any) -> None:
+    def __call__(self, values: dict[str, Any], rules: Rules = OPERATORS, **more: Any) -> None:
         """Inputs that only configure the operator, such as axes, are passed as the attributes of older opsets were."""
         inputs, options = [values[name] if name else None for name in self.inputs], self.options | more
         if names := ARGUMENTS.get(self.operator):
@@ -37,7 +38,7 @@ class Node:
                 }
             inputs = inputs[:1]
         try:
-            result = OPERATORS[self.operator](*inputs, **options)
+            result = rules[self.operator](*inputs, **options)
         except Untranslatable as reason:
             raise Untranslatable(f"in its {self.operator}, {reason}") from None
         results = result if isinstance(result, tuple) else (result,)
@@ -52,6 +53,9 @@ class OnnxModule(nn.Module):
     `outputs` may name any tensor of the graph, and defaults to the model's floating-point outputs. An operator or
     attribute that is not implemented raises `Untranslatable`, here or at the first call.
     """
+
+    rules: ClassVar[Rules] = OPERATORS
+    """For the operators that depend on the input."""
 
     def __init__(self, model: Any, outputs: Sequence[str] = ()) -> None:
         super().__init__()
@@ -107,7 +111,7 @@ class OnnxModule(nn.Module):
                 node(values, saved_batch=self.sides[0], batch=len(x))
             else:
                 with named(next(filter(None, node.outputs))):
-                    node(values)
+                    node(values, self.rules)
             for name in node.inputs:
                 if self.last_use.get(name) == place and name not in self.outputs:
                     values.pop(name, None)

@@ -142,13 +142,13 @@ def _dropout(
     return x
 
 
-def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def reduction(x: Tensor, *, axes: Axes = (), keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+def reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def reduced(x: Tensor, *, axes: Axes = (), keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
         if not axes and (noop_with_empty_axes or not x.ndim):
             return function(x[None], dim=(0,), keepdim=False).to(x.dtype)
         return function(x, dim=tuple(axes or range(x.ndim)), keepdim=bool(keepdims)).to(x.dtype)
 
-    return reduction
+    return reduced
 
 
 _ALIKE = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Relu Round Sigmoid Sign Sin Sqrt Tanh Where"
@@ -185,14 +185,14 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Not": torch.logical_not,
     "IsNaN": torch.isnan,
     # Reductions
-    "ReduceL1": _reduction(lambda x, **how: x.abs().sum(**how)),
-    "ReduceL2": _reduction(torch.linalg.vector_norm),
-    "ReduceLogSumExp": _reduction(lambda x, **how: _widened(x).logsumexp(**how)),
-    "ReduceMax": _reduction(torch.amax),
-    "ReduceMean": _reduction(torch.mean),
-    "ReduceMin": _reduction(torch.amin),
-    "ReduceSum": _reduction(torch.sum),
-    "ReduceSumSquare": _reduction(lambda x, **how: x.square().sum(**how)),
+    "ReduceL1": reduction(lambda x, **how: x.abs().sum(**how)),
+    "ReduceL2": reduction(torch.linalg.vector_norm),
+    "ReduceLogSumExp": reduction(lambda x, **how: _widened(x).logsumexp(**how)),
+    "ReduceMax": reduction(torch.amax),
+    "ReduceMean": reduction(torch.mean),
+    "ReduceMin": reduction(torch.amin),
+    "ReduceSum": reduction(torch.sum),
+    "ReduceSumSquare": reduction(lambda x, **how: x.square().sum(**how)),
     # Activations
     "Celu": lambda x, *, alpha=1.0: functional.celu(x, alpha),
     "Clip": _clip,

@@ -45,7 +45,9 @@ def along(x: Tensor, axis: int, matrix: NDArray[Any]) -> Tensor:
     return (x.movedim(axis, -1) @ torch.as_tensor(matrix.T, dtype=x.dtype, device=x.device)).movedim(-1, axis)
 
 
-def _windows(x: Tensor, kernel: Axes, strides: Axes, dilations: Axes, pads: Axes, auto_pad: str) -> list[Window]:
+def windows_of(
+    x: Tensor, kernel: Axes, strides: Axes = (), dilations: Axes = (), pads: Axes = (), auto_pad: str = "NOTSET"
+) -> list[Window]:
     only("auto_pad", auto_pad, "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     rank, windows = len(kernel), []
     ones, pads = [1] * rank, pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
@@ -72,7 +74,7 @@ def _convolve(
     auto_pad: str = "NOTSET",
 ) -> Any:
     only("kernel_shape", list(kernel_shape), [], list(weight.shape[2:]))
-    windows = _windows(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    windows = windows_of(x, weight.shape[2:], strides, dilations, pads, auto_pad)
     padding = [each.before for each in windows]
     if any(each.before != each.after for each in windows):
         x = functional.pad(x, [amount for each in reversed(windows) for amount in (each.before, each.after)])
@@ -115,7 +117,7 @@ def _max_pool(
     storage_order: int = 0,
 ) -> Any:
     """`storage_order` matters only to the second output, which is refused."""
-    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    windows = windows_of(x, kernel_shape, strides, dilations, pads, auto_pad)
     if not ceil_mode and all(each.is_plain for each in windows):
         return _of_rank("max_pool", x)(x, kernel_shape, strides or 1, [each.before for each in windows])
     for axis, window in enumerate(windows, 2):
@@ -139,7 +141,7 @@ def _average_pool(
     ceil_mode: int = 0,
     count_include_pad: int = 0,
 ) -> Any:
-    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    windows = windows_of(x, kernel_shape, strides, dilations, pads, auto_pad)
     if not ceil_mode and all(each.is_plain for each in windows):
         padding = [each.before for each in windows]
         return _of_rank("avg_pool", x)(x, kernel_shape, strides or 1, padding, False, bool(count_include_pad))
