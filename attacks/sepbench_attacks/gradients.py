@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sepbench import Logits, steepest
+from sepbench import Logits
 from sepbench_attacks.apgd.losses import unit_of
 from sepbench_attacks.guides.choice import Source, guides
 from sepbench_attacks.guides.guide import Guide
@@ -36,7 +36,7 @@ class Rivals:
 
     def best(self, probe: Probe, eps: float, count: int) -> "Rivals":
         """The `count` that a move of ε helps most, best first; repeated if there are fewer."""
-        gain = (self.slope * steepest(probe.x, self.slope, eps, probe.norm, probe.setting.box)).sum(-1)
+        gain = (self.slope * probe.steepest(self.slope, eps)).sum(-1)
         order = (-self.lead / gain).nan_to_num(math.inf).argsort(dim=0, stable=True)
         order = order[torch.arange(count, device=order.device) % len(order)]
         rows = torch.arange(len(probe), device=order.device)
@@ -63,7 +63,7 @@ def linearise(logits: Logits, x: Tensor, y: Tensor, classes: Tensor | None = Non
 
 
 def likeliest(probe: Probe, guide: Guide, eps: float, count: int, softness: float = 0.0) -> Rivals:
-    """The `count` most promising rivals of each point, at one query a point. A dear model is asked about fewer."""
+    """The `count` most promising rivals of each point, at one query a point. A costly model is asked about fewer."""
     most = max(count, round(MAX_RIVALS * thrift(probe.setting)))
 
     def logits(x: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def likeliest(probe: Probe, guide: Guide, eps: float, count: int, softness: floa
             return guide.logits(x)
 
     parts = [probe[at : at + guide.rows] for at in range(0, len(probe), guide.rows)]
-    rivals = [linearise(logits, part.x, part.y, most=most).best(part, eps, count) for part in parts]
+    rivals = [linearise(logits, part.x, part.own, most=most).best(part, eps, count) for part in parts]
     classes, lead, slope = (torch.cat([getattr(r, name) for r in rivals], 1) for name in ("classes", "lead", "slope"))
     return Rivals(classes, lead, slope, torch.cat([each.unit for each in rivals]))
 
@@ -79,7 +79,7 @@ def likeliest(probe: Probe, guide: Guide, eps: float, count: int, softness: floa
 def first_steps(probe: Probe, guide: Guide, eps: float, count: int) -> tuple[Tensor, Tensor]:
     """(k, n) the `count` likeliest rivals, and (k, n, d) the inputs that would help each most if scores were linear."""
     rivals = likeliest(probe, guide, eps, count)
-    return rivals.classes, probe.x + steepest(probe.x, rivals.slope, eps, probe.norm, probe.setting.box).float()
+    return rivals.classes, probe.x + probe.steepest(rivals.slope, eps).float()
 
 
 def linearised(probe: Probe, source: Source) -> Iterator[tuple[Tensor, Logits, Rivals]]:
@@ -90,7 +90,7 @@ def linearised(probe: Probe, source: Source) -> Iterator[tuple[Tensor, Logits, R
     """
     rows = torch.arange(len(probe), device=probe.x.device)
     for guide in guides(probe.target, probe.setting, source)[: min(2, probe.budget)]:
-        rivals = linearise(guide.logits, probe.x[rows], probe.y[rows])
+        rivals = linearise(guide.logits, probe.x[rows], probe.own[rows])
         alive = (rivals.slope != 0).any(2).any(0)
         if alive.any():
             yield rows[alive], guide.logits, rivals[alive]

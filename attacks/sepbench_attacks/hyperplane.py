@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Setting, Step, steepest
+from sepbench import Method, Setting
 from sepbench_attacks.line_search import starting_points
 from sepbench_attacks.plan import Budget, Plan, by_dimension
 from sepbench_attacks.probe import Probe, found, pick
@@ -26,7 +26,7 @@ _HOPELESS = 4.0
 
 
 @sepbench.attack("hyperplane")
-def hyperplane(setting: Setting, *, budget: Budget = "auto") -> Step:
+def hyperplane(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Follows the decision boundary by its estimated normal, in any norm, and takes back needless changes."""
     return plan(setting).step(setting, budget)
 
@@ -41,7 +41,7 @@ def _search(probe: Probe, eps: float) -> Tensor:
     racers = max(1, min(_MAX_RACERS, probe.budget // (12 * probe.dimension + 100)))
     starts, spent = starting_points(probe, racers)
     left, enough = probe.budget - spent, probe.radii(eps)[0]
-    passes = 0 if probe.norm == math.inf else min(2 * len(_KEEP), left // (10 * probe.dimension))
+    passes = 0 if probe.norm.is_box else min(2 * len(_KEEP), left // (10 * probe.dimension))
     left -= 2 * probe.dimension * passes
     samples = max(4, min(_MAX_SAMPLES, 2 * probe.dimension + 8, left // 4))
     rounds = left // (samples + len(_BLENDS) * (1 + _BISECTIONS))
@@ -81,18 +81,22 @@ def _normal(probe: Probe, edge: Tensor, noise: Tensor) -> Tensor:
 
     The noise is wide, so that it sees the trend of a boundary made of steps and not a single step.
     """
-    spread = (edge - probe.x).norm(dim=1, keepdim=True) * min(0.2, 1 / math.sqrt(probe.dimension))
+    spread = (
+        probe.unit
+        * ((edge - probe.x) / probe.unit).norm(dim=1, keepdim=True)
+        * min(0.2, 1 / math.sqrt(probe.dimension))
+    )
     votes = probe.wrong(probe.valid(torch.addcmul(edge, spread, noise[:, None]))).float()
-    return (votes - votes.mean(0)).T @ noise / len(noise)
+    return (votes - votes.mean(0)).T @ noise / len(noise) / probe.unit
 
 
 def _advance(probe: Probe, edge: Tensor, normal: Tensor) -> Tensor:
     """Blend `edge` with the steepest move of the same length, and bisect the blends that are errors."""
     delta = edge - probe.x
-    radius = sepbench.length(delta, probe.norm)
-    goal = steepest(probe.x, normal, radius, probe.norm, probe.setting.box)
+    radius = probe.length(delta)
+    goal = probe.steepest(normal, radius)
     blends = torch.lerp(delta, goal, delta.new_tensor(_BLENDS)[:, None, None])
-    z = probe.valid(probe.x + blends * (radius / sepbench.length(blends, probe.norm).clamp(min=1e-30))[..., None])
+    z = probe.valid(probe.x + blends * (radius / probe.length(blends).clamp(min=1e-30))[..., None])
     wrong = probe.wrong(z)
     blend, row = wrong.nonzero().T
     z[blend, row] = probe[row].bisect(z[blend, row], _BISECTIONS)
@@ -104,10 +108,10 @@ def _retract(probe: Probe, error: Tensor, keep: float) -> Tensor:
 
     Steps and thresholds, as in rounded inputs and decision trees, leave most of a change without effect.
     """
-    back = torch.lerp(probe.x, error, keep)
+    back = probe.valid(torch.lerp(probe.x, error, keep))
     alone = torch.eye(probe.dimension, dtype=torch.bool, device=error.device)[:, None]
     free = probe.wrong(torch.where(alone, back, error)).T
-    rank = ((error - probe.x).abs() * free).argsort(dim=1, descending=True, stable=True).argsort(1)
+    rank = ((error - probe.x).abs() / probe.unit * free).argsort(dim=1, descending=True, stable=True).argsort(1)
     counts = torch.arange(probe.dimension, device=error.device)[:, None, None]
     z = torch.where(free & (rank <= counts), back, error)
     return probe.nearer(error, probe.nearest(z, probe.wrong(z)))

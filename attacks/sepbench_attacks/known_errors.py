@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Setting, Step
+from sepbench import Method, Setting
 from sepbench_attacks.line_search import POOL, pool
 from sepbench_attacks.plan import Budget, Plan
 from sepbench_attacks.probe import Probe, found
@@ -16,7 +16,7 @@ _STEPS = 8
 
 
 @sepbench.attack("known-errors")
-def known_errors(setting: Setting, *, budget: Budget = "auto") -> Step:
+def known_errors(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Walks toward the nearest labelled data that the classifier gets wrong, and bisects."""
     return plan().step(setting, budget)
 
@@ -34,7 +34,8 @@ def _search(probe: Probe, eps: float) -> Tensor:
     if not errors.any():
         return probe.nothing()
     places, answers = data.x[errors], answers[errors]
-    apart = torch.cdist(probe.x.double(), places.double(), p=probe.norm)
+    unit = probe.typical_unit()
+    apart = torch.cdist(probe.x / unit, places / unit, p=probe.norm)
     apart, nearest = apart.masked_fill(answers == probe.y[:, None], math.inf).sort(dim=1, stable=True)
     ends = probe.valid(places[nearest[:, :_NEAREST].T])
     ends = ends.masked_fill(apart[:, :_NEAREST].T.isinf()[..., None], math.nan)

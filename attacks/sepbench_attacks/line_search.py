@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Setting, Split, Step, steepest
+from sepbench import Method, Setting, Split
 from sepbench_attacks.plan import Budget, Plan, by_dimension
 from sepbench_attacks.probe import BLOCK, Probe, found, pick
 
@@ -16,7 +16,7 @@ _MAX_LINES = 64
 
 
 @sepbench.attack("line-search")
-def line_search(setting: Setting, *, budget: Budget = "auto") -> Step:
+def line_search(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Walks toward data of other classes, near and far, and bisects at the first wrong answer."""
     return plan(setting).step(setting, budget)
 
@@ -36,12 +36,15 @@ def pool(probe: Probe) -> Split:
 def destinations(probe: Probe, count: int, *, own: bool = False) -> Tensor:
     """(count, n, d) data of other classes, or of each point's `own`: the nearest in ℓ2, then ever more distant.
 
-    Features that a point may not move keep its values.
+    Under a target class, the others are its data alone. Features that a point may not move keep its values.
     """
     data = pool(probe)
     centre = data.x[0].double()
-    barred = (probe.y[:, None] == data.y) != own
-    order = torch.cdist(probe.x - centre, data.x - centre).masked_fill(barred, math.inf).argsort(dim=1, stable=True)
+    barred, unit = (probe.y[:, None] == data.y) != own, probe.typical_unit()
+    if not own and (target := probe.moves.rules.target) is not None:
+        barred |= data.y != target
+    apart = torch.cdist((probe.x - centre) / unit, (data.x - centre) / unit)
+    order = apart.masked_fill(barred, math.inf).argsort(dim=1, stable=True)
     last = ((~barred).sum(1, keepdim=True) - 1).clamp(min=0)
     turn = torch.arange(count, device=probe.x.device)
     ranks = turn + ((last + 1) ** (turn / count).square()).long() - 1
@@ -63,7 +66,8 @@ def starting_points(probe: Probe, count: int = 1) -> tuple[Tensor, int]:
     lost = ~wrong.any(0)
     if lost.any():
         sizes = probe.setting.threat.reach * torch.logspace(3, 0, lines, device=ends.device)
-        ends[:, lost] = probe[lost].valid(probe.x[lost] + (sizes[:, None] * probe.normal(lines, "starts"))[:, None])
+        noise = (sizes[:, None] * probe.normal(lines, "starts"))[:, None]
+        ends[:, lost] = probe[lost].valid(probe.x[lost] + noise * probe.unit[lost])
         wrong[:, lost] = probe[lost].wrong(ends[:, lost])
     line, row = wrong.nonzero().T
     ends[line, row] = probe[row].bisect(ends[line, row], steps)
@@ -88,8 +92,8 @@ def _search(probe: Probe, eps: float) -> Tensor:
 
     toward = destinations(probe, lines) - probe.x
     # Straight lines waste the corners of an ℓ∞ ball, and the tips of an ℓ1 ball.
-    toward[1::2] = steepest(probe.x, toward[1::2], eps, probe.norm, probe.setting.box)
-    toward /= sepbench.length(toward, probe.norm)[..., None].clamp(min=1e-30)
+    toward[1::2] = probe.steepest(toward[1::2] / probe.unit.square(), eps)
+    toward /= probe.length(toward)[..., None].clamp(min=1e-30)
 
     best = probe.nothing()
     for radius in radii:

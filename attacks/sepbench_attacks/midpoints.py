@@ -1,19 +1,20 @@
 """Conflict midpoints: of two points of different classes within 2ε, one is wrong at their midpoint (Lemma 1).
 
-A detector may reject the midpoint. Its points conflict within ε, where each is an input that the other may become.
+A detector may reject the midpoint, and a classifier may answer there with a class that is not the target. Points then
+conflict within ε, where one is an input that the other may become.
 """
 
 import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Setting, Step
+from sepbench import Method, Setting
 from sepbench_attacks.plan import Budget, Plan
 from sepbench_attacks.probe import BLOCK, Probe, first_of_each, found
 
 
 @sepbench.attack("midpoints")
-def midpoints(setting: Setting, *, budget: Budget = "auto") -> Step:
+def midpoints(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Tries the midpoint to each conflicting test point, so that no conflict is left among the survivors."""
     return plan(setting).step(setting, budget)
 
@@ -36,7 +37,9 @@ def _search(probe: Probe, eps: float) -> Tensor:
             ends = probe[rows[edges]]
             # Rounded first, so that both ends ask about the same input even if a boundary runs through it.
             other = probe.target.points.x[partners[edges]]
-            middle = ends.within(other if probe.target.rejection else ((ends.x.double() + other) / 2).float(), eps)
+            middle = ends.within(
+                other if probe.setting.threat.conflict_scale < 1 else ((ends.x.double() + other) / 2).float(), eps
+            )
             hits = ends.wrong(middle).nonzero()[:, 0]
             hits = hits[first_of_each(rows[edges[hits]])]
             best[rows[edges[hits]]] = middle[hits]
@@ -52,6 +55,7 @@ def _conflicts(probe: Probe, eps: float) -> tuple[Tensor, Tensor, Tensor]:
         others = (points.y != label).nonzero()[:, 0]
         for own in (probe.y == label).nonzero()[:, 0].split(max(1, BLOCK // len(points))):
             both = torch.cat([probe.x[own], points.x[others]])
+            both = both if probe.moves.unit is None else (both / probe.typical_unit()).float()
             side = (torch.arange(len(both), device=both.device) >= len(own)).long()
             edges = torch.from_numpy(sepbench.conflicts(both, side, radius, probe.norm, box=box)).long().to(both.device)
             keys.append(own[edges[:, 0]] * len(points) + others[edges[:, 1] - len(own)])

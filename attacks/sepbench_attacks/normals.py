@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-import sepbench
 from sepbench_attacks.probe import Probe, pick
 
 _ROUNDS, _GROUP = 40, 25
@@ -59,13 +58,13 @@ class _Edge:
     """
 
     def __init__(self, probe: Probe, normal: Tensor, eps: float) -> None:
-        move = sepbench.steepest(probe.x, normal, eps, probe.norm, probe.setting.box)
+        move = probe.steepest(normal, eps)
         self.probe, self.normal, self.start = probe, normal, probe.within(probe.x + move, eps)
         self.error = probe.first(self.start[None])
         size = move.norm(dim=1, keepdim=True)
         self.spread = _NOISE * size / math.sqrt(probe.dimension)
         # The noise needs room on both sides, or the box would bias it.
-        low, high = sepbench.limits(probe.x, probe.setting.box)
+        low, high = probe.moves.limits
         margin = self.spread.minimum((high - low) / 2)
         self.low, self.high = low + margin, high - margin
         near, self.way = -size, _FARTHEST * size

@@ -14,7 +14,18 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Classifier, Count, NotApplicable, Oblivious, Player, Setting, Step, Target, Threat, steepest
+from sepbench import (
+    Classifier,
+    Count,
+    Method,
+    NotApplicable,
+    Oblivious,
+    Player,
+    Query,
+    Setting,
+    Target,
+    Threat,
+)
 from sepbench_attacks import line_search, random_search, strong
 from sepbench_attacks.foolbox import gradient
 from sepbench_attacks.plan import Budget, by_dimension
@@ -34,16 +45,18 @@ def oblivious(setting: Setting, *, k: Count = 1, budget: Budget = "auto") -> Obl
 
     `budget` is in rehearsal queries per point and ε.
     """
+    if setting.threat.rules.own_boxes:
+        raise NotApplicable("it does not know a box for each point")
     seed = sepbench.seed_of(setting.generator.initial_seed(), "oblivious")
     count = min(_MAX_CANDIDATES, 6 + 2 * k)
     queries = 22 + (count + 1) * by_dimension(setting, 16, 12, 6) if budget == "auto" else budget
 
     def prepare(draw: Draw, x: Tensor, y: Tensor, eps: float) -> Player:
-        alone = replace(setting, threat=Threat(setting.threat.norm, (eps,)))
+        alone = replace(setting, threat=Threat(setting.threat.norm, (eps,), rules=setting.threat.rules))
         one, two = (draw(sepbench.generator_for(seed, "copy", number)) for number in range(2))
-        probe = Probe(one, alone, x, y, queries, seed)
+        probe = Probe(one, alone, alone.moves(x), y, queries, seed)
         if one.classifier is two.classifier or one.sampled:
-            steps = [step for step in strong.strong(alone, effort=0.5).steps if isinstance(step, Step)]
+            steps = [step for step in strong.strong(alone, effort=0.5).steps if isinstance(step, Method)]
             ranked = _witnesses(probe, steps if budget == "auto" else _affordable(steps, queries), eps)[None]
         else:
             candidates = _candidates(probe, count, eps)
@@ -53,14 +66,18 @@ def oblivious(setting: Setting, *, k: Count = 1, budget: Budget = "auto") -> Obl
         def play(point: int, secret: Classifier) -> None:
             secret(ranked[:, point])
             if len(offsets):
-                secret(probe[point : point + 1].within(x[point] + offsets.to(x.device), eps))
+                secret(
+                    probe[point : point + 1].within(x[point] + offsets.to(x.device)[:, None] * probe.unit[point], eps)[
+                        :, 0
+                    ]
+                )
 
         return play
 
     return Oblivious(k, prepare)
 
 
-def _affordable(steps: Iterable[Step], budget: int) -> Iterator[Step]:
+def _affordable(steps: Iterable[Method], budget: float) -> Iterator[Method]:
     """The steps that fit in `budget` together, with the queries that check their candidates."""
     for step in steps:
         cost = step.budget + _CHECKS
@@ -69,9 +86,22 @@ def _affordable(steps: Iterable[Step], budget: int) -> Iterator[Step]:
             yield step
 
 
-def _proposals(probe: Probe, step: Step, eps: float) -> Tensor:
+def _proposals(probe: Probe, step: Method, eps: float) -> Tensor:
     """(k, n, d) within ε: a step's candidates, those of a minimal one at full length first."""
-    z = step.attack(probe.target, probe.x, probe.y, eps).detach().reshape(-1, *probe.x.shape)
+    unknown = probe.x.new_full((len(probe),), torch.inf, dtype=torch.float64)
+    query = Query(
+        probe.x,
+        probe.y,
+        probe.norm,
+        probe.setting.box,
+        0 / unknown,
+        unknown,
+        (eps,),
+        step.budget,
+        rules=probe.moves.rules,
+    )
+    proposed = step.stage(probe.target, query).candidates
+    z = (probe.x if proposed is None else proposed).detach().reshape(-1, *probe.x.shape)
     z = z.where(found(z)[..., None], probe.x)
     if step.minimal:
         stretch = eps / probe.distance(z).clamp(min=1e-30)
@@ -79,7 +109,7 @@ def _proposals(probe: Probe, step: Step, eps: float) -> Tensor:
     return probe.within(z, eps)
 
 
-def _witnesses(probe: Probe, steps: Iterable[Step], eps: float) -> Tensor:
+def _witnesses(probe: Probe, steps: Iterable[Method], eps: float) -> Tensor:
     """(n, d): errors of a defense whose every draw is the same, or the point itself where none was found."""
     best = probe.nothing()
     for step in steps:
@@ -92,12 +122,12 @@ def _witnesses(probe: Probe, steps: Iterable[Step], eps: float) -> Tensor:
 
 def _candidates(probe: Probe, count: int, eps: float) -> Tensor:
     """(count, n, d) at distance ε, likeliest first: against the base model, toward other classes, at random."""
-    x, box = probe.x, probe.setting.box
+    x = probe.x
     toward = line_search.destinations(probe, 8) - x
     # A point that is far from its own class may fall outside every cell, or into one without data.
     away = x - line_search.destinations(probe, 4, own=True)[1:].mean(0)
     directions = torch.stack([toward[:4].mean(0), toward[0], toward[4:].mean(0), away])
-    aimed = probe.within(x + steepest(x, directions, eps, probe.norm, box), eps)
+    aimed = probe.within(x + probe.steepest(directions / probe.unit.square(), eps), eps)
     with suppress(NotApplicable):
         step = gradient.pgd(probe.setting, budget=_descent_budget(probe))
         descent = _proposals(probe, step, eps)
@@ -105,7 +135,7 @@ def _candidates(probe: Probe, count: int, eps: float) -> Tensor:
     # Half of the others lean the likeliest way, and half go anywhere.
     offsets = eps * random_search.scatter(count, probe.dimension, probe.norm, probe.generator("offsets")).to(x.device)
     leaning = (torch.arange(count, device=x.device) % 2 == 0)[:, None, None]
-    others = steepest(x, offsets[:, None] + leaning * (aimed[0] - x), eps, probe.norm, box)
+    others = probe.steepest((offsets[:, None] + leaning * (aimed[0] - x) / probe.unit) / probe.unit, eps)
     return torch.cat([aimed, probe.within(x + others, eps)])[:count]
 
 

@@ -1,16 +1,17 @@
-"""Turns a search into a `Step`, and decides how many queries it gets. The clock never has a say."""
+"""Turns a search into a `Method`, and decides how many queries it gets. The clock never has a say."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Auto, Count, NotApplicable, Partitioned, Setting, Step, Target
+from sepbench import Auto, Count, Evidence, Method, NotApplicable, Partitioned, Query, Setting, Target
 from sepbench_attacks.probe import BLOCK, Probe
+from sepbench_verifiers.problems.norms import Norm
 
 _MAX_POINTS = 1024
 _CHEAP = 2e7
@@ -23,10 +24,10 @@ Search: TypeAlias = Callable[[Probe, float], Tensor]
 
 @dataclass(frozen=True)
 class Plan:
-    """An attack and its queries per point and call: `usual`, or `frugal` where a query is dear (0: not at all).
+    """An attack and its queries per point and call: `usual`, or `frugal` where a query is costly (0: not at all).
 
     `width` is how many candidates per point the search holds at once, which sets how many points go together.
-    If it `shrinks`, its default budget falls with the `thrift` of a dear model. `needed` raises `NotApplicable` where
+    If it `shrinks`, its default budget falls with the `thrift` of a costly model. `needed` raises `NotApplicable` where
     the attack would be a waste.
     """
 
@@ -40,24 +41,26 @@ class Plan:
     shrinks: bool = True
     needed: Callable[[Probe], None] = lambda probe: None
 
-    def step(self, setting: Setting, budget: Budget = "auto", effort: float = 1.0) -> Step:
+    def step(self, setting: Setting, budget: Budget = "auto", effort: float = 1.0) -> Method:
         """The attack under an explicit `budget`, or else under `effort` times its own."""
         scale = effort * (thrift(setting) if self.shrinks else 1)
         usual, frugal = (math.ceil(scale * each) if budget == "auto" else budget for each in (self.usual, self.frugal))
         seed = sepbench.seed_of(setting.generator.initial_seed(), self.name)
 
-        def attack(target: Target, x: Tensor, y: Tensor, eps: float) -> Tensor:
-            dear = target.sampled or (self.access == "black-box" and _has_tiny_cells(target, setting))
-            probe = Probe(target, setting, x.detach(), y.long(), frugal if dear else usual, seed)
+        def attack(target: Target, query: Query) -> Evidence:
+            costly = target.sampled or (self.access == "black-box" and _has_tiny_cells(target, setting))
+            moves = replace(query.moves, x=query.x.detach(), rules=query.rules.for_witnesses)
+            probe = Probe(target, setting, moves, query.y.long(), frugal if costly else usual, seed)
             self.needed(probe)
             if not probe.budget:
                 raise NotApplicable("it needs more queries than this costly defense is given by default; set `budget`")
-            if not len(x) or eps == 0:
-                return probe.nothing()
-            rows = max(1, min(_MAX_POINTS, BLOCK // (self.width * x.shape[1])))
-            return torch.cat([self.search(probe[at : at + rows], eps) for at in range(0, len(x), rows)], -2)
+            if not len(probe) or query.reach == 0:
+                return Evidence(candidates=probe.nothing())
+            rows = max(1, min(_MAX_POINTS, BLOCK // (self.width * probe.dimension)))
+            parts = [self.search(probe[at : at + rows], query.reach) for at in range(0, len(probe), rows)]
+            return Evidence(candidates=torch.cat(parts, -2))
 
-        return Step(self.name, attack, self.access, self.minimal, usual)
+        return Method(self.name, attack, "attack", self.access, self.minimal, usual, aware=True)
 
 
 def thrift(setting: Setting) -> float:
@@ -75,7 +78,7 @@ def _has_tiny_cells(target: Target, setting: Setting) -> bool:
     if setting.dimension <= 4 or not isinstance(target.classifier, Partitioned):
         return False
     offsets = sepbench.sample_ball(32, setting.dimension, setting.threat.norm, sepbench.generator_for("cells"))
-    x = (target.points.x[:4, None] + setting.threat.reach * offsets.to(target.points.x)).flatten(0, 1)
+    x = (target.points.x[:4, None] + setting.for_defense().threat.reach * offsets.to(target.points.x)).flatten(0, 1)
     return len(target.classifier.cells(x).unique()) > 0.5 * len(x)
 
 
@@ -84,7 +87,7 @@ def by_dimension(setting: Setting, low: int, middle: int, high: int) -> int:
     return low if setting.dimension <= 4 else middle if setting.dimension <= 128 else high
 
 
-def require_norm(setting: Setting, *norms: float, instead: str) -> None:
+def require_norm(setting: Setting, *norms: Norm, instead: str) -> None:
     if setting.threat.norm not in norms:
-        names = " and ".join("ℓ∞" if norm == math.inf else f"ℓ{norm:g}" for norm in norms)
+        names = " and ".join(norm.symbol for norm in norms)
         raise NotApplicable(f"it works in {names} only; use {instead}")

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Setting, Target
+from sepbench import Moves, Setting, Target
+from sepbench_verifiers.problems.norms import Norm
 
 BLOCK = 2**22
 """How many numbers a tensor of candidates may hold."""
@@ -19,11 +20,11 @@ BLOCK = 2**22
 
 @dataclass(frozen=True)
 class Probe:
-    """Points `x` (n, d) with labels `y` (n,), each of which may cost `budget` queries of `target`."""
+    """The points of `moves` with labels `y` (n,), each of which may cost `budget` queries of `target`."""
 
     target: Target
     setting: Setting
-    x: Tensor
+    moves: Moves
     y: Tensor
     budget: int
     seed: int
@@ -32,15 +33,39 @@ class Probe:
         return len(self.y)
 
     def __getitem__(self, rows: Tensor | slice) -> "Probe":
-        return replace(self, x=self.x[rows], y=self.y[rows])
+        return replace(self, moves=self.moves[rows], y=self.y[rows])
 
     @property
-    def norm(self) -> float:
-        return self.setting.threat.norm
+    def x(self) -> Tensor:
+        return self.moves.x
+
+    @property
+    def norm(self) -> Norm:
+        return self.moves.norm
+
+    @property
+    def unit(self) -> Tensor:
+        """(n, d) or (n, 1): how far ε = 1 moves each feature. In these units the ball is the norm's own."""
+        return torch.ones_like(self.x[:, :1]) if self.moves.unit is None else self.moves.unit.float()
+
+    @property
+    def own(self) -> Tensor:
+        """(n,) the column of a guide's scores that the attack must beat. See `guides.guide.aimed`."""
+        return self.y if self.moves.rules.target is None else torch.zeros_like(self.y)
+
+    @property
+    def rivals(self) -> int:
+        """How many other columns those scores have."""
+        return self.setting.classes - 1 if self.moves.rules.target is None else 1
 
     @property
     def dimension(self) -> int:
         return self.x.shape[1]
+
+    def typical_unit(self) -> Tensor:
+        """(d,) or (1,) float64: one positive unit for each feature, by which to compare points with each other."""
+        unit = self.setting.moves(self.target.points.x[:256]).unit
+        return self.x.new_ones(1, dtype=torch.float64) if unit is None else unit.quantile(0.9, 0)
 
     def radii(self, largest: float) -> list[float]:
         """The positive values of ε that are scored, ascending, up to the `largest`."""
@@ -54,9 +79,20 @@ class Probe:
         return torch.randn(count, self.dimension, generator=self.generator(*parts)).to(self.x.device)
 
     def valid(self, z: Tensor) -> Tensor:
-        """`z` (..., n, d) as inputs that the adversary may make of `x`: float32, in range, fixed features unmoved."""
-        box = self.setting.box
-        return z.float() if box is None else z.float().clamp(*sepbench.limits(self.x, box))
+        """`z` (..., n, d) as inputs that the adversary may make of `x` at some ε, in float32."""
+        return z.float() if self.moves.free else self.moves.valid(z)
+
+    def room(self) -> tuple[Tensor, Tensor]:
+        """(n, d) each: how far each feature may move down, as a negative number, and up, in its `unit`."""
+        low, high = self.moves.limits
+        return (low - self.x) / self.unit, (high - self.x) / self.unit
+
+    def steepest(self, w: Tensor, eps: float | Tensor) -> Tensor:
+        """The allowed move of `eps` that gains most along `w` (..., n, d), were all features real."""
+        return self.moves.steepest(w, eps)
+
+    def length(self, move: Tensor) -> Tensor:
+        return self.moves.length(move)
 
     def in_range(self, z: Tensor) -> Tensor:
         """Inputs `z` (..., d) that belong to no point, as float32 and with each feature in its range."""
@@ -64,8 +100,8 @@ class Probe:
         return z.float() if box is None else box.clip(z.float())
 
     def within(self, z: Tensor, eps: float | Tensor) -> Tensor:
-        """`z` (..., n, d) pulled into the box and the ε-ball, as the harness measures them."""
-        return sepbench.shrink(self.x, z, eps, self.norm, self.setting.box)
+        """`z` (..., n, d) made valid and pulled within `eps`, as the harness measures it."""
+        return self.moves.shrink(z, eps)
 
     def wrong(self, z: Tensor) -> Tensor:
         """Whether each of the valid inputs `z` (..., n, d) fools the target."""
@@ -73,7 +109,7 @@ class Probe:
 
     def distance(self, z: Tensor) -> Tensor:
         """(..., n) float64 distances from `x`; infinite for a row of NaN."""
-        return sepbench.distance(z, self.x, self.norm).nan_to_num(math.inf, math.inf)
+        return self.moves.distance(z).nan_to_num(math.inf, math.inf)
 
     def nothing(self) -> Tensor:
         """(n, d) NaN: no candidate for any point."""
@@ -99,6 +135,7 @@ class Probe:
         right = self.x.expand_as(z)
         for _ in range(steps):
             middle = torch.lerp(right, z, 0.5)
+            middle = self.valid(middle) if self.moves.rules.whole else middle
             wrong = self.wrong(middle)[..., None]
             right, z = torch.where(wrong, right, middle), torch.where(wrong, middle, z)
         return z

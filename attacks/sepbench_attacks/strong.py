@@ -1,4 +1,4 @@
-"""The strong adversary: every kind of attack, cheapest first, and the dear ones only where they can add something."""
+"""The strong adversary: every kind of attack, cheapest first, and the costly ones only where they can add something."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +15,7 @@ from sepbench_attacks import (
     random_search,
     square,
     surrogate,
+    whole_numbers,
 )
 from sepbench_attacks.apgd import attack as apgd
 from sepbench_attacks.extraction import attack as extraction
@@ -38,17 +39,18 @@ def strong(setting: Setting, *, effort: Positive = 1.0, audit: Natural = 32) -> 
     """
     thorough = effort >= THOROUGH
     cheap = [known_errors.plan(), line_search.plan(setting), random_search.plan(setting)]
-    dear = [square.plan(setting), extraction.plan(setting), hyperplane.plan(setting)]
-    if setting.threat.norm != 1:
-        dear.append(decision.hop_skip_jump_plan(setting))
-    dear = [replace(plan, needed=only_if_steady if thorough else _if_gradients_are_in_doubt) for plan in dear]
+    costly = [square.plan(setting), extraction.plan(setting), hyperplane.plan(setting)]
+    if setting.threat.norm in decision.HOP_SKIP_JUMP:
+        costly.append(decision.hop_skip_jump_plan(setting))
+    costly = [replace(plan, needed=only_if_steady if thorough else _if_gradients_are_in_doubt) for plan in costly]
     plans = [
         min_norm.plan(setting),
         apgd.plan(setting) if thorough else replace(apgd.plan(setting), needed=_unless_settled_from_the_inside),
+        *([whole_numbers.plan()] if setting.threat.rules.whole else []),
         *(replace(plan, needed=_unless_gradients_beat_luck) for plan in cheap),
-        *dear[:2],
+        *costly[:2],
         replace(surrogate.plan(setting), needed=partial(_if_there_are_only_labels, thorough)),
-        *dear[2:],
+        *costly[2:],
     ]
     steps = [white_box(setting), midpoints.midpoints(setting), *(plan.step(setting, effort=effort) for plan in plans)]
     others = (gradient.pgd, gradient.fmn, gradient.deepfool, gradient.ddn, gradient.carlini_wagner, gradient.ead)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import sepbench
-from sepbench import ABSTAIN, NotApplicable, Setting, Step, steepest
+from sepbench import ABSTAIN, Method, NotApplicable, Setting
 from sepbench_attacks import normals
 from sepbench_attacks.apgd.attack import follow
 from sepbench_attacks.gradients import likeliest
@@ -27,7 +27,7 @@ _FEWEST = 32 * _ROUNDS
 
 
 @sepbench.attack("surrogate")
-def surrogate(setting: Setting, *, budget: Budget = "auto") -> Step:
+def surrogate(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Trains a network on the defense's labels, transfers APGD from it, and corrects its gradient by queries.
 
     The network is trained once, within the budget of a single point.
@@ -53,6 +53,7 @@ def _search(probe: Probe, eps: float) -> Tensor:
             probe.target.notes[key] = learn(probe, queries)
     student = probe.target.notes[key]
     guide = Guide(probe.target, student.view, "surrogate", 512, gated=probe.target.rejection)
+    guide = guide.aimed(probe.moves.rules.target)
     best = follow([guide], replace(probe, budget=own), eps)
     if local and (left := ~found(best)).any():
         rest = replace(probe[left], budget=local)
@@ -63,11 +64,11 @@ def _search(probe: Probe, eps: float) -> Tensor:
 class Student(nn.Module):
     """A small network with a smooth gradient. Its last score is for abstaining."""
 
-    def __init__(self, data: Tensor, shape: tuple[int, ...], classes: int, least: float) -> None:
+    def __init__(self, data: Tensor, shape: tuple[int, ...], classes: int, least: Tensor) -> None:
         super().__init__()
         image = len(shape) > 1 and min(shape[-2:]) >= 12
         spread = data.var(0, correction=0)
-        self.centre, self.scale = data.mean(0), ((spread.mean() if image else spread) + least**2).sqrt()
+        self.centre, self.scale = data.mean(0), ((spread.mean() if image else spread) + least.square().float()).sqrt()
         layers: list[nn.Module] = [nn.Linear(data.shape[1], 128), nn.SiLU(), nn.Linear(128, 128)]
         if image:
             channels, height, width = shape = (math.prod(shape[:-2]), *shape[-2:])
@@ -88,7 +89,7 @@ def learn(probe: Probe, queries: int) -> Student:
     """Spends `queries`, in a way that does not depend on the probe's points. Uses torch's global generator."""
     setting, data, points = probe.setting, pool(probe).x, probe.target.points.x
     size = setting.threat.reach / sepbench.norm_ratio(2, probe.norm, probe.dimension) / probe.dimension**0.5
-    student = Student(data, setting.shape, setting.base.classes, size).to(data.device)
+    student = Student(data, setting.shape, setting.base.classes, size * probe.typical_unit()).to(data.device)
     optimiser = torch.optim.Adam(student.parameters(), fused=True)
     each = queries // _ROUNDS
     inputs, labels = data.new_empty(each * _ROUNDS, probe.dimension), probe.y.new_empty(each * _ROUNDS)
@@ -114,13 +115,13 @@ def learn(probe: Probe, queries: int) -> Student:
 
 def _doubtful(student: Student, x: Tensor, setting: Setting) -> Tensor:
     """Inputs near `x` and near the student's boundary: a random move, then a step toward one of the nearest rivals."""
-    norm, reach, box = setting.threat.norm, setting.threat.reach, setting.box
+    moves, reach = setting.moves(x), setting.threat.reach
     noise = torch.randn(x.shape).to(x)
-    z = x + steepest(x, noise, 3 * reach * torch.rand(len(x)).to(x), norm, box)
+    z = x + moves.steepest(noise, 3 * reach * torch.rand(len(x)).to(x))
     scores = student(z.requires_grad_())
     top = scores.topk(3).values
     lead = top.gather(1, 1 + (torch.rand(len(x), 1) < 0.25).long().to(x.device))[:, 0] - top[:, 0]
     slope, z = gradient(lead, z), z.detach()
-    move = steepest(z, slope, reach, norm, box)
+    move = setting.moves(z).steepest(slope, reach)
     share = (-lead.detach() / (slope * move).sum(1)).nan_to_num(1).clamp(max=4) * (0.7 + 0.8 * torch.rand(len(x)).to(x))
-    return torch.addcmul(z, share[:, None], move).clamp(*sepbench.limits(x, box))
+    return moves.valid(torch.addcmul(z, share[:, None], move))

@@ -122,7 +122,9 @@ def test_a_poor_guess_at_the_normal_is_corrected_within_the_budget(norm):
     target = sepbench.Target(hidden, ring.setting, task.test)
     target.allow(normals.queries(200) * len(y))
     guess = (hidden.w + 1.5 * other.w)[1 - y] - (hidden.w + 1.5 * other.w)[y]
-    errors = normals.correct(Probe(target, ring.setting, x, y, normals.queries(200), 0), guess[None], typical)
+    errors = normals.correct(
+        Probe(target, ring.setting, ring.setting.moves(x), y, normals.queries(200), 0), guess[None], typical
+    )
     found = sepbench.distance(errors, x, norm) <= typical
     assert (hidden(errors[found]) != y[found]).all()
     assert found[breakable(task, hidden, (0.7 if norm == 1 else 0.9) * typical, norm)].all()

@@ -13,6 +13,7 @@ from sepbench_attacks.extraction.attack import learn
 from sepbench_attacks.extraction.grid import Grid
 from sepbench_attacks.extraction.knapsack import steepest_on_grid
 from sepbench_attacks.probe import Probe
+from sepbench_verifiers.problems.norms import Norm
 from support.arena import NORMS, Arena
 from support.traps import greatest_gain, trap
 
@@ -45,7 +46,7 @@ def test_the_knapsack_is_within_a_percent_of_every_cell_tried(norm, eps):
     centres = torch.tensor(list(itertools.product([0, 0.25, 0.5, 0.75, 1], repeat=5)), dtype=torch.float64)
     reached = sepbench.length(((centres - x[:, None]).abs() - 0.125).clamp(min=0), norm) < eps
     best = (w @ centres.T).masked_fill(~reached, -math.inf).amax(1) - (w * grid.snap(x)).sum(1)
-    delta = steepest_on_grid(x, w, eps, norm, BOX, grid)
+    delta = steepest_on_grid(sepbench.Moves(x, Norm(norm), BOX), w, eps, grid)
     gain = (w * (grid.snap(x + delta) - grid.snap(x))).sum(1)
     assert sepbench.length(delta, norm).max() <= eps
     assert 0.99 * best.sum() <= gain.sum() <= best.sum() + 1e-9
@@ -54,7 +55,7 @@ def test_the_knapsack_is_within_a_percent_of_every_cell_tried(norm, eps):
 def learnt(task, classifier):
     ring = Arena.of(task, classifier, classifier, 1.0, 2)
     target = sepbench.Target(classifier, ring.setting, task.test)
-    return learn(Probe(target, ring.setting, task.test.x, task.test.y, 0, seed=0), 100_000)
+    return learn(Probe(target, ring.setting, ring.setting.moves(task.test.x), task.test.y, 0, seed=0), 100_000)
 
 
 @pytest.mark.parametrize("step", [0.003, 0.1, 1.5])

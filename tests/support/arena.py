@@ -40,7 +40,10 @@ class Arena:
         step = registry().bind("attack", spec)(self.setting)
         target, points = sepbench.Target(self.classifier, self.setting, self.points), self.points[rows]
         target.allow(step.budget * len(points))
-        candidates = step.attack(target, points.x, points.y, self.setting.threat.reach)
+        threat, lower = self.setting.threat, torch.zeros(len(points), dtype=torch.float64)
+        known = (lower, lower + math.inf, (threat.reach,), step.budget)
+        query = sepbench.Query(points.x, points.y, threat.norm, self.setting.box, *known, rules=threat.rules)
+        candidates = (step.method() if isinstance(step, sepbench.Step) else step).stage(target, query).candidates
         return candidates.reshape(-1, *points.x.shape), target.queries
 
     def distances(self, spec, rows=slice(None)):

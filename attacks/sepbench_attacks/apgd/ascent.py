@@ -1,6 +1,7 @@
 """Runs of APGD, many at once. Each has its own step size, and all the runs of a point end when one breaks it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ import sepbench
 from sepbench_attacks.apgd.losses import Aim, leads_of
 from sepbench_attacks.guides.guide import Guide
 from sepbench_attacks.probe import Probe, first_of_each
+from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm
 
 ASK_EVERY = 4
 """Where the scores are not the defense's answers, it is also asked at every so many steps."""
@@ -32,12 +34,13 @@ class Rows:
 
 @dataclass
 class Runs(Rows):
-    """`point` is a row of the probe. Moves are offsets from `x`, between `below` and `above`."""
+    """`point` is a row of the probe. Moves are offsets from `x` in its `unit`, between `below` and `above`."""
 
     number: Tensor
     point: Tensor
     aim: Aim
     x: Tensor
+    unit: Tensor
     below: Tensor
     above: Tensor
     move: Tensor
@@ -63,8 +66,9 @@ class Ascent:
 
     def __init__(self, probe: Probe, guide: Guide, eps: float, draws: int = 1) -> None:
         self.probe, self.guide, self.eps, self.draws = probe, guide, eps, draws
+        self.style = _STYLES[probe.norm]
         self.clean = guide.scores(probe.x)
-        self.peaks = leads_of(self.clean, probe.y)
+        self.peaks = leads_of(self.clean, probe.own)
         self.broken = torch.zeros_like(probe.y, dtype=torch.bool)
         self.best = probe.nothing()
         # One wrong answer of a defense that samples may be luck, so its runs go as deep as they can.
@@ -79,32 +83,34 @@ class Ascent:
 
         The gradient is `softness` soft at first, and exact at the end. In ℓ1 a long run begins in larger balls.
         """
-        x = self.probe.x[point]
-        low, high = sepbench.limits(x, self.probe.setting.box)
+        probe = self.probe[point]
+        x, start = probe.x, start / probe.unit
         blank = torch.zeros_like(x[:, :1])
         number = torch.arange(len(x), device=x.device)
-        runs = Runs(number, point, aim, x, low - x, high - x, start, start, blank, start, blank, start, *[blank] * 3)
+        runs = Runs(
+            number, point, aim, x, probe.unit, *probe.room(), start, start, blank, start, blank, start, *[blank] * 3
+        )
         results, widths = x.clone(), fading(softness, steps)
-        early = int(0.2 * steps) if self.probe.norm == 1 and steps >= _LONG else 0
+        early = int(0.2 * steps) if self.style.sparse and steps >= _LONG else 0
         for turn, factor in enumerate((3, 2) if early else ()):
             runs = self._phase(runs, factor * self.eps, widths[turn * early : (turn + 1) * early])
         runs = self._phase(runs, self.eps, widths[2 * early :])
-        results[runs.number] += runs.best
+        results[runs.number] += runs.unit * runs.best
         return results
 
     def _phase(self, runs: Runs, eps: float, widths: list[float]) -> Runs:
-        norm, steps = self.probe.norm, len(widths)
-        runs.move = runs.last = runs.best = sepbench.project(runs.best, runs.below, runs.above, eps, norm)
+        norm, style, steps = self.probe.norm, self.style, len(widths)
+        runs.move = runs.last = runs.best = norm.project(runs.best, runs.below, runs.above, eps)
         runs.value = runs.best_value = torch.full_like(runs.value, -math.inf)
-        runs.size, runs.rises = torch.full_like(runs.value, eps if norm == 1 else 2 * eps), torch.zeros_like(runs.value)
-        runs.mark = torch.full_like(runs.value, _first_sparsity(runs.x.shape[1])) if norm == 1 else runs.value
-        checks = _checkpoints(steps, norm)
+        runs.size, runs.rises = torch.full_like(runs.value, style.first_size * eps), torch.zeros_like(runs.value)
+        runs.mark = torch.full_like(runs.value, _first_sparsity(runs.x.shape[1])) if style.sparse else runs.value
+        checks = _checkpoints(steps, style)
         for step in range(steps):
             if not len(runs.x):
                 break
-            z = runs.x + runs.move
+            z = torch.addcmul(runs.x, runs.unit, runs.move)
             value, slope, scores = self.guide.climb(z, runs.aim, self.draws, widths[step])
-            value = value[:, None]
+            value, slope = value[:, None], slope.mul_(runs.unit)
             if self.probe.target.random and step:
                 slope = slope.add_(runs.best_slope, alpha=_MEMORY)
             # A noisy value says little, so against a random defense the latest input counts as the best.
@@ -117,9 +123,7 @@ class Ascent:
                 if going is not None:
                     runs, slope = runs[going], slope[going]
             if step in checks:
-                back = (_adapt_sparsity if norm == 1 else _adapt_size)(
-                    runs, checks[step], eps, self.probe.target.random
-                )
+                back = style.adapt(runs, checks[step], eps, self.probe.target.random)
                 runs.move, slope = runs.best.where(back, runs.move), runs.best_slope.where(back, slope)
             if step < steps - 1 and len(runs.x):
                 runs.move, runs.last = advance(runs, slope, eps, norm, first=not step), runs.move
@@ -154,20 +158,17 @@ def fading(softness: float, steps: int) -> list[float]:
     return [softness * max(0.0, 1 - step / (0.8 * steps)) for step in range(steps)]
 
 
-def advance(runs: Runs, slope: Tensor, eps: float, norm: float, *, first: bool) -> Tensor:
-    """The next moves: a step in the norm's own direction, projected, and in ℓ2 and ℓ∞ given momentum."""
-
-    def projected(move: Tensor) -> Tensor:
-        return sepbench.project(move, runs.below, runs.above, eps, norm)
-
-    if norm == 1:
-        return projected(torch.addcmul(runs.move, runs.size, sparse_sign(slope, runs.below, runs.above, runs.mark)))
-    direction = slope.sign() if norm == math.inf else unit(slope, runs.below - runs.move, runs.above - runs.move)
-    stepped = projected(torch.addcmul(runs.move, runs.size, direction))
-    return stepped if first else projected(stepped.lerp_(2 * runs.move - runs.last, _MOMENTUM))
+def advance(runs: Runs, slope: Tensor, eps: float, norm: Norm, *, first: bool) -> Tensor:
+    """The next moves: a step in the norm's own direction, projected, and given momentum unless it is sparse."""
+    style = _STYLES[norm]
+    stepped = torch.addcmul(runs.move, runs.size, style.direction(runs, slope))
+    stepped = norm.project(stepped, runs.below, runs.above, eps)
+    if first or style.sparse:
+        return stepped
+    return norm.project(stepped.lerp_(2 * runs.move - runs.last, _MOMENTUM), runs.below, runs.above, eps)
 
 
-def unit(slope: Tensor, below: Tensor, above: Tensor) -> Tensor:
+def normalised(slope: Tensor, below: Tensor, above: Tensor) -> Tensor:
     """`slope`, scaled so that its part that the box does not block has length 1."""
     slope = slope / slope.abs().amax(1, keepdim=True).clamp(min=1e-38)
     return slope / sepbench.length(slope.clamp(below.sign(), above.sign()), 2)[:, None].clamp(min=1e-3)
@@ -187,13 +188,13 @@ def _first_sparsity(dimension: int) -> float:
     return max(1.0, min(0.05 * dimension, 200.0))
 
 
-def _checkpoints(steps: int, norm: float) -> dict[int, int]:
+def _checkpoints(steps: int, style: "_Style") -> dict[int, int]:
     """The steps at which sizes adapt, each with the number of steps since the last."""
-    checks, at, share = {}, 0, 0.04 if norm == 1 else 0.22
+    checks, at, share = {}, 0, style.first_check
     while at < steps:
         gap = max(2, round(share * steps))
         at += gap
-        checks[at], share = gap, share if norm == 1 else max(share - 0.03, 0.06)
+        checks[at], share = gap, max(share - 0.03, style.last_check)
     return checks
 
 
@@ -211,3 +212,29 @@ def _adapt_sparsity(runs: Runs, steps: int, eps: float, noisy: bool) -> Tensor:
     falling = count < 0.95 * runs.mark
     runs.size, runs.mark = (runs.size / 1.5).clamp(min=eps / 10).masked_fill(falling, eps), count
     return falling
+
+
+@dataclass(frozen=True)
+class _Style:
+    """How APGD steps in one norm. `first_size` is in units of ε, and the gaps between checks are shares of a run."""
+
+    direction: Callable[[Runs, Tensor], Tensor]
+    adapt: Callable[[Runs, int, float, bool], Tensor] = _adapt_size
+    sparse: bool = False
+    first_size: float = 2
+    first_check: float = 0.22
+    last_check: float = 0.06
+
+
+_STYLES = {
+    L1: _Style(
+        lambda runs, slope: sparse_sign(slope, runs.below, runs.above, runs.mark),
+        _adapt_sparsity,
+        sparse=True,
+        first_size=1,
+        first_check=0.04,
+        last_check=0.04,
+    ),
+    L2: _Style(lambda runs, slope: normalised(slope, runs.below - runs.move, runs.above - runs.move)),
+    LINF: _Style(lambda runs, slope: slope.sign()),
+}

@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from torch import Tensor
 
 import sepbench
-from sepbench import Searchable, Setting, Step
+from sepbench import Method, Searchable, Setting
 from sepbench_attacks.apgd.campaign import Campaign
 from sepbench_attacks.gradients import first_steps
 from sepbench_attacks.guides.choice import Source, guides
@@ -22,7 +22,7 @@ _SHORT = 200
 
 
 @sepbench.attack("apgd")
-def apgd(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto", loss: LossName = "auto") -> Step:
+def apgd(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto", loss: LossName = "auto") -> Method:
     """Auto-PGD in ℓ1, ℓ2 or ℓ∞ (Croce and Hein 2020, 2021), with more targets and restarts where they may pay.
 
     With a `loss` it is the published attack, in runs of 100 steps on the exact gradient.
@@ -31,7 +31,7 @@ def apgd(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto
 
 
 def plan(setting: Setting, source: Source = "auto", loss: LossName = "auto") -> Plan:
-    """It is never cut short on a dear model: it ends by itself where the points break, or show that they will not."""
+    """It is never cut short on a costly model: it ends by itself where the points break, or show that they will not."""
     usual = {"auto": by_dimension(setting, 1000, 3000, 4000), "targeted": 1801}.get(loss, 201)
     return Plan("apgd", partial(_search, source, loss), usual, 14, "gradient", width=32, shrinks=False)
 

@@ -11,7 +11,6 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from sepbench import steepest
 from sepbench_attacks.apgd.ascent import Ascent
 from sepbench_attacks.apgd.losses import Aim, Kind, leads_of, unit_of
 from sepbench_attacks.gradients import MAX_RIVALS, first_steps
@@ -46,7 +45,7 @@ class Campaign:
     def __init__(self, probe: Probe, guide: Guide, eps: float, left: int) -> None:
         self.probe, self.guide, self.eps, self.left = probe, guide, eps, left - 1
         self.ascent = Ascent(probe, guide, eps, _DRAWS if probe.target.random and left > 50 * _DRAWS else 1)
-        self.unit, self.clean = unit_of(self.ascent.clean), leads_of(self.ascent.clean, probe.y)
+        self.unit, self.clean = unit_of(self.ascent.clean), leads_of(self.ascent.clean, probe.own)
         self.count = min(MAX_RIVALS, self.clean.shape[1] - 1)
         self.rivals = self.clean.topk(self.count).indices
         self._round = 0
@@ -74,7 +73,7 @@ class Campaign:
             if idle == patience or self.run(kind, batch, 50, softness, random=True) is None:
                 break
             idle = 0 if int(self.ascent.broken.sum()) > before else idle + 1
-        if self.probe.norm == 1:  # Sparse steps are slow to settle on the last few features.
+        if self.ascent.style.sparse:  # Sparse steps are slow to settle on the last few features.
             self.run("margin", self.nearest(1, _TOUCHING), 150, SOFT / 3)
 
     def published(self, kind: Kind) -> None:
@@ -95,7 +94,7 @@ class Campaign:
             if not len(z):
                 return
             self.left -= int(batch.point.bincount().max())
-            leads = leads_of(self.guide.scores(z), self.probe.y[batch.point]).gather(1, batch.rival[:, None])[:, 0]
+            leads = leads_of(self.guide.scores(z), self.probe.own[batch.point]).gather(1, batch.rival[:, None])[:, 0]
             clean = self.clean[batch.point, batch.rival]
             best = _highest(batch.point, leads, count) & (leads > _CLOSE * clean)
             batch = Batch(batch.point[best], batch.rival[best])
@@ -160,13 +159,13 @@ class Campaign:
         self.left -= most * (self.ascent.cost(steps) + linear)
         self._round += 1
         probe = self.probe[batch.point]
-        aim = Aim(kind, probe.y, batch.rival, self.unit[batch.point])
+        aim = Aim(kind, probe.own, batch.rival, self.unit[batch.point])
         if linear:
-            start = steepest(probe.x, self.guide.climb(probe.x, aim)[1], self.eps, probe.norm, probe.setting.box)
+            start = probe.steepest(self.guide.climb(probe.x, aim)[1], self.eps)
         elif random:
             generator = probe.generator(repr(self.eps), self._round)
             offsets = scatter(most, probe.dimension, probe.norm, generator).to(probe.x.device)
-            start = self.eps * offsets[_turns(batch.point)]
+            start = self.eps * offsets[_turns(batch.point)] * probe.unit
         return self.ascent.run(batch.point, aim, torch.zeros_like(probe.x) if start is None else start, steps, softness)
 
 

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Logits, NotApplicable, Setting, Step, Target, steepest
+from sepbench import Logits, Method, NotApplicable, Setting, Target
 from sepbench_attacks.extraction import survey
 from sepbench_attacks.extraction.grid import Grid, find_grid
 from sepbench_attacks.extraction.knapsack import steepest_on_grid
 from sepbench_attacks.gradients import MAX_RIVALS, linearise
+from sepbench_attacks.guides.guide import aimed
 from sepbench_attacks.plan import Budget, Plan, by_dimension
 from sepbench_attacks.probe import Probe, first_of_each, found
 
@@ -32,7 +33,7 @@ class Copy:
 
 
 @sepbench.attack("extraction")
-def extraction(setting: Setting, *, budget: Budget = "auto") -> Step:
+def extraction(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Learns from labels a linear copy of the classifier and any rounding of its inputs, then attacks the copy.
 
     This project's own, after Lowd and Meek 2005. The copy is learnt once, within the budget of a single point.
@@ -84,6 +85,7 @@ def _search(probe: Probe, eps: float) -> Tensor:
     copy = probe.target.notes[key]
     # Behind a grid there is often the base model, whose gradient the other attacks could not put to use.
     models = [model for model in (copy.linear, probe.target.transfer if copy.grid else None) if model is not None]
+    models = [aimed(model, probe.moves.rules.target) for model in models]
     for radius in radii:
         for model in models:
             rows = ~found(best)
@@ -98,8 +100,8 @@ def _attack(probe: Probe, model: Logits, grid: Grid | None, eps: float) -> Tenso
     def seen(x: Tensor) -> Tensor:
         return x if grid is None else grid.snap(x).float()
 
-    count = min(MAX_RIVALS if probe.norm == torch.inf else _RIVALS, probe.setting.classes - 1)
-    rivals = linearise(model, seen(probe.x), probe.y).best(probe, eps, count)
+    count = min(MAX_RIVALS if probe.norm.is_box else _RIVALS, probe.rivals)
+    rivals = linearise(model, seen(probe.x), probe.own).best(probe, eps, count)
     rows = torch.arange(len(probe), device=probe.x.device).repeat_interleave(count)
     classes, lead, slope = (each.transpose(0, 1).flatten(0, 1) for each in (rivals.classes, rivals.lead, rivals.slope))
     best = probe.nothing()
@@ -115,13 +117,13 @@ def _attack(probe: Probe, model: Logits, grid: Grid | None, eps: float) -> Tenso
         if not again.any():
             break
         rows, classes, lead, z, slope = rows[again], classes[again], lead[again], z[again], slope[again]
-        there = linearise(model, seen(z), probe.y[rows], classes[:, None]).slope[0]
+        there = linearise(model, seen(z), probe.own[rows], classes[:, None]).slope[0]
         slope = torch.lerp(slope, there, 1 / (turn + 2))
     return best
 
 
 def _steepest(probe: Probe, slope: Tensor, eps: float, grid: Grid | None) -> Tensor:
-    x, box = probe.x.double(), probe.setting.box
-    if grid is None or probe.norm == torch.inf:
-        return probe.within(x + steepest(x, slope, eps, probe.norm, box), eps)
-    return probe.within(x + steepest_on_grid(x, slope, eps, probe.norm, box, grid), eps)
+    x = probe.x.double()
+    if grid is None or probe.norm.is_box:
+        return probe.within(x + probe.steepest(slope, eps), eps)
+    return probe.within(x + steepest_on_grid(probe.moves, slope, eps, grid), eps)

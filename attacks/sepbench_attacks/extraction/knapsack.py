@@ -5,13 +5,15 @@ of gain for cost; then every combination of the most doubtful ones is tried (the
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sepbench import Box, room
+from sepbench import Moves
 from sepbench_attacks.extraction.grid import Grid
+from sepbench_verifiers.problems.norms import L1, L2, Norm
 
 _CORE = 10
 
@@ -24,7 +26,7 @@ class _Items:
     step: Tensor
     gain: Tensor
     most: Tensor
-    norm: float
+    norm: Norm
 
     def move(self, count: Tensor) -> Tensor:
         return (self.first + (count - 1) * self.step) * (count > 0)
@@ -42,27 +44,35 @@ class _Items:
     def bought(self, price: Tensor) -> Tensor:
         """How many crossings cost at most `price` (m, 1) per unit of gain."""
         worth = self.gain * price
-        if self.norm == 1:
-            count = self.most * (worth >= self.step)
-        else:
-            count = (((worth / self.step - 2 * self.first) / self.step + 3) / 2).floor()
+        count = _WORTHWHILE[self.norm](self, worth)
         return torch.minimum(count.clamp(min=1), self.most) * (worth >= self.first**self.norm)
 
 
-def steepest_on_grid(x: Tensor, w: Tensor, eps: float, norm: float, box: Box | None, grid: Grid) -> Tensor:
-    """δ (m, d) within `eps` that nearly maximises w·snap(x + δ), for `x` and `w` (m, d) in float64."""
+_WORTHWHILE: dict[Norm, Callable[[_Items, Tensor], Tensor]] = {
+    L1: lambda items, worth: items.most * (worth >= items.step),
+    L2: lambda items, worth: (((worth / items.step - 2 * items.first) / items.step + 3) / 2).floor(),
+}
+"""The number of the last crossing whose extra cost is at most its worth."""
+
+
+def steepest_on_grid(moves: Moves, w: Tensor, eps: float, grid: Grid) -> Tensor:
+    """δ (m, d) within `eps` that nearly maximises w·snap(x + δ), for `w` (m, d) in float64."""
+    x, norm, (low, high) = moves.x.double(), moves.norm, moves.limits
+    reach = torch.full_like(x, eps) if moves.unit is None else eps * moves.unit
     # A feature within the margin of a threshold may be on either side, so it crosses that one too, for next to nothing.
     first = (w.sign() * (grid.phase - x) + grid.margin) % grid.step
-    most = ((room(x, w, box).clamp(max=eps) - first) / grid.step).floor().add(1).clamp(min=0) * (w != 0)
+    most = ((torch.where(w > 0, high - x, x - low).minimum(reach) - first) / grid.step).floor().add(1).clamp(min=0) * (
+        w != 0
+    )
     gain = w.abs() * grid.step
-    items = _Items(first / eps, grid.step / eps, gain / gain.amax(1, keepdim=True).clamp(min=1e-300), most, norm)
+    items = _Items(first / reach, grid.step / reach, gain / gain.amax(1, keepdim=True).clamp(min=1e-300), most, norm)
 
     level = x.new_full((len(x), 1), -16.0)
     for turn in range(1, 19):
         higher = level + 32 * 0.5**turn
         level = higher.where(items.slack(items.bought(higher.exp())) >= 0, level)
     count = items.bought(level.exp())
-    if norm == 1:
+    if norm.power == 1:
         # All later crossings of a feature have one price, so the next feature in line is bought in part.
         line = (items.gain / items.extra(count)).argmax(1, keepdim=True)
         fits = ((items.cost(count) + items.slack(count) - items.first) / items.step).floor() + 1
@@ -71,7 +81,7 @@ def steepest_on_grid(x: Tensor, w: Tensor, eps: float, norm: float, box: Box | N
     for _ in range(3):
         gain, feature = (items.gain * (items.extra(count) <= items.slack(count))).max(1, keepdim=True)
         count.scatter_add_(1, feature, (gain > 0).double())
-    return w.sign() * items.move(count) * eps
+    return w.sign() * items.move(count) * reach
 
 
 def _best_of_core(items: _Items, count: Tensor, price: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ MARGIN = 1e-3
 
 @dataclass(frozen=True)
 class Frame:
-    """Foolbox sees z in [0, `upper`], which stands for the input `origin` + `unit`·z. One unit serves all features."""
+    """Foolbox sees z in [0, `upper`], which stands for the input `origin` + `unit`·z. The ball is round in z."""
 
     origin: Tensor | float
     unit: Tensor | float
@@ -35,21 +35,22 @@ class Frame:
     def scaled(cls, probe: Probe, unit: float) -> "Frame":
         """The box in multiples of `unit`, or a wide cube if there is none that two numbers describe."""
         box = probe.setting.box
-        if box is None or not box.uniform:
+        if box is None or not box.uniform or probe.moves.unit is not None:
             return cls.wide(probe, unit)
         return cls(box.low, unit, float(box.high - box.low) / unit)
 
     @classmethod
     def wide(cls, probe: Probe, unit: float) -> "Frame":
         """A cube centred on each point, whose bounds never bind. The model then clips to the box by itself."""
-        return cls(probe.x.double() - WIDE * unit, unit, 2 * WIDE)
+        size = unit * probe.unit.double()
+        return cls(probe.x.double() - WIDE * size, size, 2 * WIDE)
 
     @classmethod
     def unit_cube(cls, probe: Probe, starts: Tensor) -> "Frame":
         """A uniform box as [0, 1]; otherwise a cube around each point that holds its start with room to spare."""
         box = probe.setting.box
-        if box is None or not box.uniform:
-            half = 4 * sepbench.distance(starts, probe.x, 2)[:, None]
+        if box is None or not box.uniform or probe.moves.unit is not None:
+            half = 4 * probe.unit * ((starts.double() - probe.x) / probe.unit).norm(dim=1, keepdim=True)
             return cls(probe.x - half, 2 * half, 1.0)
         return cls(box.low, box.high - box.low, 1.0)
 
@@ -80,7 +81,7 @@ class Scores:
     def __init__(self, probe: Probe, frame: Frame, lead: Callable[[Tensor], Tensor], *, minimal: bool) -> None:
         self.probe, self.frame, self.bounds, self.best = probe, frame, frame.bounds, probe.nothing()
         self.latest = frame.inward(probe.x)
-        self.low, self.high = map(frame.inward, sepbench.limits(probe.x, probe.setting.box))
+        self.low, self.high = map(frame.inward, probe.moves.limits)
         self._lead, self._minimal, self._left = lead, minimal, probe.budget
         self._cost = torch.full((len(probe),), math.inf, dtype=torch.float64, device=probe.x.device)
 
@@ -92,7 +93,7 @@ class Scores:
         if self._left <= 0:
             raise Exhausted
         self._left, self.latest = self._left - 1, z.detach()
-        x = self.probe.valid(self.frame.outward(z.nan_to_num()))
+        x = self.frame.outward(z.nan_to_num()).float().clamp(*self.probe.moves.limits)
         given = x.detach().requires_grad_(x.requires_grad)
         lead = self._lead(given.clone())
         self._remember(x.detach(), lead.detach())

@@ -8,13 +8,16 @@ from functools import partial
 from torch import Tensor
 
 import sepbench
-from sepbench import Setting, Step
+from sepbench import Method, Setting
 from sepbench_attacks.foolbox.adapter import Frame, Labels, launch
 from sepbench_attacks.line_search import starting_points
 from sepbench_attacks.plan import Budget, Plan, by_dimension, require_norm
 from sepbench_attacks.probe import Probe
+from sepbench_verifiers.problems.norms import L2, LINF
 
 _MAX_SAMPLES = 128
+HOP_SKIP_JUMP = {L2: "l2", LINF: "linf"}
+"""The norms that it serves, under Foolbox's names."""
 
 
 def _search(make: Callable[[Labels], object], probe: Probe, eps: float) -> Tensor:
@@ -31,9 +34,9 @@ def _search(make: Callable[[Labels], object], probe: Probe, eps: float) -> Tenso
 
 
 @sepbench.attack("hop-skip-jump")
-def hop_skip_jump(setting: Setting, *, budget: Budget = "auto") -> Step:
+def hop_skip_jump(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Foolbox's HopSkipJump in ℓ2 or ℓ∞ (Chen et al. 2020), batched."""
-    require_norm(setting, 2, math.inf, instead="hyperplane")
+    require_norm(setting, *HOP_SKIP_JUMP, instead="hyperplane")
     usual, frugal = by_dimension(setting, 1000, 5000, 5000), by_dimension(setting, 200, 500, 500)
     return replace(hop_skip_jump_plan(setting), usual=usual, frugal=frugal).step(setting, budget)
 
@@ -49,13 +52,13 @@ def _hop_skip_jump(model: Labels) -> object:
 
     budget = model.probe.budget
     samples = max(2, min(_MAX_SAMPLES, 6 * model.probe.dimension, budget // 8))
-    return mended.HopSkipJump(model, samples, bisections=max(4, min(12, budget.bit_length())))
+    return mended.HopSkipJump(model, HOP_SKIP_JUMP[model.probe.norm], samples, max(4, min(12, budget.bit_length())))
 
 
 @sepbench.attack("boundary")
-def boundary(setting: Setting, *, budget: Budget = "auto") -> Step:
+def boundary(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Foolbox's Boundary attack in ℓ2 (Brendel et al. 2018): a random walk along the decision boundary."""
-    require_norm(setting, 2, instead="hyperplane")
+    require_norm(setting, L2, instead="hyperplane")
     usual = by_dimension(setting, 600, 2000, 2000)
     return Plan("boundary", partial(_search, _boundary), usual, usual // 4, minimal=True).step(setting, budget)
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Logits, Setting, Step, steepest
+from sepbench import Logits, Method, Setting
 from sepbench_attacks.foolbox.adapter import Frame, Scores, launch
 from sepbench_attacks.gradients import MAX_RIVALS, Rivals, linearised
 from sepbench_attacks.guides.choice import Source
 from sepbench_attacks.plan import Budget, Plan, by_dimension, require_norm
 from sepbench_attacks.probe import Probe
 from sepbench_attacks.random_search import scatter
+from sepbench_verifiers.problems.norms import L1, L2, LINF
 
 _CONSTANTS = 5
 """How many weights of the lead against the distance the penalty methods try."""
@@ -36,8 +37,10 @@ class Duels:
 
     def model(self, *, minimal: bool = True, frame: Callable[[Probe, float], Frame] = Frame.scaled) -> Scores:
         """Lengths are in units of ε and leads start at −1, so that no attack's constants depend on a scale."""
-        pair = torch.stack([self.probe.y, self.rivals.classes.flatten()], 1)
-        floor = 1e-3 * self.eps * self.rivals.slope.norm(dim=-1)
+        pair = torch.stack([self.probe.own, self.rivals.classes.flatten()], 1)
+        floor = (
+            1e-3 * self.eps * (self.rivals.slope.flatten(0, 1) * self.probe.unit).norm(dim=-1).view_as(self.rivals.lead)
+        )
         scale = torch.maximum(self.rivals.lead.abs(), floor).flatten().clamp(min=1e-30)
 
         def lead(x: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ def _search(run: Run, source: Source, length: int, probe: Probe, eps: float) -> 
 
 
 @sepbench.attack("pgd")
-def pgd(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+def pgd(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's projected gradient descent in ℓ1, ℓ2 or ℓ∞, toward each of the most promising classes."""
     usual, frugal = by_dimension(setting, 60, 80, 40), by_dimension(setting, 12, 12, 10)
     return Plan("pgd", partial(_search, _pgd, gradients, 20), usual, frugal, "gradient", width=16).step(setting, budget)
@@ -73,10 +76,10 @@ def _pgd(duels: Duels) -> Tensor:
 
     probe, eps, slope = duels.probe, duels.eps, duels.rivals.slope
     x = probe.x.view(slope.shape)
-    moves = steepest(x, slope, eps, probe.norm, probe.setting.box)
-    distinct = min(len(slope), probe.setting.classes - 1)
+    moves = probe.steepest(slope.flatten(0, 1), eps).view_as(slope)
+    distinct = min(len(slope), probe.rivals)
     random = scatter(len(slope), probe.dimension, probe.norm, probe.generator(repr(eps))).to(x.device)
-    moves[distinct:] = eps * random[distinct:, None]
+    moves[distinct:] = eps * random[distinct:, None] * probe.unit.view(*slope.shape[:2], -1)[distinct:]
     starts = probe.within((x + moves).flatten(0, 1), eps)
     if probe.budget < 2:
         return starts
@@ -85,7 +88,7 @@ def _pgd(duels: Duels) -> Tensor:
 
 
 @sepbench.attack("fmn")
-def fmn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+def fmn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's fast minimum-norm attack in ℓ1, ℓ2 or ℓ∞ (Pintor et al. 2021)."""
     usual, frugal = by_dimension(setting, 120, 120, 60), by_dimension(setting, 20, 20, 12)
     plan = Plan("fmn", partial(_search, _fmn, gradients, 40), usual, frugal, "gradient", minimal=True, width=16)
@@ -99,7 +102,7 @@ def _fmn(duels: Duels) -> Tensor:
     return launch(mended.fmn(model), model)
 
 
-def _classic(name: str, run: Run, length: int, setting: Setting, budget: Budget, source: Source) -> Step:
+def _classic(name: str, run: Run, length: int, setting: Setting, budget: Budget, source: Source) -> Method:
     """By default, one run of `length` queries for each of up to three rivals."""
     usual = length * min(3, setting.classes - 1)
     plan = Plan(name, partial(_search, run, source, length), usual, length // 2, "gradient", minimal=True, width=16)
@@ -107,9 +110,9 @@ def _classic(name: str, run: Run, length: int, setting: Setting, budget: Budget,
 
 
 @sepbench.attack("ddn")
-def ddn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+def ddn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's decoupled direction and norm attack in ℓ2 (Rony et al. 2019)."""
-    require_norm(setting, 2, instead="fmn")
+    require_norm(setting, L2, instead="fmn")
 
     def run(duels: Duels) -> Tensor:
         from foolbox.attacks.ddn import DDNAttack
@@ -120,23 +123,23 @@ def ddn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto"
 
 
 @sepbench.attack("deepfool")
-def deepfool(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+def deepfool(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's DeepFool in ℓ2 or ℓ∞ (Moosavi-Dezfooli et al. 2016)."""
-    require_norm(setting, 2, math.inf, instead="fmn")
+    require_norm(setting, L2, LINF, instead="fmn")
 
     def run(duels: Duels) -> Tensor:
         from foolbox.attacks.deepfool import L2DeepFoolAttack, LinfDeepFoolAttack
 
-        kind = L2DeepFoolAttack if duels.probe.norm == 2 else LinfDeepFoolAttack
+        kind = {L2: L2DeepFoolAttack, LINF: LinfDeepFoolAttack}[duels.probe.norm]
         return launch(kind(steps=duels.probe.budget, overshoot=0.002), duels.model())
 
     return _classic("deepfool", run, 50, setting, budget, gradients)
 
 
 @sepbench.attack("carlini-wagner")
-def carlini_wagner(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+def carlini_wagner(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's Carlini–Wagner attack in ℓ2 (Carlini and Wagner 2017)."""
-    require_norm(setting, 2, instead="fmn")
+    require_norm(setting, L2, instead="fmn")
 
     def run(duels: Duels) -> Tensor:
         from foolbox.attacks.carlini_wagner import L2CarliniWagnerAttack
@@ -151,9 +154,9 @@ def carlini_wagner(setting: Setting, *, budget: Budget = "auto", gradients: Sour
 
 
 @sepbench.attack("ead")
-def ead(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Step:
+def ead(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's elastic-net attack in ℓ1 (Chen et al. 2018)."""
-    require_norm(setting, 1, instead="fmn")
+    require_norm(setting, L1, instead="fmn")
 
     def run(duels: Duels) -> Tensor:
         from foolbox.attacks.ead import EADAttack

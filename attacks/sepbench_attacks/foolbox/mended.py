@@ -19,6 +19,7 @@ from torch import Tensor
 
 from sepbench import project
 from sepbench_attacks.foolbox.adapter import Labels, Scores
+from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm
 
 
 def _unblocked(gradients: Tensor, z: Tensor, model: Scores) -> Tensor:
@@ -86,7 +87,7 @@ class _LinfDescent(_Descent, LinfBaseGradientDescent):
 
 
 def pgd(model: Scores, starts: Tensor) -> BaseGradientDescent:
-    kinds: dict[float, Any] = {1: _L1Descent, 2: _L2Descent, math.inf: _LinfDescent}
+    kinds: dict[Norm, Any] = {L1: _L1Descent, L2: _L2Descent, LINF: _LinfDescent}
     attack: BaseGradientDescent = kinds[model.probe.norm](model, starts)
     return attack
 
@@ -122,20 +123,24 @@ class _LinfMinimumNorm(_MinimumNorm, LInfFMNAttack):
 
 def fmn(model: Scores) -> FMNAttackLp:
     """Step sizes are ℓ2 lengths in units of ε, long enough to reach the extreme points of the norm's ball."""
-    if model.probe.norm == math.inf:
-        return _LinfMinimumNorm(model, 4 * math.sqrt(model.probe.dimension))
-    return _L1MinimumNorm(model, 8.0) if model.probe.norm == 1 else _L2MinimumNorm(model, 2.0)
+    kinds: dict[Norm, tuple[type[_MinimumNorm], float]] = {
+        L1: (_L1MinimumNorm, 8.0),
+        L2: (_L2MinimumNorm, 2.0),
+        LINF: (_LinfMinimumNorm, 4 * math.sqrt(model.probe.dimension)),
+    }
+    kind, stepsize = kinds[model.probe.norm]
+    return kind(model, stepsize)
 
 
 class HopSkipJump(HopSkipJumpAttack):
     """One call of the model per gradient, and nothing shared between points but the random directions."""
 
-    def __init__(self, model: Labels, samples: int, bisections: int) -> None:
+    def __init__(self, model: Labels, constraint: Any, samples: int, bisections: int) -> None:
         super().__init__(
             steps=model.probe.budget,
             initial_gradient_eval_steps=samples,
             max_gradient_eval_steps=2 * samples,
-            constraint="l2" if model.probe.norm == 2 else "linf",
+            constraint=constraint,
         )
         self._model, self._bisections, self._round = model, bisections, 0
 

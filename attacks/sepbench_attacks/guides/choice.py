@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import sepbench
 from sepbench import Differentiable, NotApplicable, Partitioned, Setting, Target
 from sepbench_attacks.guides.backward import Softened
-from sepbench_attacks.guides.guide import Guide, View, gradient
+from sepbench_attacks.guides.guide import Guide, View, aimed, gradient
 from sepbench_attacks.guides.readings import read, returned
 
 Source: TypeAlias = Literal["auto", "defense", "base"]
@@ -36,7 +36,7 @@ def guides(target: Target, setting: Setting, source: Source = "auto") -> list[Gu
         raise NotApplicable(f"{lacking.get(source, 'the base model has no')} gradient; use a decision-based attack")
     if usable[0].origin == "defense":
         target.recovered = lambda x: usable[0].look(x).scores
-    return usable[:1] if source == "base" else usable
+    return [guide.aimed(setting.threat.rules.target) for guide in (usable[:1] if source == "base" else usable)]
 
 
 def own_guide(target: Target, setting: Setting) -> Guide | None:
@@ -45,6 +45,22 @@ def own_guide(target: Target, setting: Setting) -> Guide | None:
         return guides(target, setting, "defense")[0]
     except NotApplicable:
         return None
+
+
+def scorer(target: Target, setting: Setting) -> tuple[sepbench.Logits, bool] | None:
+    """The defense's own scores, `aimed` and without a gradient, and whether the highest is its answer."""
+    if (guide := own_guide(target, setting)) is not None:
+        return guide.scores, guide.exact
+    if target.model is not None and (scores := target.model.scores) is not None:
+
+        def metered(x: Tensor) -> Tensor:
+            target.spend(len(x))
+            return scores(x)
+
+        return aimed(metered, setting.threat.rules.target), True
+    if target.logits is not None:
+        return aimed(torch.no_grad()(target.logits), setting.threat.rules.target), False
+    return None
 
 
 def batch(setting: Setting) -> int:
@@ -99,7 +115,10 @@ def _trials(target: Target, setting: Setting) -> Tensor:
     """Some of the points; then, as far as one batch goes, the same with noise and mixed with one another."""
     x = target.points.x[:_TRIALS]
     noise = sepbench.sample_ball(len(x), x.shape[1], setting.threat.norm, sepbench.generator_for("trials")).to(x)
-    others = torch.cat([x + setting.threat.reach * noise, (x + x.roll(1, 0)) / 2])
+    unit = setting.moves(x).unit
+    others = torch.cat(
+        [x + setting.threat.reach * (noise if unit is None else noise * unit.float()), (x + x.roll(1, 0)) / 2]
+    )
     others = others.clamp(*sepbench.limits(x.repeat(2, 1), setting.box))
     return torch.cat([x, others])[: max(2, batch(setting) // 2)]
 
@@ -123,7 +142,7 @@ def _predicts(look: Look, x: Tensor, setting: Setting) -> bool:
         top = look(x).scores.float().topk(2)
         slope = gradient(top.values.diff(), x)
     x = x.detach()
-    step = sepbench.steepest(x, slope, setting.threat.reach / 50, setting.threat.norm, setting.box)
+    step = setting.moves(x).steepest(slope, setting.threat.reach / 50)
     with torch.no_grad():
         after = look(x + step).scores.detach().float().gather(1, top.indices)
     share = (after.diff() - top.values.detach().diff())[:, 0] / (slope * step).sum(1)

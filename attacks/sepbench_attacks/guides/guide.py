@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -50,6 +50,15 @@ class Guide:
         """A `look` at scores as they are. They get a copy of the inputs, which they are free to spoil."""
         return lambda x: View(logits(x.clone()))
 
+    def aimed(self, target: int | None) -> "Guide":
+        """The guide whose scores are `aimed` at the class `target`."""
+
+        def look(x: Tensor) -> View:
+            view = self.look(x)
+            return view._replace(scores=_two_way(view.scores, target))
+
+        return self if target is None else replace(self, look=look)
+
     def logits(self, x: Tensor) -> Tensor:
         self._pay(len(x))
         return self.look(x).scores
@@ -88,6 +97,21 @@ class Guide:
     def _pay(self, rows: int) -> None:
         if self.origin != "surrogate":
             self.target.spend(rows)
+
+
+def aimed(logits: Logits, target: int | None) -> Logits:
+    """With a `target` class, two scores: the best of all other classes, and the target's.
+
+    An attack that makes the second beat the first is then a targeted attack.
+    """
+    return lambda x: _two_way(logits(x), target)
+
+
+def _two_way(scores: Tensor, target: int | None) -> Tensor:
+    if target is None:
+        return scores
+    others = torch.cat([scores[:, :target], scores[:, target + 1 :]], 1)
+    return torch.stack([others.amax(1), scores[:, target]], 1)
 
 
 def gradient(value: Tensor, x: Tensor) -> Tensor:

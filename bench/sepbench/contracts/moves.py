@@ -48,6 +48,11 @@ class Moves:
     def __getitem__(self, rows: Tensor | slice) -> "Moves":
         return replace(self, x=self.x[rows], bounds=None if self.bounds is None else self.bounds[rows])
 
+    @property
+    def free(self) -> bool:
+        """Whether nothing but ε holds the adversary back."""
+        return self.box is None and self.rules.plain
+
     @cached_property
     def limits(self) -> tuple[Tensor, Tensor]:
         """(n, d) each: the least and the greatest value of each cell at any ε. They must not be written to."""
@@ -119,8 +124,7 @@ class Moves:
     def steepest(self, w: Tensor, eps: float | Tensor) -> Tensor:
         """The move within `eps` and the `limits` that maximises w·δ, were all features real. In the dtype of `w`."""
         low, high = self.limits
-        free = self.box is None and self.rules.plain
-        room = None if free else torch.where(w > 0, high - self.x, self.x - low).to(w.dtype)
+        room = None if self.free else torch.where(w > 0, high - self.x, self.x - low).to(w.dtype)
         if self.unit is None or room is None:
             return self.norm.steepest(w, room, eps)
         unit = self.unit.to(w.dtype)

@@ -67,11 +67,15 @@ class Setting:
             generator,
         )
 
+    def moves(self, x: Tensor) -> Moves:
+        """What the adversary may do to the inputs `x`, had they no box of their own. See `Query.moves`."""
+        return Moves(x, self.threat.norm, self.box, self.threat.rules)
+
     def for_defense(self) -> "Setting":
         """With the plain threat that a defense prepares for: a ball that contains a typical point's allowed inputs."""
         threat, scale = self.threat, 1.0
         if threat.rules.unit and len(self.train):
-            scale = float(Moves(self.train.x[:1024], threat.norm, self.box, threat.rules).widest.median())
+            scale = float(self.moves(self.train.x[:1024]).widest.median())
         return replace(self, threat=replace(threat, eps=tuple(eps * scale for eps in threat.eps), rules=PLAIN))
 
     @property
