@@ -14,9 +14,9 @@ def white_box(setting: Setting, *, budget: Count = 1000) -> Method:
     """
 
     def attack(target: Target, query: Query) -> Evidence:
-        candidates = target.candidates(query.x, query.y)
+        candidates = target.candidates(query.x, query.y, query.bounds)
         # Anything malformed goes to the harness as it is, which names the fault.
         stacked = isinstance(candidates, Tensor) and candidates.ndim == 3
         return Evidence(candidates=candidates[:budget] if stacked else candidates)
 
-    return Method("white-box", attack, "attack", "white-box", minimal=True, budget=budget)
+    return Method("white-box", attack, "attack", "white-box", minimal=True, budget=budget, aware=True)

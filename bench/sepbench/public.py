@@ -23,6 +23,7 @@ from sepbench.contracts.moves import Moves
 from sepbench.contracts.params import Auto, Count, ModelSpec, Natural, NonNegative, Positive, Probability
 from sepbench.contracts.protocols import (
     ABSTAIN,
+    Aware,
     Certificate,
     Certifier,
     Classifier,
@@ -59,6 +60,7 @@ __all__ = [
     "ABSTAIN",
     "Attack",
     "Auto",
+    "Aware",
     "Box",
     "BudgetExceeded",
     "Built",

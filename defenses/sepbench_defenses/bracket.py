@@ -11,12 +11,6 @@ from torch import Tensor
 import sepbench
 
 
-def room_around(x: Tensor, reach: float, box: sepbench.Box | None) -> tuple[Tensor, Tensor]:
-    """The least and greatest step of each coordinate of `x`, within `reach` and the box. A step of 0 is allowed."""
-    low, high = sepbench.limits(x, box)
-    return (low - x).clamp(-reach, 0), (high - x).clamp(0, reach)
-
-
 @dataclass(frozen=True)
 class Bracket:
     """A proven `radius` (n,) float64, and a `candidate` error (n, d) float32, NaN where there is none."""
@@ -29,34 +23,49 @@ class Bracket:
         return cls(x.new_zeros(len(x), dtype=torch.float64), torch.full_like(x, math.nan, dtype=torch.float32))
 
 
-Search = Callable[[Tensor, Tensor, sepbench.Threat], Bracket]
+Search = Callable[[sepbench.Moves, Tensor, sepbench.Threat], Bracket]
 
 
 @dataclass(eq=False)
 class Searched:
-    """`Certifier` and `Searchable` from one `search`. Candidates cost nothing for points that have been certified."""
+    """`Certifier`, `Searchable` and `Aware` from one `search`. Candidates cost nothing for a certified point."""
 
     search: Search
+    box: sepbench.Box | None
     _threat: sepbench.Threat | None = None
-    _known: dict[bytes, Tensor] = field(default_factory=dict)
+    _known: dict[bytes, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
-        found = self.search(x, y, threat) if len(x) else Bracket.empty(x)
-        self._memory(threat).update(zip(_keys(x, y), found.candidate, strict=True))
-        return sepbench.Certificate(found.radius)
+        return sepbench.Certificate(self._afresh(self._moves(x, threat), y, threat).radius)
 
     def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
-        keys, known = _keys(x, y), self._memory(threat)
-        if new := [row for row, key in enumerate(keys) if key not in known]:
-            self.certify(x[new], y[new], threat)
-        return torch.stack([known[key] for key in keys]) if keys else torch.empty_like(x)
+        return self.search_within(self._moves(x, threat), y, threat)[1]
 
-    def _memory(self, threat: sepbench.Threat) -> dict[bytes, Tensor]:
+    def search_within(
+        self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat
+    ) -> tuple[sepbench.Certificate, Tensor]:
+        keys, known, found = _keys(moves, y), self._memory(threat), Bracket.empty(moves.x)
+        if new := [row for row, key in enumerate(keys) if key not in known]:
+            self._afresh(moves[y.new_tensor(new)], y[new], threat)
+        for row, key in enumerate(keys):
+            found.radius[row], found.candidate[row] = known[key]
+        return sepbench.Certificate(found.radius), found.candidate
+
+    def _moves(self, x: Tensor, threat: sepbench.Threat) -> sepbench.Moves:
+        return sepbench.Moves(x, threat.norm, self.box, threat.rules)
+
+    def _afresh(self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
+        found = self.search(moves, y, threat) if len(y) else Bracket.empty(moves.x)
+        pairs = zip(found.radius.clone(), found.candidate, strict=True)
+        self._memory(threat).update(zip(_keys(moves, y), pairs, strict=True))
+        return found
+
+    def _memory(self, threat: sepbench.Threat) -> dict[bytes, tuple[Tensor, Tensor]]:
         if threat != self._threat:
             self._threat, self._known = threat, {}
         return self._known
 
 
-def _keys(x: Tensor, y: Tensor) -> list[bytes]:
-    rows = zip(x.detach().cpu().numpy(), y.cpu().numpy(), strict=True)
-    return [hashlib.sha256(row.tobytes() + label.tobytes()).digest() for row, label in rows]
+def _keys(moves: sepbench.Moves, y: Tensor) -> list[bytes]:
+    parts = (part.detach().cpu().numpy() for part in (moves.x, y, moves.bounds) if part is not None)
+    return [hashlib.sha256(b"".join(cell.tobytes() for cell in row)).digest() for row in zip(*parts, strict=True)]

@@ -138,7 +138,7 @@ def test_a_users_module_is_left_as_it_was(name):
 def test_foolbox_is_imported_late_and_without_git():
     script = (
         "import sys, sepbench_attacks; assert 'foolbox' not in sys.modules;"
-        "import sepbench_attacks.foolbox.adapter, foolbox"
+        "from sepbench_attacks.foolbox import adapter; adapter.load_foolbox()"
     )
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")} | {"PATH": ""}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)

@@ -1,7 +1,7 @@
 """Calls one attack plugin by hand, as the harness would."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -32,7 +32,7 @@ class Arena:
     @classmethod
     def of(cls, task, classifier, base, eps, norm, seed=0):
         threat = sepbench.Threat(norm, eps if isinstance(eps, tuple) else (eps,))
-        model = sepbench.Model(base, task.classes)
+        model, task = sepbench.Model(base, task.classes), replace(task, schema=replace(task.schema, whole=()))
         return cls(sepbench.Setting.of(task, model, threat, sepbench.generator_for(seed)), classifier, task.test)
 
     def attack(self, spec, rows=slice(None)):

@@ -1,1 +1,1 @@
-"""Foolbox's attacks under their own names. Foolbox itself is imported by `mended`, on first use."""
+"""Foolbox's attacks under their own names. Foolbox itself is imported on first use."""

@@ -2,9 +2,12 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -14,13 +17,20 @@ import sepbench
 from sepbench_attacks.guides.guide import gradient
 from sepbench_attacks.probe import Probe
 
-# Foolbox imports GitPython, which otherwise refuses to load on a machine without git.
-os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
-
 WIDE = 64.0
 """The bounds given for unbounded data, in units of a frame. They are far beyond the largest ε."""
 MARGIN = 1e-3
 """The lead at which Foolbox is told that errors begin, as several attacks only converge to it from below."""
+
+
+@cache
+def load_foolbox() -> None:
+    """Import Foolbox, which takes a second, without what its own imports have to say."""
+    # GitPython otherwise refuses to load on a machine without git.
+    os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
+    # Its blur attack, which is not used here, takes `gaussian_filter` from a module that SciPy has deprecated.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        import_module("foolbox")
 
 
 @dataclass(frozen=True)
@@ -104,7 +114,8 @@ class Scores:
         return lead.detach() + ((x - x.detach()) * slope * (self.low < self.high)).sum(1)
 
     def _remember(self, x: Tensor, lead: Tensor) -> None:
-        cost = self.probe.distance(x).masked_fill(~(lead > 0), math.inf) if self._minimal else -lead
+        size = self.probe.length(x.double() - self.probe.x).nan_to_num(math.inf, math.inf)
+        cost = size.masked_fill(~(lead > 0), math.inf) if self._minimal else -lead
         better = cost <= self._cost
         self.best, self._cost = x.where(better[:, None], self.best), cost.where(better, self._cost)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Method, Setting
-from sepbench_attacks.foolbox.adapter import Frame, Labels, launch
+from sepbench_attacks.foolbox.adapter import Frame, Labels, launch, load_foolbox
 from sepbench_attacks.line_search import starting_points
 from sepbench_attacks.plan import Budget, Plan, by_dimension, require_norm
 from sepbench_attacks.probe import Probe
@@ -27,6 +27,7 @@ def _search(make: Callable[[Labels], object], probe: Probe, eps: float) -> Tenso
     distance = probe.distance(best)
     rows = (distance > probe.radii(eps)[0]) & distance.isfinite()
     if rows.any():
+        load_foolbox()
         started = replace(probe[rows], budget=probe.budget - spent)
         model = Labels(started, Frame.unit_cube(started, best[rows]), best[rows])
         best[rows] = launch(make(model), model, starting_points=model.frame.inward(best[rows]))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Logits, Method, Setting
-from sepbench_attacks.foolbox.adapter import Frame, Scores, launch
+from sepbench_attacks.foolbox.adapter import Frame, Scores, launch, load_foolbox
 from sepbench_attacks.gradients import MAX_RIVALS, Rivals, linearised
 from sepbench_attacks.guides.choice import Source
 from sepbench_attacks.plan import Budget, Plan, by_dimension, require_norm
@@ -54,6 +54,7 @@ Run: TypeAlias = Callable[[Duels], Tensor]
 
 def _search(run: Run, source: Source, length: int, probe: Probe, eps: float) -> Tensor:
     """(runs, n, d): as many runs of about `length` queries as the budget allows, one at least."""
+    load_foolbox()
     runs = max(1, min(MAX_RIVALS, probe.budget // length))
     candidates = probe.nothing().repeat(runs, 1, 1)
     for rows, logits, rivals in linearised(probe, source):

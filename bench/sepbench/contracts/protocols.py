@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from sepbench.contracts.geometry import Threat
+from sepbench.contracts.moves import Moves
 
 ABSTAIN = -1
 """The label for "no answer". It counts as an error."""
@@ -57,6 +58,17 @@ class Searchable(Protocol):
 
         A row of NaN stands for no candidate. The harness rechecks each one.
         """
+
+
+@runtime_checkable
+class Aware(Protocol):
+    """A defense whose search knows units, whole numbers, one-way features, a box for each point and a target class.
+
+    Without this, `certify` and `candidates` are asked about a plain ball that contains all the allowed inputs.
+    """
+
+    def search_within(self, moves: Moves, y: Tensor, threat: Threat) -> tuple[Certificate, Tensor]:
+        """What `certify` and `candidates` give, for the inputs `moves` and the errors that `threat.rules` count."""
 
 
 @runtime_checkable

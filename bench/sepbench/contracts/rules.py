@@ -46,6 +46,11 @@ class Rules:
         """The narrower reading, in which every feature that looks whole is whole."""
         return self if self.integers == self.whole else replace(self, integers=self.whole)
 
+    @property
+    def for_proofs(self) -> "Rules":
+        """The wider reading, in which only the features that were declared whole are whole."""
+        return replace(self, whole=self.integers)
+
     def among(self, class_names: Sequence[str]) -> "Rules":
         """With `target` found among the classes that the model answers with."""
         if self.target_name is None:

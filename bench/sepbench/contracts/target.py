@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from sepbench.contracts.errors import BudgetExceeded, NotApplicable, PluginError
-from sepbench.contracts.geometry import widened
+from sepbench.contracts.geometry import Threat, widened
 from sepbench.contracts.model import Model, batch_rows, checked_labels
-from sepbench.contracts.protocols import ABSTAIN, Classifier, Differentiable, Logits, Sampled, Searchable
+from sepbench.contracts.moves import Moves
+from sepbench.contracts.protocols import ABSTAIN, Aware, Classifier, Differentiable, Logits, Sampled, Searchable
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Split
 from sepbench.host.quiet import checkpoint
@@ -51,9 +52,7 @@ class Target:
         self.model = classifier if type(classifier) is Model else model
         self.queries = 0
         self._limit = math.inf
-        self._classes, self._threat = setting.classes, setting.threat
-        plain = setting.for_defense().threat
-        self._asked = replace(plain, eps=tuple(filter(None, widened(plain).eps)) or (0.0,))
+        self._classes, self._setting = setting.classes, setting
         self.sampled = isinstance(classifier, Sampled)
         self.random = random
         self.rejection = setting.threat.rejection == "allowed"
@@ -82,13 +81,21 @@ class Target:
 
         Under a target class, only that answer is an error.
         """
-        return is_wrong(answers, y, sampled=self.sampled or self.rejection, target=self._threat.rules.target)
+        return is_wrong(answers, y, sampled=self.sampled or self.rejection, target=self._setting.threat.rules.target)
 
-    def candidates(self, x: Tensor, y: Tensor) -> Tensor:
-        """What a `Searchable` defense offers, under the very threat that its certificate was asked for."""
+    def candidates(self, x: Tensor, y: Tensor, bounds: Tensor | None = None) -> Tensor:
+        """What a `Searchable` defense offers, under the very threat that its certificate was asked for.
+
+        `bounds` are those of `Query`.
+        """
+        setting, threat = self._setting, self._setting.threat
+        if isinstance(self.classifier, Aware) and not threat.rules.plain:
+            threat = replace(_as_proved(threat), rules=threat.rules.for_witnesses)
+            moves = Moves(x.clone(), threat.norm, setting.box, threat.rules, bounds)
+            return self.classifier.search_within(moves, y.clone(), threat)[1]
         if not isinstance(self.classifier, Searchable):
             raise NotApplicable("the defense offers no `candidates`; use a gradient or a decision-based attack")
-        return self.classifier.candidates(x.clone(), y.clone(), self._asked)
+        return self.classifier.candidates(x.clone(), y.clone(), _as_proved(setting.for_defense().threat))
 
     @property
     def remaining(self) -> float:
@@ -114,6 +121,10 @@ class Target:
             return logits(x)
 
         return metered
+
+
+def _as_proved(threat: Threat) -> Threat:
+    return replace(threat, eps=tuple(filter(None, widened(threat).eps)) or (0.0,))
 
 
 def ask(classifier: Classifier, x: Tensor, classes: int) -> Tensor:

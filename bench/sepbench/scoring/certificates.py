@@ -10,7 +10,7 @@ from torch import Tensor
 from sepbench.contracts.errors import NotApplicable, PluginError
 from sepbench.contracts.geometry import Threat
 from sepbench.contracts.moves import Moves
-from sepbench.contracts.protocols import Certificate, Certifier
+from sepbench.contracts.protocols import Aware, Certificate, Certifier
 from sepbench.contracts.stage import Evidence, Method, Query
 from sepbench.contracts.target import Target
 
@@ -19,16 +19,21 @@ _CHUNK = 4096
 
 def own_certificate(name: str, certifier: Certifier, threat: Threat) -> Method:
     """A defense's `certify` as a stage."""
+    aware = certifier if isinstance(certifier, Aware) and not threat.rules.for_proofs.plain else None
 
     def stage(_: Target, query: Query) -> Evidence:
-        certificate = certifier.certify(query.x, query.y, replace(threat, eps=query.radii or (0.0,), rules=query.rules))
+        asked = replace(threat, eps=query.radii or (0.0,), rules=query.rules)
+        if aware is not None:
+            certificate: Certificate | None = aware.search_within(query.moves, query.y, asked)[0]
+        else:
+            certificate = certifier.certify(query.x, query.y, asked)
         if certificate is None:
             raise NotApplicable("the defense has no certificate in this norm")
         if not isinstance(certificate, Certificate) or not 0 <= certificate.alpha < 1:
             raise PluginError("certify must return None or a sepbench.Certificate, with alpha in [0, 1).")
         return Evidence(certificate.radius, certificate.alpha)
 
-    return Method(name, stage, "cheap proof", chunk=_CHUNK)
+    return Method(name, stage, "cheap proof", chunk=_CHUNK, aware=aware is not None)
 
 
 def certified(lower: Tensor, correct: Tensor, grid: Sequence[float], alpha: float | None) -> Tensor:

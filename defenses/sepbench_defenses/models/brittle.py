@@ -1,6 +1,5 @@
 """An accurate model with no robustness at all: the case that smoothing is meant for. This project's own."""
 
-import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -43,12 +42,7 @@ class Brittle:
             if self.box is not None:
                 room = sepbench.room(x, slope, self.box)
                 slope = slope * (room * self.normal.abs().max() >= 1)
-            if threat.norm == math.inf:
-                way = slope.sign()
-            elif threat.norm == 1:
-                way = slope * (slope.abs() == slope.abs().amax(1, keepdim=True))
-            else:
-                way = slope
+            way = threat.norm.steepest(slope, None, 1.0)
             gap = (-sign * offset) % 1
             found.append(x + way * (gap / (way * slope).sum(1))[:, None])
         return torch.stack(found).float()

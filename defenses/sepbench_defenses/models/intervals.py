@@ -1,12 +1,11 @@
 """Interval bounds as a training loss (Gowal et al. 2018). They certify nothing: the verifiers do that."""
 
-import math
-
 import torch
 from torch import Tensor, nn
 
 import sepbench
 from sepbench_defenses.models.layers import Standardise
+from sepbench_verifiers.problems.norms import Norm
 
 
 def start_narrow(network: nn.Sequential, generator: torch.Generator) -> None:
@@ -35,7 +34,7 @@ def worst_logits(
     The first affine layer sees the ℓp ball itself, and the last is merged with the differences of scores.
     """
     low, high = sepbench.limits(x, box)
-    if norm == math.inf:
+    if Norm(norm).is_box:
         low, high = low.maximum(x - eps), high.minimum(x + eps)
         centre, radius = (high + low) / 2, (high - low) / 2
     else:

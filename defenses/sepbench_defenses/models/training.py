@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 
 import sepbench
 from sepbench_defenses.models.intervals import start_narrow, worst_logits
+from sepbench_verifiers.problems.norms import L1, L2, LINF
 
 BATCH = 128
 PGD_STEPS = 5
@@ -126,7 +127,7 @@ def _loss(
             return (clean.exp() * (clean - torch.log_softmax(network(moved), 1))).sum()
 
         # At x itself the divergence is least, and has no gradient to follow.
-        start = x + 0.01 * eps * _ascent(torch.randn(x.shape, generator=generator).to(x.device), recipe.norm)
+        start = x + 0.01 * eps * _ASCENTS[recipe.norm](torch.randn(x.shape, generator=generator).to(x.device))
         moved = ascend(divergence, x, eps, recipe.norm, box, start=start)
         return nn.functional.nll_loss(clean, y) + recipe.beta * divergence(moved) / len(x)
     scores = network(ascend(errors, x, recipe.pgd * rise, recipe.norm, box) if recipe.pgd else x)
@@ -167,27 +168,32 @@ def ascend(
         (gradient,) = torch.autograd.grad(loss(moved), moved)
         moved = moved.detach()
         gradient = gradient.masked_fill(torch.where(gradient > 0, moved >= high, moved <= low), 0)
-        delta = moved - x + 2 * eps / steps * _ascent(gradient, norm)
-        moved = (x + _project(delta, eps, norm)).clamp(low, high)
+        delta = moved - x + 2 * eps / steps * _ASCENTS[norm](gradient)
+        moved = (x + _PROJECTIONS[norm](delta, eps)).clamp(low, high)
     return moved
 
 
-def _ascent(gradient: Tensor, norm: float) -> Tensor:
-    """A steep direction of unit ℓp length. In ℓ1 it moves the steepest 2% of the features."""
-    if norm == math.inf:
-        return gradient.sign()
-    if norm == 1:
-        least = gradient.abs().topk(math.ceil(gradient.shape[1] / 50)).values[:, -1:]
-        gradient = gradient * (gradient.abs() >= least)
-    return nn.functional.normalize(gradient, p=norm, eps=1e-30)
+def _sparse_ascent(gradient: Tensor) -> Tensor:
+    """The steepest 2% of the features."""
+    least = gradient.abs().topk(math.ceil(gradient.shape[1] / 50)).values[:, -1:]
+    return nn.functional.normalize(gradient * (gradient.abs() >= least), p=1, eps=1e-30)
 
 
-def _project(delta: Tensor, eps: float, norm: float) -> Tensor:
-    """The nearest point of the ℓp ball."""
-    if norm == math.inf:
-        return delta.clamp(-eps, eps)
-    if norm == 2:
-        return delta.renorm(2, 0, eps)
+def _onto_l1_ball(delta: Tensor, eps: float) -> Tensor:
     ranks = torch.arange(1, delta.shape[1] + 1, device=delta.device)
     excess = (delta.abs().sort(descending=True).values.cumsum(1) - eps) / ranks
     return delta.sign() * (delta.abs() - excess.amax(1, keepdim=True).clamp(min=0)).clamp(min=0)
+
+
+_ASCENTS: dict[float, Callable[[Tensor], Tensor]] = {
+    L1: _sparse_ascent,
+    L2: lambda gradient: nn.functional.normalize(gradient, eps=1e-30),
+    LINF: torch.sign,
+}
+"""A steep direction of unit length."""
+_PROJECTIONS: dict[float, Callable[[Tensor, float], Tensor]] = {
+    L1: _onto_l1_ball,
+    L2: lambda delta, eps: delta.renorm(2, 0, eps),
+    LINF: lambda delta, eps: delta.clamp(-eps, eps),
+}
+"""Onto the ball. `Norm.project` rounds otherwise, and a model's weights must stay those of its published rows."""

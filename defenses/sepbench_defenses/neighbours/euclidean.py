@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.bracket import Bracket, room_around
+from sepbench_defenses.bracket import Bracket
 from sepbench_defenses.neighbours.polyhedron import PATIENCE, Array, Polyhedron
 from sepbench_defenses.neighbours.sites import TREE_DIMENSION, Sites
 
@@ -27,15 +27,14 @@ MAX_SOLVES = 800
 @dataclass(frozen=True)
 class Voronoi:
     sites: Sites
-    box: sepbench.Box | None
 
-    def lower_bounds(self, x: Tensor, y: Tensor, faces: int) -> Tensor:
+    def lower_bounds(self, x: Tensor, y: Tensor, faces: int, target: int | None = None) -> Tensor:
         """(n, m): no step shorter than this makes a site of another class the nearest; infinite for class `y`.
 
         It is the distance to the farthest of the site's bisectors with the `faces` nearest sites of class `y`.
         """
         squares = self.sites.distances(x).square_()
-        own = self.sites.y == y[:, None]
+        own = self.sites.harmless(y, target)
         near, which = squares.where(own, math.inf).topk(min(faces, squares.shape[1]), largest=False)
         bounds = torch.zeros_like(squares)
         for k in range(near.shape[1]):
@@ -44,18 +43,19 @@ class Voronoi:
             bounds = bounds.maximum((squares - near[:, k, None]) / (2 * apart))
         return bounds.masked_fill_(own, math.inf)
 
-    def search(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
-        """The distance to the nearest error, up to the largest ε, and that error."""
-        found, reach = Bracket.empty(x), threat.reach
-        sites, labels = self.sites.x.cpu().numpy(), self.sites.y.cpu().numpy()
+    def search(self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
+        """The distance to the nearest error, up to the largest ε, and that error. It takes no units."""
+        x, target = moves.x, threat.rules.target
+        found, reach, sites = Bracket.empty(x), threat.reach, self.sites.x.cpu().numpy()
         for rows in torch.arange(len(x), device=x.device).split(self.sites.rows_at_once):
             points = x[rows].double()
-            bounds = self.lower_bounds(points, y[rows], 4)
+            bounds = self.lower_bounds(points, y[rows], 4, target)
             if x.shape[1] <= TREE_DIMENSION:
                 bounds = bounds.maximum(self._cell_bounds(points))
-            limits = (points, *room_around(points, math.inf, self.box), bounds)
-            for row, point, low, high, bound in zip(rows.tolist(), *(t.cpu().numpy() for t in limits), strict=True):
-                own = sites[labels == int(y[row])] - point
+            least, most = moves[rows].limits
+            each = (points, (least - points).clamp(max=0), (most - points).clamp(min=0), bounds)
+            for row, point, low, high, bound in zip(rows.tolist(), *(t.cpu().numpy() for t in each), strict=True):
+                own = sites[self.sites.harmless(y[row : row + 1], target)[0].cpu().numpy()] - point
                 if not len(own):
                     continue
                 sizes = np.einsum("ij,ij->i", own, own)

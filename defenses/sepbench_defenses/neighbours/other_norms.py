@@ -1,4 +1,4 @@
-"""Certificates and errors of the ℓ2 nearest-site rule against an adversary in ℓ1 or ℓ∞.
+"""Certificates and errors of the ℓ2 nearest-site rule against an adversary in ℓ1 or ℓ∞, or with units.
 
 A rival wins where a step clears its bisectors with all sites of the right class. Any mixture of those half-spaces
 holds that region, so one mixture that the steepest step cannot reach rules the rival out. Frank and Wolfe's method on
@@ -14,7 +14,10 @@ from torch import Tensor
 
 import sepbench
 from sepbench_defenses.bracket import Bracket
+from sepbench_defenses.neighbours.euclidean import Voronoi
 from sepbench_defenses.neighbours.sites import BLOCK, Sites
+from sepbench_verifiers.problems.norms import L2, Norm
+from sepbench_verifiers.problems.regions import Regions
 
 STEPS = 200
 SHARPNESS = 8.0
@@ -22,23 +25,31 @@ RIVALS = 32
 """A point with more rivals left by the bound from single bisectors is not certified."""
 
 
+def search_sites(sites: Sites, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
+    """The bracket of the ℓ2 nearest-site rule under any threat: exact where its ball is round."""
+    if threat.norm == L2 and moves.unit is None:
+        return Voronoi(sites).search(moves, y, threat)
+    return Bisectors(sites, threat.norm, None if moves.unit is None else moves.unit.amax(0)).search(moves, y, threat)
+
+
 @dataclass(frozen=True)
 class Bisectors:
     sites: Sites
-    box: sepbench.Box | None
-    norm: float
+    norm: Norm
+    unit: Tensor | None = None
+    """(d,): the largest unit of each feature."""
 
-    def search(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
+    def search(self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
         """A proven radius, up to the largest ε, and an error at the least ε at which one is found."""
-        found = Bracket.empty(x)
-        for label in self.sites.y.unique().tolist():
-            own = (self.sites.y == label).nonzero()[:, 0]
-            for rows in (y == label).nonzero()[:, 0].split(max(1, 4 * BLOCK // (len(own) * len(self.sites.y)))):
-                found.radius[rows], found.candidate[rows] = self._search(x[rows], own, threat)
+        found = Bracket.empty(moves.x)
+        for label in y.unique():
+            if len(own := self.sites.harmless(label[None], threat.rules.target)[0].nonzero()[:, 0]):
+                for rows in (y == label).nonzero()[:, 0].split(max(1, 4 * BLOCK // (len(own) * len(self.sites.y)))):
+                    found.radius[rows], found.candidate[rows] = self._search(moves[rows], own, threat)
         return found
 
-    def _search(self, x: Tensor, own: Tensor, threat: sepbench.Threat) -> tuple[Tensor, Tensor]:
-        points, label = x.double(), self.sites.y[own[0]]
+    def _search(self, moves: sepbench.Moves, own: Tensor, threat: sepbench.Threat) -> tuple[Tensor, Tensor]:
+        x, points = moves.x, moves.x.double()
         squares = self.sites.distances(points).square_()
         rounding = 1e-4 * self.sites.tolerance(points, squares.amax(1).sqrt()) * squares.amax(1).sqrt()
         gaps = (squares[:, :, None] - squares[:, None, own]) / 2 - rounding[:, None, None]
@@ -53,18 +64,20 @@ class Bisectors:
                 for part, rivals in zip(
                     *(t.split(max(1, BLOCK // x.shape[1])) for t in (rows, ranks[rows, place])), strict=True
                 ):
-                    excluded, step = self._contest(points[part], rivals, own, gaps[part, rivals], eps)
+                    excluded, step = self._contest(moves[part].regions(eps), rivals, own, gaps[part, rivals], eps)
                     part, step = part[~excluded], step[~excluded]
                     failed[part] = True
-                    tried = sepbench.shrink(x[part], points[part] + step, eps, self.norm, self.box)
-                    for hit in (self.sites(tried) != label).nonzero()[:, 0].tolist():
+                    tried = moves[part].shrink(points[part] + step, eps)
+                    for hit in (~torch.isin(self.sites.nearest(tried), own)).nonzero()[:, 0].tolist():
                         candidate[part[hit]] = tried[hit]
             radius = radius.where(failed, radius.clamp(min=eps))
         return radius, candidate
 
-    def _contest(self, x: Tensor, rivals: Tensor, own: Tensor, gaps: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    def _contest(
+        self, regions: Regions, rivals: Tensor, own: Tensor, gaps: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
         """For pairs of a point and a rival: whether the rival is out of reach, and the best step toward it."""
-        origin = self.sites.x[own[0]]
+        x, origin = regions.x, self.sites.x[own[0]]
         toward, defenders = self.sites.x[rivals] - origin, self.sites.x[own] - origin
         units = eps * self._apart[rivals][:, own]
         excluded, steps = torch.zeros_like(rivals, dtype=torch.bool), torch.zeros_like(x)
@@ -74,7 +87,7 @@ class Bisectors:
                 break
             weights = (-SHARPNESS * math.sqrt(turn + 2) * clearance).softmax(1) / units[live]
             normal = weights.sum(1, keepdim=True) * toward[live] - weights @ defenders
-            step = sepbench.steepest(x[live], normal, eps, self.norm, self.box)
+            step = regions[live].steepest(normal)
             reached = (toward[live] * step).sum(1, keepdim=True) - step @ defenders.T - gaps[live]
             excluded[live] = (weights * reached).sum(1) < -1e-9
             steps[live] = steps[live].lerp(step, 2 / (turn + 2))
@@ -86,4 +99,5 @@ class Bisectors:
     @cached_property
     def _apart(self) -> Tensor:
         """(m, m) distances between the sites in the dual norm: how fast a step can gain on each bisector."""
-        return torch.cdist(self.sites.x, self.sites.x, p=sepbench.dual_norm(self.norm)) * (1 + 1e-12) + 1e-100
+        sites = self.sites.x if self.unit is None else self.sites.x * self.unit
+        return torch.cdist(sites, sites, p=self.norm.dual) * (1 + 1e-12) + 1e-100

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import sepbench
+from sepbench_verifiers.problems.norms import L2, Norm
 
 BLOCK = 2**19
 """Distances held at once."""
@@ -28,10 +29,15 @@ class Sites:
 
     def nearest(self, x: Tensor) -> Tensor:
         """(n,): the number of each row's nearest site."""
-        if x.shape[1] > TREE_DIMENSION and self.norm != math.inf:
+        if x.shape[1] > TREE_DIMENSION and not Norm(self.norm).is_box:
             return torch.cat([self._order(part).argmin(1) for part in x.split(self.rows_at_once)])
         tree, features = self._tree
         return torch.from_numpy(tree.query(x.cpu()[:, features].numpy(), p=self.norm)[1]).to(x.device)
+
+    @property
+    def euclidean(self) -> bool:
+        """Whether distances come from a matrix product, and cells are polyhedra."""
+        return self.norm == L2
 
     @property
     def rows_at_once(self) -> int:
@@ -39,9 +45,13 @@ class Sites:
 
     def distances(self, x: Tensor) -> Tensor:
         """(n, m) float64, within `tolerance`."""
-        if self.norm != 2:
+        if not self.euclidean:
             return self._order(x)
         return (self._order(x) + (x - self._centre).square().sum(1, keepdim=True)).clamp_(min=0).sqrt_()
+
+    def harmless(self, y: Tensor, target: int | None) -> Tensor:
+        """(n, m): the sites whose label is no error for a point of label `y` (n,)."""
+        return self.y == y[:, None] if target is None else (self.y != target).expand(len(y), -1)
 
     def radius(self, x: Tensor, y: Tensor, norm: float) -> Tensor:
         """(n,): (d_other − d_own)/2, from the distances to the nearest site of another class and of class `y`."""
@@ -65,11 +75,11 @@ class Sites:
 
     def tolerance(self, x: Tensor, within: Tensor | float) -> Tensor:
         """(n,): more than float64 loses in distances of about `within` from `x`. In ℓ2 that is half of the digits."""
-        return (1e-7 if self.norm == 2 else 1e-12) * (sepbench.length(x - self._centre, self.norm) + within)
+        return (1e-7 if self.euclidean else 1e-12) * (sepbench.length(x - self._centre, self.norm) + within)
 
     def _order(self, x: Tensor) -> Tensor:
         """(n, m) values that rise with distance."""
-        if self.norm != 2:
+        if not self.euclidean:
             return torch.cdist(x.double(), self.x, p=self.norm)
         sizes, centred = self._centred
         return torch.addmm(sizes, x - self._centre, centred, alpha=-2)

@@ -1,7 +1,7 @@
 """Partition smoothing: g(x) is the base model's plurality over the cell of x."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -64,7 +64,7 @@ class PartitionSmoothing:
         self.recipe = recipe
         self.partition = recipe.family(np.random.default_rng(seed))
         self._labels = recipe.voters.labelling(self.partition, seed)
-        self._searched = Searched(self.search)
+        self._searched = Searched(self.search, recipe.box)
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.from_numpy(self.predict(as_array(x))).to(x.device)
@@ -78,11 +78,12 @@ class PartitionSmoothing:
         """The labels of float64 inputs."""
         return self._labels(self._locate(x))
 
-    def search(self, x: Tensor, y: Tensor, threat: sepbench.Threat, *, thorough: bool = True) -> Bracket:
+    def search(self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat, *, thorough: bool = True) -> Bracket:
         """Certificates and witnesses, as `Searcher` finds them."""
-        searcher = Searcher(self.partition, self._labels, self.recipe.frame, self.recipe.box, self.predict)
-        found = searcher.search(as_array(x), y.cpu().numpy(), threat, thorough=thorough)
-        return Bracket(found.radius.to(x.device), found.candidate.to(x.device))
+        searcher = Searcher(self.partition, self._labels, self.recipe.frame, self.predict)
+        here = replace(moves, x=moves.x.detach().cpu(), bounds=None if moves.bounds is None else moves.bounds.cpu())
+        found = searcher.search(here, y.cpu().numpy(), threat, thorough=thorough)
+        return Bracket(found.radius.to(y.device), found.candidate.to(y.device))
 
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate | None:
         """The largest ε of the threat within which every cell is proven to have label y."""
@@ -93,6 +94,13 @@ class PartitionSmoothing:
         if self.partition.stateful:
             return torch.full_like(x, torch.nan)
         return self._searched.candidates(x, y, threat)
+
+    def search_within(
+        self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat
+    ) -> tuple[sepbench.Certificate, Tensor]:
+        if self.partition.stateful:
+            raise sepbench.NotApplicable("the lazy partition has no cells to search")
+        return self._searched.search_within(moves, y, threat)
 
     def redraw(self, generator: torch.Generator) -> "PartitionSmoothing":
         return PartitionSmoothing(self.recipe, sepbench.draw_seed(generator))

@@ -35,7 +35,7 @@ def certified_risk(setting: sepbench.Setting, objective: Objective, seed: int) -
             fair *= 3  # Even a good diameter gives most points cells of their own.
         for rows in _groups(len(objective.points), [24, 80]):
             points = objective.points[int(rows[0]) : int(rows[-1]) + 1]
-            radius = classifier.search(points.x, points.y, setting.threat, thorough=False).radius
+            radius = classifier.search(setting.moves(points.x), points.y, setting.threat, thorough=False).radius
             yield objective.losses(classifier(points.x) == points.y, radius), classifier.sampled_cells / fair
 
     return laps
@@ -83,7 +83,7 @@ def _blind_moves(setting: sepbench.Setting, points: sepbench.Split, eps: float, 
     others, norm = setting.train[:2048], setting.threat.norm
     gaps = torch.cdist(points.x, others.x).masked_fill(points.y[:, None] == others.y, math.inf)
     toward = others.x[gaps.argmin(1)].clamp(*sepbench.limits(points.x, setting.box)) - points.x
-    toward = toward.sign() if norm == math.inf else toward / sepbench.length(toward, norm).clamp(min=1e-30)[:, None]
+    toward = toward.sign() if norm.is_box else toward / sepbench.length(toward, norm).clamp(min=1e-30)[:, None]
     shares = torch.rand(32, generator=generator).sort(descending=True).values.to(toward.device)
     shares[0] = 1
     trials = sepbench.shrink(points.x, points.x + eps * shares[:, None, None] * toward, eps, norm, setting.box)

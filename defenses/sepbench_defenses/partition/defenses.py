@@ -160,7 +160,7 @@ def _order(p: Order, setting: sepbench.Setting, project: int | None) -> tuple[fl
     if p != "auto":
         return float(p), {}
     order = setting.threat.norm if project is None else 2.0  # A projection respects ℓ2 alone.
-    return order, {"p": "inf" if order == math.inf else order}
+    return order, {"p": "inf" if order == math.inf else float(order)}
 
 
 def _require_lazy(threat: sepbench.Threat, sampler: Sampler) -> None:

@@ -1,12 +1,12 @@
 """The coordinates in which a partition is drawn: the input's own, or its top principal components."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
 import sepbench
 from sepbench_defenses.partition.arrays import Floats, blocks, length
+from sepbench_verifiers.problems.norms import L1, L2
 
 
 def principal_axes(points: Floats) -> tuple[Floats, Floats, Floats]:
@@ -71,8 +71,8 @@ class Frame:
         """A bound on the ℓp length of the change in z when the input moves by 1 in ℓ`norm`."""
         if self.axes is None:
             return sepbench.norm_ratio(norm, p, self.inputs)
-        if norm == 1:
+        if norm == L1:  # Exact, since the ball's corners are the features' own axes.
             return float(length(self.axes.T, p).max())
         by_axis = float(length(length(self.axes, sepbench.dual_norm(norm)), p))
-        through_l2 = (math.sqrt(self.inputs) if norm > 2 else 1) * sepbench.norm_ratio(2, p, self.dimension)
+        through_l2 = sepbench.norm_ratio(norm, L2, self.inputs) * L2.ratio(p, self.dimension)
         return min(by_axis, through_l2)

@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 import sepbench
-from sepbench_defenses.bracket import Bracket, Searched
-from sepbench_defenses.neighbours.euclidean import Voronoi
-from sepbench_defenses.neighbours.other_norms import Bisectors
+from sepbench_defenses.bracket import Searched
+from sepbench_defenses.neighbours.other_norms import search_sites
 from sepbench_defenses.neighbours.sites import Sites
 from sepbench_defenses.partition.assembly import Electorate
 from sepbench_defenses.partition.classifier import as_array
@@ -93,6 +92,11 @@ class VoronoiSmoothing:
     def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
         return self._searched.candidates(x, y, threat)
 
+    def search_within(
+        self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat
+    ) -> tuple[sepbench.Certificate, Tensor]:
+        return self._searched.search_within(moves, y, threat)
+
     def cells(self, x: Tensor) -> Tensor:
         """An input that holds a NaN or an infinity is in no cell."""
         finite = x.isfinite().all(1)
@@ -109,8 +113,4 @@ class VoronoiSmoothing:
 
     @cached_property
     def _searched(self) -> Searched:
-        return Searched(self._search)
-
-    def _search(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
-        method = Voronoi(self.sites, self.box) if threat.norm == 2 else Bisectors(self.sites, self.box, threat.norm)
-        return method.search(x, y, threat)
+        return Searched(partial(search_sites, self.sites), self.box)

@@ -96,6 +96,11 @@ class Regions:
         bound, step = self.norm.lowest(normal * unit, low / unit, high / unit, eps)
         return bound, step.mul_(unit)
 
+    def steepest(self, w: Tensor) -> Tensor:
+        """The δ that maximises w·δ, for `w` (n, d), over sets that hold δ = 0."""
+        unit = 1.0 if self.unit is None else self.unit
+        return self.norm.steepest(w * unit, torch.where(w > 0, self.high, -self.low) / unit, self.eps) * unit
+
     def step_into(self, normal: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
         """The shortest δ (n, d) in the box with `normal`·δ ≥ `gap`, and its `length`: infinite if there is none."""
         unit = 1.0 if self.unit is None else self.unit

@@ -60,7 +60,7 @@ def kernel(setting: sepbench.Setting, *, sigma: Positive | Auto = "auto", points
         smoothed = replace(smoothed, sigma=sigma)
     first, second = smoothed.logits(sites[:POINTS]).topk(2).values.T
     smoothed = replace(smoothed, temperature=max(1.0, float((first - second).median()) / 4))
-    return KernelSmoothing(smoothed, Searched(partial(_search, smoothed)), tuned)
+    return KernelSmoothing(smoothed, Searched(partial(_search, smoothed), setting.box), tuned)
 
 
 def _tuned(smoothed: Kernel, objective: Objective, norm: float) -> Kernel:
@@ -75,5 +75,6 @@ def _tuned(smoothed: Kernel, objective: Objective, norm: float) -> Kernel:
     return min((replace(smoothed, sigma=sigma) for sigma in sigmas), key=score)
 
 
-def _search(vote: Kernel, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
+def _search(vote: Kernel, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
+    x = moves.x
     return sharpen(tilt(vote, x, y, threat), partial(by_radius, vote.radius), vote, x, y, threat, vote.box)

@@ -10,6 +10,7 @@ one step toward their mean, and an allowance for their spread about it.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch import Tensor
 import sepbench
 from sepbench_defenses.baselines.kernel.vote import BLOCK, Kernel
 from sepbench_defenses.bracket import Bracket
+from sepbench_verifiers.problems.norms import L1, L2, LINF
 
 STEPS = 8
 HEAVIEST = 16
@@ -94,10 +96,18 @@ def _as_one_site(kernel: Kernel, exponents: Tensor, sites: Tensor, eps: float, n
     for rows in torch.arange(len(total), device=total.device).split(max(1, 4 * BLOCK // (max(m, d) * d))):
         offsets = kernel.movable(sites - middle[rows, None]) * ((factors - top)[rows, :, None] / 2).exp()
         moments = offsets.mT @ offsets
-        if norm == 1:
-            spread[rows] = moments.diagonal(dim1=1, dim2=2).amax(1)
-        else:
-            largest = torch.linalg.eigvalsh(moments)[:, -1]
-            spread[rows] = largest if norm == 2 else (d * largest).minimum(moments.abs().sum((1, 2)))
+        spread[rows] = _LARGEST_FORM[norm](moments)
     excess = top[:, 0] + (reach**2 * (spread * (1 + 1e-6)).clamp(min=1e-250)).log()
     return middle, total + excess.logaddexp(torch.zeros_like(excess))
+
+
+def _on_cube(moments: Tensor) -> Tensor:
+    return (moments.shape[1] * torch.linalg.eigvalsh(moments)[:, -1]).minimum(moments.abs().sum((1, 2)))
+
+
+_LARGEST_FORM: dict[float, Callable[[Tensor], Tensor]] = {
+    L1: lambda moments: moments.diagonal(dim1=1, dim2=2).amax(1),
+    L2: lambda moments: torch.linalg.eigvalsh(moments)[:, -1],
+    LINF: _on_cube,
+}
+"""A bound on δᵀMδ over the unit ball, for each of some matrices M (n, d, d) that are positive semidefinite."""

@@ -13,6 +13,7 @@ from sepbench_defenses.baselines.nearest.approach import approach
 from sepbench_defenses.baselines.splitting import by_radius, sharpen
 from sepbench_defenses.bracket import Bracket, Searched
 from sepbench_defenses.neighbours.euclidean import Voronoi
+from sepbench_defenses.neighbours.other_norms import search_sites
 from sepbench_defenses.neighbours.sites import Sites
 from sepbench_defenses.objective import Objective, require_data, subsample
 from sepbench_defenses.verifiers.linear.regions import Regions
@@ -45,6 +46,15 @@ class PrunedNeighbour:
         return {"kept_points": len(self.sites.y)}
 
 
+class EuclideanNeighbour(PrunedNeighbour):
+    """In ℓ2 the cells are polyhedra, and their search knows the whole threat model."""
+
+    def search_within(
+        self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat
+    ) -> tuple[sepbench.Certificate, Tensor]:
+        return self.searcher.search_within(moves, y, threat)
+
+
 @sepbench.defense("pruned-nn")
 def pruned_nn(
     setting: sepbench.Setting, *, eps: NonNegative | Auto = "auto", points: Count | Auto = "auto"
@@ -58,8 +68,9 @@ def pruned_nn(
     prune = partial(_prune_what_fits if points == "auto" else _prune_all, data, setting)
     radius, (sites, used) = _tune(prune, setting) if eps == "auto" else (eps, prune(eps))
     tuned = {name: value for name, given, value in (("eps", eps, radius), ("points", points, used)) if given == "auto"}
-    search = Voronoi(sites, setting.box).search if sites.norm == 2 else partial(_bracket, sites, setting.box)
-    return PrunedNeighbour(sites, Searched(search), tuned)
+    if sites.euclidean:
+        return EuclideanNeighbour(sites, Searched(partial(search_sites, sites), setting.box), tuned)
+    return PrunedNeighbour(sites, Searched(partial(_bracket, sites), setting.box), tuned)
 
 
 def _prune(data: sepbench.Split, setting: sepbench.Setting, eps: float, **limit: int) -> tuple[Sites, int]:
@@ -94,8 +105,8 @@ def _tune(prune: Callable[[float], tuple[Sites, int]], setting: sepbench.Setting
 
     def score(trial: tuple[float, tuple[Sites, int]]) -> float:
         sites = trial[1][0]
-        if sites.norm == 2:
-            radius = Voronoi(sites, None).lower_bounds(sample.x.double(), sample.y, 4).amin(1)
+        if sites.euclidean:
+            radius = Voronoi(sites).lower_bounds(sample.x.double(), sample.y, 4).amin(1)
         else:
             radius = sites.radius(sample.x.double(), sample.y, sites.norm)
         return objective(sites(sample.x) == sample.y, radius)
@@ -103,7 +114,9 @@ def _tune(prune: Callable[[float], tuple[Sites, int]], setting: sepbench.Setting
     return min(((eps, prune(eps)) for eps in sorted({0.0, *setting.threat.eps})), key=score)
 
 
-def _bracket(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Bracket:
+def _bracket(sites: Sites, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
+    x, box = moves.x, moves.box
+
     def check(regions: Regions) -> Tensor:
         safe = by_radius(sites.radius, regions)
         if box is not None and box.fixed:  # The triangle inequality cannot see that most of each distance stays.
@@ -111,4 +124,4 @@ def _bracket(sites: Sites, box: sepbench.Box | None, x: Tensor, y: Tensor, threa
             safe[~safe] = sites.holds(left.x + left.low, left.x + left.high, left.y)
         return safe
 
-    return sharpen(approach(sites, box, x, y, threat), check, sites, x, y, threat, box)
+    return sharpen(approach(sites, moves, y, threat), check, sites, x, y, threat, box)

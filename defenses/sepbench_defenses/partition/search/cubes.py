@@ -43,13 +43,17 @@ def search_cubes(inquiry: Inquiry, cubes: Cubes, labels: CellLabels) -> None:
     if reach.frame.axes is not None:
         possible = _possible(inquiry, points, corners, cubes.side)
         points, corners = points[possible], corners[possible]
+    elif reach.regions.unit is not None:
+        gaps = np.maximum(np.abs(np.clip(0, corners, corners + cubes.side)) - reach.tolerance - 1e-12 * cubes.side, 0)
+        possible = np.flatnonzero(reach.size(points, gaps) <= radius)
+        points, corners = points[possible], corners[possible]
     inquiry.safe[np.setdiff1d(rows[~crowded], points)] = True
     if not inquiry.thorough:
         return
 
     hair = _hair(inquiry, cubes)[points, None]
     changes = np.clip(0, corners + hair, corners + cubes.side - hair)
-    gaps = length(changes, p)
+    gaps = reach.size(points, changes)
     nearest = least_of_each(points, gaps)
     inquiry.offer(points[nearest], reach.toward(points[nearest], changes[nearest]))
     if reach.frame.axes is not None:

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 import sepbench
-from sepbench_defenses.bracket import room_around
 from sepbench_defenses.partition.arrays import Floats, Ints, Mask, length
 from sepbench_defenses.partition.frame import Frame
+from sepbench_defenses.partition.schemes import UNKNOWN
+from sepbench_verifiers.problems.norms import L2, Norm
+from sepbench_verifiers.problems.regions import Regions
 
 INSIDE = 1 - 2.5e-4
 """Witnesses spend this share of ε, since an error on the very surface of the ball is lost to any rounding."""
@@ -19,13 +21,39 @@ _PURSUIT_STEPS = 16
 
 @dataclass(frozen=True)
 class Reach:
-    """The moves δ open to each point x: ‖δ‖ ≤ `eps` in ℓ`norm`, and x + δ in the box."""
+    """The moves δ open to each point within `budget`. The points have one `Moves.widest`, and are on the CPU."""
 
-    x: Floats
-    eps: float
-    norm: float
-    box: sepbench.Box | None
+    moves: sepbench.Moves
+    budget: float
     frame: Frame
+
+    @cached_property
+    def x(self) -> Floats:
+        return self.moves.x.double().numpy()
+
+    @property
+    def norm(self) -> Norm:
+        return self.moves.norm
+
+    @cached_property
+    def eps(self) -> float:
+        """The radius of a plain ball that holds every move."""
+        return self.budget * float(self.moves.widest[0])
+
+    @property
+    def round(self) -> bool:
+        """Whether the moves are all of an ℓ2 ball, which looks the same in any frame."""
+        return self.norm == L2 and self.moves.free
+
+    @cached_property
+    def regions(self) -> Regions:
+        return self.moves.regions(self.budget)
+
+    @cached_property
+    def weights(self) -> Floats:
+        """(n, d): a move is in reach if, times these, it is no longer than `eps`. They are 1 without units."""
+        unit = self.regions.unit
+        return np.broadcast_to(1.0, self.x.shape) if unit is None else float(self.moves.widest[0]) / unit.numpy()
 
     @cached_property
     def z(self) -> Floats:
@@ -39,13 +67,13 @@ class Reach:
     @cached_property
     def limits(self) -> tuple[Floats, Floats]:
         """(n, d) lower and upper bounds on each coordinate of δ."""
-        low, high = room_around(torch.from_numpy(self.x), self.eps, self.box)
-        return low.numpy(), high.numpy()
+        return self.regions.low.numpy(), self.regions.high.numpy()
 
     @property
     def dimension(self) -> int:
         """In how many directions z can change, or 1 if in none."""
-        return max(1, min(self.frame.dimension, self.frame.inputs - len(self.box.fixed if self.box else ())))
+        box = self.moves.box
+        return max(1, min(self.frame.dimension, self.frame.inputs - len(box.fixed if box else ())))
 
     @cached_property
     def extent(self) -> tuple[Floats, Floats]:
@@ -60,10 +88,15 @@ class Reach:
         """The radius and p of an ℓp ball that holds every change of z. With `extent`, exact unless projected."""
         return (self.eps, self.norm) if self.frame.axes is None else (self.radius(2), 2.0)
 
+    def size(self, rows: Ints, changes: Floats) -> Floats:
+        """The length of each change of z of the points `rows`, to be held against the radius of `outline`."""
+        weighted = self.frame.axes is None and self.regions.unit is not None
+        return length(changes * self.weights[rows] if weighted else changes, self.outline[1])
+
     def radius(self, p: float) -> float:
         """A bound on the ℓp length of the change of z."""
         if self.frame.axes is None:
-            return self.eps * sepbench.norm_ratio(self.norm, p, self.dimension)
+            return self.eps * self.norm.ratio(p, self.dimension)
         return self.eps * self.frame.stretch(self.norm, p)
 
     def support(self, rows: int | slice, directions: Floats) -> Floats:
@@ -71,20 +104,20 @@ class Reach:
         pulls = self.frame.backward(directions)
         low, high = self.limits
         boxed = high[rows] @ np.maximum(pulls, 0).T + low[rows] @ np.minimum(pulls, 0).T
-        bound: Floats = np.minimum(boxed, self.eps * length(pulls, sepbench.dual_norm(self.norm)))
+        if self.regions.unit is not None:  # The least weights serve all these points.
+            pulls = pulls / np.atleast_2d(self.weights[rows]).min(0)
+        bound: Floats = np.minimum(boxed, self.eps * length(pulls, self.norm.dual))
         return bound
 
     def steepest(self, rows: Ints, directions: Floats) -> Floats:
         """For each of `rows`, a move that goes as far as it can along its direction in z."""
-        pulls = self.frame.backward(directions)
-        low, high = self.limits
-        room = torch.from_numpy(np.where(pulls > 0, high[rows], -low[rows]))
-        moves: Floats = sepbench.steepest_within(torch.from_numpy(pulls), room, self.eps, self.norm).numpy()
+        pulls = torch.from_numpy(self.frame.backward(directions))
+        moves: Floats = self.regions[torch.from_numpy(rows)].steepest(pulls).numpy()
         return moves
 
     def toward(self, rows: Ints, changes: Floats) -> Floats:
         """For each of `rows`, a move that changes z as nearly as it can by `changes` (Frank–Wolfe)."""
-        if self.frame.axes is None or (self.norm == 2 and self.box is None):
+        if self.frame.axes is None or self.round:
             return self.frame.backward(changes)
         moves = np.zeros((len(rows), self.frame.inputs))
         for _ in range(_PURSUIT_STEPS):
@@ -113,17 +146,20 @@ class Inquiry:
         return ~(self.safe | self.broken)
 
     def wrong(self, labels: Ints, rows: Ints | int) -> Mask:
-        """Whether each label is an error for its row. A detector's abstention is none."""
+        """Whether each label is an error for its row. A detector's abstention is none, and an unknown label may be."""
+        target = self.reach.moves.rules.target
         wrong: Mask = (labels != self.y[rows]) & ((labels != sepbench.ABSTAIN) | (not self.may_abstain))
+        wrong &= target is None or (labels == target) | (labels == UNKNOWN)
         return wrong
 
     def offer(self, rows: Ints, moves: Floats) -> None:
         """Keep the moves that get another label from the classifier itself, once in budget and in float32."""
         if not len(rows):
             return
-        reach = self.reach
-        x = torch.from_numpy(reach.x[rows])
-        moved = sepbench.shrink(x.float(), x + torch.from_numpy(moves), reach.eps * INSIDE, reach.norm, reach.box)
+        allowed, budget = self.reach.moves[torch.from_numpy(rows)], self.reach.budget
+        # A whole step is worth all of ε, and no rounding takes it off the surface.
+        eps = budget if allowed.rules.whole else budget * INSIDE
+        moved = allowed.shrink(allowed.x + torch.from_numpy(moves), eps, outward=True).float()
         inputs = moved.double().numpy()
         wrong = np.flatnonzero(self.wrong(self._predict(inputs), rows) & np.isfinite(inputs).all(1))[::-1]
         self.witness[rows[wrong]], self.broken[rows[wrong]] = inputs[wrong], True

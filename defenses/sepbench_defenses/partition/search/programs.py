@@ -6,6 +6,7 @@ import numpy as np
 
 from sepbench_defenses.partition.arrays import Floats, Ints, length
 from sepbench_defenses.partition.search.inquiry import Reach
+from sepbench_verifiers.problems.norms import L1, L2
 
 _TOLERANCE = 2e-6
 """How far below zero, in units of the reach, a margin must be: 20 times the solver's own tolerance."""
@@ -34,7 +35,9 @@ class _Program:
         """ζ is `scale` times the variables `change`."""
         self.square = self.change[-1:] + 1
         self.margin = self.square + 1
-        self.size = self.margin[0] + 1 + np.arange(d if reach.norm == 1 else 0)
+        self.size = self.margin[0] + 1 + np.arange(d if reach.norm == L1 else 0)
+        """In ℓ1, a bound on the size of each coordinate of the move."""
+        self.weights = reach.weights[row]
         self._entries: list[tuple[Ints, Ints, Floats]] = []
         self._bounds: list[Floats] = []
         self._cones: list[tuple[str, int]] = []
@@ -42,12 +45,12 @@ class _Program:
         if axes is not None:
             self.add("ZeroConeT", np.zeros(k), (self.move, axes * (reach.eps / self.unit)), (self.change, -np.ones(k)))
         for sign, limit in ((1, self.high), (-1, -self.low)):
-            bound = np.flatnonzero((limit < 1) | (reach.norm > 2))
+            bound = np.flatnonzero((limit < 1) | reach.norm.is_box)
             self.at_most(limit[bound], (bound, np.full(len(bound), sign)))
-            if reach.norm == 1:
+            if len(self.size):
                 self.at_most(np.zeros(d), (self.move, np.full(d, sign)), (self.size, -np.ones(d)))
-        if reach.norm == 1:
-            self.at_most(np.ones(1), (self.size, np.ones((1, d))))
+        if len(self.size):
+            self.at_most(np.ones(1), (self.size, self.weights[None]))
         self.at_most(np.ones(2), (np.r_[self.square, self.margin], np.ones(2)))
 
     def add(self, cone: str, bounds: Floats, *terms: tuple[Ints, Floats], skip: int = 0) -> None:
@@ -67,8 +70,9 @@ class _Program:
         self.add("NonnegativeConeT", bounds, *terms)
 
     def keep_in_l2_ball(self) -> None:
-        d = len(self.move)
-        self.add("SecondOrderConeT", np.r_[1.0, np.zeros(d)], (self.move, -np.ones(d)), skip=1)
+        """The other norms' balls are linear, and in every program."""
+        if self.reach.norm == L2:
+            self.add("SecondOrderConeT", np.r_[1.0, np.zeros(len(self.move))], (self.move, -self.weights), skip=1)
 
     def solve(self) -> Outcome:
         import clarabel
@@ -99,8 +103,7 @@ class _Program:
 def enter_cube(reach: Reach, row: int, low: Floats, high: Floats) -> Outcome:
     """Can z change by something between `low` and `high`? Exact."""
     program = _Program(reach, row)
-    if reach.norm == 2:
-        program.keep_in_l2_ball()
+    program.keep_in_l2_ball()
     program.at_most(np.zeros(1), (program.square, -np.ones(1)))
     for sign, bound in ((1, high), (-1, -low)):
         terms = (program.change, np.full(len(low), sign * program.scale)), (program.margin, np.ones((len(low), 1)))
@@ -128,14 +131,14 @@ def enter_carved(reach: Reach, row: int, inside: Floats, outside: Floats, radius
     # ‖ζ‖² ≤ t, written as ‖(t − 1, 2ζ)‖ ≤ t + 1.
     terms = (program.square, -np.ones((2, 1))), (program.change, np.full(k, -2 * program.scale))
     program.add("SecondOrderConeT", np.r_[1.0, -1.0, np.zeros(k)], *terms, skip=2)
-    if reach.norm == 2 and reach.frame.axes is not None:
+    if reach.frame.axes is not None or reach.regions.unit is not None:  # Otherwise t ≤ 1 says as much.
         program.keep_in_l2_ball()
     # On an interval, a square lies below its chord.
     low, high, weight = program.low, program.high, (reach.eps / program.unit) ** 2
-    if reach.norm == 1:
+    if len(program.size):
         chords = (program.move, -weight * (high + low)[None] / 2), (program.size, -weight * (high - low)[None] / 2)
         program.at_most(np.zeros(1), (program.square, np.ones(1)), *chords)
-    elif reach.norm > 2:
+    elif reach.norm.is_box or reach.regions.unit is not None:
         chord = program.move, -weight * (high + low)[None]
         program.at_most(np.array([-weight * low @ high]), (program.square, np.ones(1)), chord)
     if reach.frame.axes is not None:
@@ -146,4 +149,4 @@ def enter_carved(reach: Reach, row: int, inside: Floats, outside: Floats, radius
 
 def programs_allowed(reach: Reach) -> int:
     """How many programs one point may take at one ε. Their cost grows with the input's dimension."""
-    return max(2, min(64, 4096 // reach.frame.inputs) // (1 if reach.norm == 2 and reach.frame.axes is None else 4))
+    return max(2, min(64, 4096 // reach.frame.inputs) // (1 if reach.norm == L2 and reach.frame.axes is None else 4))

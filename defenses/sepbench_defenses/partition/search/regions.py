@@ -107,11 +107,11 @@ def _touched(reach: Reach, row: int, centres: Floats, partition: Carved) -> tupl
     """The balls that the point may touch, up to the first that it cannot leave, and whether there is one."""
     apart, step = length(centres, partition.p), reach.radius(partition.p)
     nearest, farthest = apart - step, apart + step
-    if reach.frame.axes is None and reach.norm > 2:
+    if reach.frame.axes is None and reach.norm.is_box:
         low, high = (limit[row] for limit in reach.limits)
         nearest = length(centres - centres.clip(low, high), partition.p)
         farthest = length(np.maximum(centres - low, high - centres), partition.p)
-    elif partition.p == 2 and (reach.norm != 2 or reach.box is not None):
+    elif partition.p == 2 and not reach.round:
         nearest = np.maximum(nearest, apart - reach.support(row, centres) / np.maximum(apart, 1e-300))
         farthest = np.sqrt(apart**2 + 2 * reach.support(row, -centres) + step**2)
     tolerance = reach.tolerance + 1e-11 * partition.radius
@@ -134,7 +134,7 @@ def _targets(reach: Reach, row: int, centres: Floats, own: Mask, partition: Carv
         lunes = lune_distance(apart[others, None], apart[shields], between, partition.radius)
         lunes = np.where(shields < others[:, None], lunes, 0)
         gaps = np.maximum(gaps, lunes.max(1))
-        if reach.norm != 2 or reach.box is not None:
+        if not reach.round:
             # To be in one ball and out of an equal one, a point must be on its side of their bisector.
             best = shields[lunes.argmax(1)]
             short = (apart[others] ** 2 - apart[best] ** 2) / 2 - reach.support(row, centres[others] - centres[best])

@@ -1,5 +1,6 @@
 """Walks up the threat's ε, and hands the points still standing to the search that suits the partition."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -28,26 +29,25 @@ class Searcher:
     partition: Partition
     labels: CellLabels
     frame: Frame
-    box: sepbench.Box | None
     predict: Callable[[Floats], Ints]
 
-    def search(self, x: Floats, y: Ints, threat: sepbench.Threat, *, thorough: bool) -> Bracket:
+    def search(self, moves: sepbench.Moves, y: Ints, threat: sepbench.Threat, *, thorough: bool) -> Bracket:
         """The largest ε of the threat at which each label is proven, and an error at the least where one is found.
 
         A search that is not `thorough` is as sound, but gives up sooner and seeks no witnesses.
         """
+        x, widest = moves.x.double().numpy(), moves.widest.numpy()
         standing = self.predict(x) == y
         radius, witness = np.zeros(len(x)), np.where(standing[:, None], np.nan, x)
         # This ε already reaches every float32 input, and a far larger one would overflow the geometry.
         everywhere = _FLOAT32_SPAN * self.frame.inputs
-        for eps in filter(None, threat.eps):
-            todo = np.flatnonzero(standing)
+        for eps, scale in itertools.product(filter(None, threat.eps), np.unique(widest)):
+            todo = np.flatnonzero(standing & (widest == scale))
             for part in blocks(len(todo), 4096 if self.frame.dimension <= 128 else 16384):
                 rows = todo[part]
-                reach = Reach(x[rows], min(eps, everywhere), threat.norm, self.box, self.frame)
-                inquiry = Inquiry(
-                    reach, y[rows], self.predict, thorough=thorough, may_abstain=threat.rejection == "allowed"
-                )
+                reach = Reach(moves[torch.from_numpy(rows)], min(eps, everywhere / scale), self.frame)
+                may_abstain = threat.rejection == "allowed" or threat.rules.target is not None
+                inquiry = Inquiry(reach, y[rows], self.predict, thorough=thorough, may_abstain=may_abstain)
                 self._decide(inquiry)
                 radius[rows[inquiry.safe]], witness[rows] = eps, inquiry.witness
                 standing[rows] = ~inquiry.broken if thorough else inquiry.safe

@@ -59,10 +59,10 @@ class _Outline:
     """Bounds the changes of z open to each point by a ball and, under a projection, by planes as well."""
 
     def __init__(self, reach: Reach) -> None:
-        self._radius, self._p = reach.outline
-        self._tolerance = reach.tolerance
+        self._radius, self._size = reach.outline[0], reach.size
+        self._tolerance = reach.tolerance * float(reach.weights.max(initial=1))
         self._normals: Floats | None = None
-        self.exact = reach.frame.axes is None or (reach.box is None and reach.norm == 2)
+        self.exact = reach.frame.axes is None or reach.round
         if not self.exact:
             normals = np.random.default_rng(0).standard_normal((_FACETS, reach.frame.dimension))
             self._normals = normals / length(normals, 2)[:, None]
@@ -70,7 +70,9 @@ class _Outline:
 
     def meets(self, boxes: _Boxes) -> Mask:
         """False only for boxes that are out of reach."""
-        near = length(np.maximum(np.abs(boxes.middle) - boxes.half, 0), self._p) <= self._radius + self._tolerance
+        near = (
+            self._size(boxes.point, np.maximum(np.abs(boxes.middle) - boxes.half, 0)) <= self._radius + self._tolerance
+        )
         if self._normals is not None:
             lowest = boxes.middle @ self._normals.T - boxes.half @ np.abs(self._normals).T
             near &= (lowest <= self._offsets[boxes.point] + self._tolerance).all(1)
@@ -78,7 +80,7 @@ class _Outline:
 
     def spent(self, points: Ints, changes: Floats) -> Floats:
         """About what share of ε each change takes."""
-        share = length(changes, self._p) / self._radius
+        share = self._size(points, changes) / self._radius
         if self._normals is not None:
             share = np.maximum(share, (changes @ self._normals.T / (self._offsets[points] + 1e-300)).max(1))
         return share
