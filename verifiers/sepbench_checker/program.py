@@ -147,7 +147,7 @@ class Bounds:
             middle = layer.weight @ (floor[layer.reads] / 2 + ceiling[layer.reads] / 2) + layer.bias
             half = layer.magnitude @ (ceiling[layer.reads] / 2 - floor[layer.reads] / 2) + error
             low, high = middle - half, middle + half
-            for sign, end, name in ((1, low, "low"), (-1, high, "high")) if layer.function else ():
+            for sign, end, name in ((-1, high, "high"), (1, low, "low")) if layer.function else ():
                 bent = ((low < 0) & (high > 0)) | (layer.function in CURVES)
                 rows, owner = (sign * end < sign * given[name] if name in given else bent).nonzero()
                 for part in blocks(len(rows), own.start):
