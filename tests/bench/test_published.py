@@ -6,6 +6,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 from sklearn.datasets import load_wine
 
+from sepbench.contracts.declarations import in_words
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.task import digest_of
 from sepbench.plugins.building import build_task
@@ -47,7 +48,9 @@ def test_todays_datasets_give_the_published_test_points(source):
     rows, registry = source.tables.results, Registry([])
     needs_no_download = rows[~rows.dataset.str.contains("mnist|cifar")]
     for dataset, own in needs_no_download.groupby("dataset"):
-        test = build_task(registry.bind("dataset", Spec.parse(dataset))).test
+        task = build_task(registry.bind("dataset", Spec.parse(dataset)))
+        test = task.test
+        assert set(own.threat) == {in_words(task)}, dataset
         for n, digest in set(zip(own.n, own.points_digest, strict=True)):
             assert digest_of(test.x[:n], test.y[:n]) == digest, dataset
 

@@ -40,7 +40,7 @@ def _no_silent_exit() -> Iterator[None]:
     except SystemExit as error:
         frames = [(f, line) for f, line in traceback.walk_tb(error.__traceback__) if f.f_code is not leave.__code__]
         frame, line = frames[-1]
-        if frame.f_globals.get("__name__", "").partition(".")[0] in ("typer", "click"):
+        if frame.f_globals.get("__name__", "").partition(".")[0] in ("typer", "click", "rich"):  # rich: a closed pipe
             raise
         cause = f": {error.code}" if isinstance(error.code, str) else ""
         raise InputError(f"{Path(frame.f_code.co_filename).name}:{line} tried to end the process{cause}.") from None

@@ -148,8 +148,8 @@ def show(
     row: Annotated[str | None, Argument(help=f"{_ROW}  [default: every row]")] = None,
     dataset: OnlyDataset = None,
     norm: OnlyNorm = None,
-    eps: Annotated[str | None, Option(metavar="E", help="Only examples within this ε.")] = None,
-    count: Annotated[int, Option(min=1, max=64, metavar="N", help="Examples for each row.")] = 6,
+    eps: Annotated[str | None, Option(metavar="E", help="Examples within this ε.  [default: the largest]")] = None,
+    count: Annotated[int, Option(min=1, metavar="N", help="Examples for each row.")] = 6,
     out: Annotated[Path | None, Option(metavar="DIR", help="Where pictures go.  [default: DIR/examples]")] = None,
     plugin: Plugins = None,
 ) -> None:

@@ -130,7 +130,7 @@ def test_show_lists_a_tables_changes_and_draws_images(home):
 @pytest.mark.parametrize(("flags", "eps"), [((), 1.6), (("--eps", "0.6"), 0.6), (("--eps", "1"), 1)])
 def test_show_gives_one_example_for_each_point_broken_within_eps(home, flags, eps):
     points = pd.read_csv(home / "run" / "points.csv").query("dataset != 'bars.npz' and defense == 'shifted'")
-    out = sepbench("show", "run", "shifted", "--dataset", "flowers.csv:fixed=age", "--count", 64, *flags).out
+    out = sepbench("show", "run", "shifted", "--dataset", "flowers.csv:fixed=age", "--count", 999, *flags).out
     assert sorted(map(int, re.findall(r"Row (\d+)", out))) == sorted(points["index"][points.upper <= eps])
     assert all(abs(float(a) - float(b)) <= eps + 1e-4 for a, b in re.findall(r"petal +([-\d.]+) +(\S+)\n", out))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -78,7 +79,7 @@ def _merge(earlier: Material, later: Material) -> Material:
             first = first.assign(record=first["record"].replace(names))
         return pd.concat([first, second], ignore_index=True).astype(second.dtypes)
 
-    frames = {name: joined(getattr(old, name), getattr(new, name)) for name in COLUMNS}
+    frames: dict[str, Any] = {name: joined(getattr(old, name), getattr(new, name)) for name in COLUMNS}
     frames["runs"] = frames["runs"].drop_duplicates(ignore_index=True)
     pictures = (*(replace(each, record=names.get(each.record, each.record)) for each in old.pictures), *new.pictures)
     merged = Material(Tables(**frames, pictures=pictures), joined(earlier.examples, later.examples))

@@ -32,7 +32,7 @@ class FeatureMoves:
     @property
     def sizes(self) -> NDArray[np.float64]:
         """Of the changes that are not 0."""
-        return np.abs(self.changes[self.changes != 0])
+        return np.abs(np.extract(self.changes != 0, self.changes))
 
 
 def moves_of(record: Record, task: Task, eps: float) -> list[FeatureMoves]:
