@@ -21,6 +21,7 @@ from sepbench.contracts.geometry import Threat, distance, dual_norm, length, nor
 from sepbench.contracts.model import Model
 from sepbench.contracts.moves import Moves
 from sepbench.contracts.params import Auto, Count, ModelSpec, Natural, NonNegative, Positive, Probability
+from sepbench.contracts.proofs import Proofs, StoredModel, stored_network
 from sepbench.contracts.protocols import (
     ABSTAIN,
     Aware,
@@ -40,7 +41,7 @@ from sepbench.contracts.protocols import (
 from sepbench.contracts.randomness import draw_seed, generator_for, global_seed, seed_of
 from sepbench.contracts.schema import Column, Schema
 from sepbench.contracts.setting import Later, Setting, Training
-from sepbench.contracts.stage import Evidence, Method, Query, Stage
+from sepbench.contracts.stage import Evidence, Method, Provable, Query, Stage
 from sepbench.contracts.steps import project, room, steepest, steepest_within
 from sepbench.contracts.target import Target
 from sepbench.contracts.task import Split, Task
@@ -92,6 +93,8 @@ __all__ = [
     "PluginError",
     "Positive",
     "Probability",
+    "Proofs",
+    "Provable",
     "Query",
     "Redrawable",
     "Registry",
@@ -104,6 +107,7 @@ __all__ = [
     "Split",
     "Stage",
     "Step",
+    "StoredModel",
     "Target",
     "Task",
     "Threat",
@@ -147,6 +151,7 @@ __all__ = [
     "shrink",
     "steepest",
     "steepest_within",
+    "stored_network",
     "suggest",
     "verifier",
     "vertex_cover",

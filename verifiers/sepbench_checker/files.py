@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+from pathlib import Path
 from typing import Any
 
 from safetensors.numpy import load
@@ -29,15 +30,23 @@ def require(holds: object, otherwise: str) -> None:
         raise Rejected(otherwise)
 
 
-def unpacked(data: bytes) -> bytes:
-    """`data`, without its gzip if it has one."""
+def read_file(path: Path) -> bytes:
+    """Its contents, without their gzip if they have one."""
     try:
-        plain = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1) if data[:2] == b"\x1f\x8b" else data
-    except Exception as error:
-        raise Unreadable(f"it is damaged or cut short ({error})") from None
-    if len(plain) > MAX_BYTES:
+        return unpacked(path.read_bytes() if path.stat().st_size <= MAX_BYTES else None)
+    except (OSError, Unreadable) as error:
+        raise Unreadable(f"{path.name}: {getattr(error, 'strerror', error)}") from None
+
+
+def unpacked(data: bytes | None) -> bytes:
+    if data and data[:2] == b"\x1f\x8b":
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1)
+        except Exception as error:
+            raise Unreadable(f"it is damaged or cut short ({error})") from None
+    if data is None or len(data) > MAX_BYTES:
         raise Unreadable(f"it is larger than {MAX_BYTES >> 30} GiB")
-    return plain
+    return data
 
 
 def document(data: bytes) -> dict[str, Any]:
@@ -50,7 +59,7 @@ def document(data: bytes) -> dict[str, Any]:
         )
         version = found["sepbench"]
     except Exception:
-        raise Unreadable("it is not in sepbench's format for proofs") from None
+        raise Unreadable("the proof is not in sepbench's format") from None
     if not isinstance(version, int) or version != VERSION:
-        raise Unreadable(f"it is in format {version}, and this checker reads format {VERSION}")
+        raise Unreadable(f"the proof is in format {version}, and this checker reads format {VERSION}")
     return dict(found)

@@ -56,6 +56,11 @@ class Model:
             self.check(Region.claimed(claim), int(claim["label"]), None if target is None else int(target), part)
 
 
+def claim_at(table: dict[str, Any], point: int) -> dict[str, Any]:
+    """One point's claim, from a table of all. An array with one row holds for every point."""
+    return {key: each[point * (len(each) > 1)] if isinstance(each, np.ndarray) else each for key, each in table.items()}
+
+
 def _network(data: bytes) -> Check:
     read = reader.read(data, order=True)
     scores = np.eye(classes := len(read.layers[-1].bias), classes + 1)

@@ -71,6 +71,7 @@ def run(
     device: Device = "cpu",
     time_limit: Annotated[float, Option(metavar="SECONDS", help="For each job and each training.")] = 3600,
     beside: Annotated[Path | None, Option(metavar="DIR", help="Enter your defense or model in its contests.")] = None,
+    proofs: Annotated[bool, Option("--proofs", help="Write proofs that `sepbench replay` can check.")] = False,
     min_certified: Annotated[str | None, Option(metavar="SHARE", help="Exit 3 below this certified accuracy.")] = None,
     min_robust: Annotated[str | None, Option(metavar="SHARE", help="Exit 3 below this robust accuracy.")] = None,
     accuracy: Accuracy = False,
@@ -87,7 +88,9 @@ def run(
         suite, keys | more | threat | {"target": target}, {"label": label, "scale": scale}, plugin or [], beside
     )
     gate = Gate.of(min_certified, min_robust)
-    raise typer.Exit(run_command(request, out, device, jobs, scheduler, time_limit, accuracy=accuracy, gate=gate))
+    raise typer.Exit(
+        run_command(request, out, device, jobs, scheduler, time_limit, accuracy=accuracy, gate=gate, proofs=proofs)
+    )
 
 
 @app.command()
@@ -198,6 +201,14 @@ def prove(
             network, stated, timeout=timeout, proofs=proofs, jobs=jobs, gigabytes=memory, device=device, **files
         )
     )
+
+
+@app.command()
+def replay(paths: Annotated[list[Path], Argument(metavar="DIR | PROOF NET.onnx PROPERTY.vnnlib")]) -> None:
+    """Check proofs with the independent checker. Exits 1 if one does not hold."""
+    from sepbench.cli.replay import replay_command
+
+    raise typer.Exit(replay_command(paths))
 
 
 @app.command()

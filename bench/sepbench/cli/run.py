@@ -4,6 +4,7 @@ import math
 import shlex
 import signal
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 from rich.console import Console
@@ -36,9 +37,12 @@ def run_command(
     *,
     accuracy: bool = False,
     gate: Gate | None = None,
+    proofs: bool = False,
 ) -> int:
     if not 0 < time_limit_s < math.inf:
         raise InputError(f"time-limit: expected a positive number of seconds, got {time_limit_s}.")
+    if proofs and not find_spec("onnx"):
+        raise InputError("proofs: they need the ONNX reader. Install it: pip install 'sepbench[onnx]'")
     claim_folder(out)
     display, store = Display(), Store(out)
     if scheduler is None:
@@ -48,7 +52,7 @@ def run_command(
     suite, registry = request.resolve(display.warn)
     gate = gate or Gate()
     gate.refuse_unmeasured(suite)
-    plan = Plan(registry, checked_device(device, here=scheduler is None))
+    plan = Plan(registry, checked_device(device, here=scheduler is None), proofs)
     plan.add_suite(suite)
     for label, task in plan.tasks.items():
         for note in task.notes:

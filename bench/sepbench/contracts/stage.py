@@ -5,12 +5,13 @@ The harness runs cheap proofs, then attacks, then dear proofs, each on the point
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 from torch import Tensor
 
 from sepbench.contracts.box import Box
 from sepbench.contracts.moves import Moves
+from sepbench.contracts.proofs import Proofs
 from sepbench.contracts.rules import PLAIN, Rules
 from sepbench.contracts.target import Target
 from sepbench_verifiers.problems.norms import Norm
@@ -128,6 +129,7 @@ class Method:
     `budget` is for each point and call; the harness holds an attack to it. `chunk` caps the points of a call.
     A `pointwise` proof reads `Query.goals`, so that one call can ask for another radius at each point.
     An `aware` method honours `Query.moves` and `Query.target`. Any other is asked about a plain ball around them.
+    A run with `--proofs` calls `proofs` last, with the certified points and their radii as `Query.aims`.
     """
 
     name: str
@@ -139,3 +141,10 @@ class Method:
     chunk: int = 1024
     pointwise: bool = False
     aware: bool = False
+    proofs: Callable[[Target, Query], Proofs] | None = None
+
+
+@runtime_checkable
+class Provable(Protocol):
+    def proofs(self, query: Query) -> Proofs:
+        """Write out a defense's own certificate, as `Method.proofs` does a verifier's."""

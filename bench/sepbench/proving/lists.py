@@ -55,19 +55,27 @@ def read_list(path: Path, timeout: float | None) -> list[Instance]:
     return list(dict.fromkeys(instances))
 
 
+def read_rows(folder: Path) -> list[Row]:
+    lines = (folder / TABLE).read_text("utf-8-sig", "replace") if (folder / TABLE).exists() else ""
+    try:
+        return [
+            Row(**(line | {name: float(line[name]) for name in ("seconds", "limit")}))
+            for line in csv.DictReader(io.StringIO(lines))
+        ]  # type: ignore[arg-type]
+    except (KeyError, TypeError, ValueError):
+        raise InputError(f"{folder / TABLE} is not a table that `sepbench prove` wrote.") from None
+
+
 class Results:
     """An answer is kept while both of its files hold what they did. Other lists' answers in the folder stay there."""
 
     def __init__(self, folder: Path, instances: list[Instance], *, proofs: bool) -> None:
-        self.output, self.proofs, self.rows = Output(folder, "prove"), proofs, {}
+        self.output, self.proofs = Output(folder, "prove"), proofs
         self._digest = cache(_digest)
         self.output.claim(
             TABLE, CACTUS, *(f"{self._stem(each)}.{end}" for each in instances for end in ("txt", "proof"))
         )
-        if (folder / TABLE).exists():
-            for line in csv.DictReader(io.StringIO((folder / TABLE).read_text("utf-8"))):
-                numbers = {name: float(line[name]) for name in ("seconds", "limit")}
-                self.rows[line["result"]] = Row(**(line | numbers))  # type: ignore[arg-type]
+        self.rows = {row.result: row for row in read_rows(folder)}
 
     def of(self, instance: Instance) -> Row | None:
         """Its stored row, if running it again has nothing to add."""

@@ -194,6 +194,10 @@ class Score(Frozen):
     """The evidence, if an error was found inside a deterministic certificate."""
     fingerprint: str = ""
     """Of the numbers that an outside defense held when it was built, wherever it had them from."""
+    proofs: Annotated[str, Field(pattern="^[0-9a-f]*$")] = ""
+    """The folder under `proofs/`, which is named by the digest of its model and its claims."""
+    unreplayed: Brief = ""
+    """Why a certified point has no proof, though proofs were asked for."""
     continued: bool = False
     """Whether the job started from the work of an earlier or an interrupted one."""
 

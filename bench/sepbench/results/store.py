@@ -61,7 +61,11 @@ class Store:
     def write(self, record: Record) -> Record:
         """Store `record` as the latest word on its job."""
         header = record.header.model_copy(update={"stamp": time.time()})
-        record, failed = Record(header, record.arrays), header.outcome == "failed"
+        files = {name: each for name, each in record.arrays.items() if "/" in name}
+        for name, each in files.items():
+            write_atomic(self.folder / name, each.tobytes())
+        arrays = {name: each for name, each in record.arrays.items() if name not in files}
+        record, failed = Record(header, arrays), header.outcome == "failed"
         with replacing(self.path_of(header.job, failed=failed)) as file:
             archive.write(file, header.model_dump_json().encode(), record.arrays)
         if not failed:

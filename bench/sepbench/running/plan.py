@@ -48,6 +48,7 @@ class BaseModel:
 class Plan:
     registry: Registry
     device: str = "cpu"
+    proofs: bool = False
     tasks: dict[str, Task] = field(default_factory=dict)
     """By the dataset's label."""
     datasets: dict[str, tuple[Spec, Bound]] = field(default_factory=dict)
@@ -135,6 +136,7 @@ class Plan:
                     adversary_version=version_of(attacks),
                     eps=threat.eps,
                     curve=not experiment.eps,
+                    proofs=self.proofs,
                     efforts=tuple(each.values[EFFORT] for each in stages if _has_effort(each)),
                     points=min(experiment.points, len(task.test)),
                     device=self.device,

@@ -17,6 +17,7 @@ from sepbench.plugins.loading import PluginFile
 from sepbench.results import flags
 from sepbench.results.archive import Damaged
 from sepbench.results.header import FileNote, Header, Job
+from sepbench.results.proofs import has_its_proofs
 from sepbench.results.record import Record
 from sepbench.results.store import Store
 from sepbench.running import shipping
@@ -108,6 +109,7 @@ class Runner:
         self._train_for(job for job in self.plan.jobs.values() if self.plan.models[job.model_key].foreign)
         keys = {job.key for job in self.plan.jobs.values()}
         done = {record.header.job.key: record for record in records if record.header.job.key in keys}
+        done = {key: record for key, record in done.items() if has_its_proofs(self.store.folder, record)}
         stated = {key: score.fingerprint for key, record in done.items() if (score := record.header.score)}
         outside = {job.defense_key: job for job in self.plan.jobs.values() if stated.get(job.key)}
         self._train_for(outside.values())

@@ -53,6 +53,8 @@ def malformed(record: Record, score: Score) -> Iterator[str]:
     for name, most in ranges.items():
         if name in arrays and not ((arrays[name] >= 0) & (arrays[name] <= most)).all():
             yield f"the array {name} leaves 0..{most}"
+    if "replayed" in arrays and arrays["replayed"].any() and not score.proofs:
+        yield "it counts proofs as replayed, and names none"
     stages = (*score.steps, *score.provers)
     seconds = (score.fit_s, record.header.train_s, *(stage.seconds for stage in stages))
     if not all(0 <= each < np.inf for each in seconds) or not all(0 <= stage.tried <= n for stage in stages):

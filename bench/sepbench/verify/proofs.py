@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sepbench.contracts.geometry import MAX_SLACK, widened
@@ -10,6 +12,7 @@ from sepbench.contracts.task import Split
 from sepbench.plugins.specs import Bound
 from sepbench.results.header import Score
 from sepbench.results.migration import rules_of
+from sepbench.results.proofs import top_levels
 from sepbench.results.record import Record
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.findings import Findings
@@ -31,17 +34,19 @@ _DRAWS = 32
 def unproven(
     record: Record, score: Score, contestant: Contestant, verifiers: Sequence[Bound], points: Split, again: Findings
 ) -> Iterator[str]:
-    """Starts from the quick bounds of the job's second run, `again`. Raises `FalseCertificate` and `Stateful`."""
+    """Starts from stored proofs, and the quick bounds of the second run `again`. Raises `FalseCertificate` and `Stateful`."""
     clean, radius, stated = (_tensor(record, name, points) for name in ("clean", "radius", "certified"))
     provers, first = Provers.of(contestant, verifiers, len(again.steps), counts=False), len(again.steps)
     bounded = again.arrays.get("radius", torch.zeros_like(radius))
-    alphas, lower, short = [again.alpha], [], []
+    replayed = torch.tensor(_replayed(record), device=radius.device)
+    quick = 0.0 if again.alpha is None and replayed.any() else again.alpha
+    alphas, lower, short, bounded = [quick], [], [], bounded.maximum(replayed)
     for rows in chunks(len(points), contestant.setting.dimension):
         chunk = _chunk(contestant, points[rows], clean[rows], rows.start)
-        if again.alpha is not None:
+        if quick is not None:
             # One stage stands for them all, since only the radii matter here.
             everywhere = torch.full_like(clean[rows], first)
-            adopt_radii(chunk.ledger, bounded[rows], everywhere, {first: (provers.all[0], again.alpha)})
+            adopt_radii(chunk.ledger, bounded[rows], everywhere, {first: (provers.all[0], quick)})
         if provers.verifiers:
             _insist(provers, chunk, radius[rows], stated[:, rows])
         short.append(_short(chunk.ledger, radius[rows], stated[:, rows]))
@@ -52,7 +57,7 @@ def unproven(
         yield "the defense gives no such certificate"
         return
     claimed = again.claimed or any(each.claimed and each.answered for each in provers.all)
-    if rules_of(record.header).described and claimed and not score.claimed:
+    if rules_of(record.header).described and claimed and not (score.claimed or (radius <= replayed).all()):
         yield "its certificate is only claimed, and it does not say so"
     missing = torch.cat(short)
     if alpha and missing.any():
@@ -67,7 +72,7 @@ def misattributed(record: Record, score: Score, again: Findings, *, exact: bool)
     elif exact and "radius" in again.arrays:
         stated, found = record.arrays, again.numpy()
         same = stated["radius"] == found["radius"]
-        wrong = (stated["radius"] > 0) & (same != (stated["prover"] == found["prover"]))
+        wrong = (stated["radius"] > _replayed(record)) & (same != (stated["prover"] == found["prover"]))
         yield from name_points(wrong, "a certificate is credited to another proof")
 
 
@@ -76,6 +81,11 @@ def in_conflict(score: Score, again: Findings, found: Sequence[Conflicts]) -> It
         levels = again.arrays["certified"].cpu().numpy()
         if any(len(at.among(level)) for at, level in zip(found, levels, strict=True)):
             yield "its certificate covers two points that conflict, and it lacks the flag certificate-broken"
+
+
+def _replayed(record: Record) -> NDArray[np.float64]:
+    """(n,) the radius that a stored proof covers, which `replay.against_the_model` has checked."""
+    return np.where(record.arrays.get("replayed", False), top_levels(record.arrays, record.header.job.eps), 0.0)
 
 
 def _tensor(record: Record, name: str, points: Split) -> Tensor:

@@ -128,6 +128,10 @@ class Rebuilder:
             conflicts_at_each_eps(points, threat, task.box, relaxed=not (rules.integer_floor and _fixed(score)))
         )
         if again and "certified" in record.arrays:
+            if score.proofs:
+                from sepbench.verify.replay import against_the_model
+
+                yield from against_the_model(self._store.folder, record, score, contestant, verifiers, points)
             yield from unproven(record, score, contestant, verifiers, points, again)
             yield from misattributed(record, score, again, exact=exact) if current else ()
             yield from in_conflict(score, again, found)
