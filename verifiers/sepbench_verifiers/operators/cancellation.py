@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sepbench_verifiers.operators.base import Operator, Range
-from sepbench_verifiers.operators.planes import Entrywise, Fan, Planes
+from sepbench_verifiers.operators.planes import Entrywise, Planes, fan
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,4 +32,4 @@ class Cancellation(Entrywise):
         return Range(-error, error)
 
     def relax(self, *ranges: Range) -> Planes:
-        return Planes(*(Fan.of((torch.zeros_like(end[None]),), end[None]) for end in self.interval(*ranges)))
+        return Planes.of(*(fan((torch.zeros_like(end[None]),), end[None]) for end in self.interval(*ranges)))

@@ -14,7 +14,7 @@ from torch import Tensor
 from sepbench_verifiers.operators.base import FINE_UNIT, UNDERFLOW, UNIT, Operator, Range
 from sepbench_verifiers.operators.functions import EXAMPLES, Function
 from sepbench_verifiers.operators.peaks import curvatures, peak, tangents
-from sepbench_verifiers.operators.planes import Entrywise, Fan, Planes
+from sepbench_verifiers.operators.planes import Entrywise, Planes, fan
 
 LINES = 5
 """On each side. They touch the function from the start of the range to its end, and the middle one is the default."""
@@ -63,8 +63,8 @@ class Curve(Entrywise):
         fans = []
         for sign, (slopes, intercepts) in zip((-1, 1), sides, strict=True):
             slack = error + FINE_UNIT * (slopes.abs() * z.magnitude).detach()
-            fans.append(Fan.of((slopes,), intercepts + sign * slack))
-        return Planes(*fans)
+            fans.append(fan((slopes,), intercepts + sign * slack))
+        return Planes.of(*fans)
 
     def split(self, *ranges: Range) -> tuple[Tensor, ...]:
         """In the middle, or at a bend near it."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from sepbench_verifiers.operators.affine import Affine
 from sepbench_verifiers.operators.base import FINE_UNIT, UNDERFLOW, UNIT, Add, Operator, Range
 from sepbench_verifiers.operators.maps import Scale
-from sepbench_verifiers.operators.planes import Entrywise, Fan, Planes
+from sepbench_verifiers.operators.planes import Entrywise, Planes, fan
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +43,8 @@ class Relu(Entrywise):
         ((low, high),) = ranges
         slope, lift = chord(low, high)
         slopes = torch.stack([(low >= 0) & (high > 0), high > 0]).to(low.dtype)
-        below = Fan.of((slopes,), torch.zeros_like(slopes), slope.detach().round())
-        return Planes(below, Fan.of((slope[None],), lift[None]))
+        below = fan((slopes,), torch.zeros_like(slopes))
+        return Planes.of(below, fan((slope[None],), lift[None]), slope.detach().round())
 
     def split(self, *ranges: Range) -> tuple[Tensor, ...]:
         ((low, high),) = ranges

@@ -18,68 +18,67 @@ class Plane(NamedTuple):
     intercept: Tensor
 
 
-@dataclass(frozen=True)
-class Fan:
-    """A few planes on one side of each output. So is any mixture of them: a parameter in [0, 1] goes through them.
-
-    `corners` is (planes, inputs + 1, size, n), with the intercept last. `start` (size, n) is None for a single plane.
-    """
-
-    corners: Tensor
-    start: Tensor | None
-
-    @classmethod
-    def of(cls, slopes: tuple[Tensor, ...], intercepts: Tensor, start: Tensor | float = 0.5) -> "Fan":
-        """From tensors (planes, n, size), and a `start` (n, size)."""
-        corners = torch.stack([each.mT for each in (*slopes, intercepts)], 1)
-        first = (torch.zeros_like(intercepts[0]) + start).T
-        return cls(corners, first if len(corners) > 1 else None)
-
-    def at(self, parameters: Tensor | None, dtype: torch.dtype) -> Plane:
-        """`parameters` (size, n, k or 1)."""
-        mixed = self._default.to(dtype) if parameters is None else self._mixed(parameters.to(dtype))
-        return Plane(tuple(mixed[:-1]), mixed[-1])
-
-    @cached_property
-    def _default(self) -> Tensor:
-        return self.corners[0, ..., None] if self.start is None else self._mixed(self.start[..., None])
-
-    def _mixed(self, parameters: Tensor) -> Tensor:
-        first, *others = self.corners.to(parameters.dtype)[..., None]
-        for at, corner in enumerate(others):
-            first = first.lerp(corner, parameters if len(others) == 1 else (parameters * len(others) - at).clamp(0, 1))
-        return first
+def fan(slopes: tuple[Tensor, ...], intercepts: Tensor) -> Tensor:
+    """For `Planes`, from tensors (planes, n, size)."""
+    return torch.stack([each.mT for each in (*slopes, intercepts)], 1)
 
 
 @dataclass(frozen=True)
 class Planes:
-    """Each output is at least any plane of `below`, and at most any of `above`.
+    """Each output is at least any plane of `below`, and at most any of `above`. So it is for any mixture of them.
 
-    The parameters are those of `below`, if it has any, and then those of `above`: one for each entry.
+    Both are (planes, inputs + 1, size, n), with the intercept last. Each entry has one parameter, which goes through the
+    planes in order, on whichever side a bound needs. `start` (size, n) is None if there is one plane on each side.
     """
 
-    below: Fan
-    above: Fan
+    below: Tensor
+    above: Tensor
+    start: Tensor | None
 
-    @property
-    def start(self) -> Tensor | None:
-        starts = [fan.start for fan in (self.below, self.above) if fan.start is not None]
-        return torch.cat(starts) if starts else None
+    @classmethod
+    def of(cls, below: Tensor, above: Tensor, start: Tensor | float = 0.5) -> "Planes":
+        """A side may have one plane for all parameters. `start` is (n, size)."""
+        below, above = torch.broadcast_tensors(below, above)
+        return cls(below, above, (torch.zeros_like(below[0, 0].T) + start).T if len(below) > 1 else None)
 
     def at(self, parameters: Tensor | None = None, dtype: torch.dtype = torch.float64) -> tuple[Plane, Plane]:
         """The plane below and the plane above."""
-        parts = [] if parameters is None else [*parameters.split(self.below.corners.shape[2])]
-        below, above = (
-            fan.at(parts.pop(0) if parts and fan.start is not None else None, dtype) for fan in (self.below, self.above)
-        )
-        return below, above
+        if parameters is None:
+            below, above = (side.to(dtype) for side in self._default)
+        else:
+            below, above = (self._mixed(parameters.to(dtype), side) for side in (False, True))
+        return Plane(tuple(below[:-1]), below[-1]), Plane(tuple(above[:-1]), above[-1])
 
     def pull(self, columns: Tensor, parameters: Tensor | None = None) -> tuple[tuple[Tensor, ...], Tensor]:
-        below, above = self.at(parameters, columns.dtype)
+        if parameters is not None:
+            *pulled, constant = self._mixed(parameters.to(columns.dtype), columns < 0) * columns
+            return tuple(pulled), constant.sum(0)
+        below, above = self.at(None, columns.dtype)
         positive, negative = columns.clamp(min=0), columns.clamp(max=0)
         slopes = zip(below.slopes, above.slopes, strict=True)
-        pulled = tuple((positive * under).addcmul_(negative, over) for under, over in slopes)
-        return pulled, dot(positive, below.intercept) + dot(negative, above.intercept)
+        parts = tuple((positive * under).addcmul_(negative, over) for under, over in slopes)
+        return parts, dot(positive, below.intercept) + dot(negative, above.intercept)
+
+    @cached_property
+    def _default(self) -> tuple[Tensor, ...]:
+        if self.start is None:
+            return self.below[0, ..., None], self.above[0, ..., None]
+        return tuple(self._mixed(self.start[..., None], side) for side in (False, True))
+
+    @cached_property
+    def _tables(self) -> dict[torch.dtype, Tensor]:
+        """(2, inputs + 1, size, n, 2·steps): the first plane and the last of each step, below and then above."""
+        ends = [torch.cat([side[part] for side in (self.below, self.above)]) for part in (slice(-1), slice(1, None))]
+        table = torch.stack(ends).movedim(1, -1)
+        return {dtype: table.to(dtype) for dtype in (torch.float32, torch.float64)}
+
+    def _mixed(self, parameters: Tensor, above: Tensor | bool) -> Tensor:
+        steps = len(self.below) - 1
+        share = parameters * steps if steps > 1 else parameters
+        step = share.detach().floor().clamp_(max=steps - 1)
+        table, index = self._tables[parameters.dtype], (step + above * steps).long()
+        first, last = table.gather(4, index.expand(*table.shape[:2], -1, -1, -1))
+        return first.lerp(last, share - step)
 
 
 class Entrywise(Operator):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sepbench_verifiers.operators.base import UNDERFLOW, UNIT, Operator, Range, gamma
-from sepbench_verifiers.operators.planes import Entrywise, Fan, Planes, dot
+from sepbench_verifiers.operators.planes import Entrywise, Planes, dot, fan
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +39,7 @@ class Product(Entrywise):
 
     def relax(self, *ranges: Range) -> Planes:
         a, b, error = torch.stack(ranges[0]), torch.stack(ranges[1]), self.rounding(*ranges).detach()
-        return Planes(Fan.of((b, a), -a * b - error), Fan.of((b.flip(0), a), -a * b.flip(0) + error))
+        return Planes.of(fan((b, a), -a * b - error), fan((b.flip(0), a), -a * b.flip(0) + error))
 
 
 @dataclass(frozen=True, eq=False)
