@@ -27,8 +27,8 @@ def fan(slopes: tuple[Tensor, ...], intercepts: Tensor) -> Tensor:
 class Planes:
     """Each output is at least any plane of `below`, and at most any of `above`. So it is for any mixture of them.
 
-    Both are (planes, inputs + 1, size, n), with the intercept last. Each entry has one parameter, which goes through the
-    planes in order, on whichever side a bound needs. `start` (size, n) is None if there is one plane on each side.
+    Both are (planes, inputs + 1, size, n), with the intercept last. Each entry has one parameter, which goes through
+    the planes in order, on whichever side a bound needs. `start` (size, n) is None if each side has one plane.
     """
 
     below: Tensor

@@ -17,35 +17,36 @@ Cell: TypeAlias = Callable[[Tensor, State, Sequence[Tensor | None]], State]
 """From an input, a state and the layer's two weights and two biases, to the next state."""
 
 
-def _gates(x: Tensor, hidden: Tensor, weights: Sequence[Tensor | None], count: int) -> list[Tensor]:
-    """Each gate as one sum, since a kernel may add all its terms in any order."""
+def _gates(x: Tensor, hidden: Tensor, weights: Sequence[Tensor | None], factors: Sequence[float]) -> Tensor:
+    """The inputs of the gates, times their `factors`. Each is one sum, since a kernel may add its terms in any order."""
     across, along, *biases = weights
     assert across is not None and along is not None
-    one = x.new_ones(len(x), 1)
-    both = torch.cat([x, hidden, *(one for each in biases if each is not None)], 1)
-    matrix = torch.cat([across, along, *(each[:, None] for each in biases if each is not None)], 1)
-    return [functional.linear(both, part) for part in matrix.chunk(count)]
+    columns = [each[:, None] for each in biases if each is not None]
+    both = torch.cat([x, hidden, x.new_ones(len(x), len(columns))], 1)
+    factor = across.new_tensor(factors).repeat_interleave(len(across) // len(factors))
+    return functional.linear(both, torch.cat([across, along, *columns], 1) * factor[:, None])
 
 
 def _lstm(x: Tensor, state: State, weights: Sequence[Tensor | None]) -> State:
-    enter, forget, new, leave = _gates(x, state[0], weights, 4)
-    cell = enter.sigmoid() * new.tanh()
+    """By tanh z = 2·σ(2z) − 1, all four gates are one node, and are bounded together."""
+    enter, forget, new, leave = _gates(x, state[0], weights, (1, 1, 2, 1)).sigmoid().chunk(4, 1)
+    cell = enter * (2 * new - 1)
     if isinstance(state[1], Traced) or state[1].any():
-        cell = cell + forget.sigmoid() * state[1]
-    return leave.sigmoid() * cell.tanh(), cell
+        cell = cell + forget * state[1]
+    return leave * cell.tanh(), cell
 
 
 def _gru(x: Tensor, state: State, weights: Sequence[Tensor | None]) -> State:
     gates = [None if each is None else each[: len(each) // 3 * 2] for each in weights]
-    reset, keep = _gates(x, state[0], gates, 2)
+    reset, keep = _gates(x, state[0], gates, (1, 1)).sigmoid().chunk(2, 1)
     across, along, first, second = (None if each is None else each.chunk(3)[2] for each in weights)
     assert across is not None and along is not None
-    new = (functional.linear(x, across, first) + reset.sigmoid() * functional.linear(state[0], along, second)).tanh()
-    return (new + keep.sigmoid() * (state[0] - new),)
+    new = (functional.linear(x, across, first) + reset * functional.linear(state[0], along, second)).tanh()
+    return (new + keep * (state[0] - new),)
 
 
 def _plain(activation: Rule, x: Tensor, state: State, weights: Sequence[Tensor | None]) -> State:
-    return (activation(_gates(x, state[0], weights, 1)[0]),)
+    return (activation(_gates(x, state[0], weights, (1,))),)
 
 
 def _step(cell: Cell, graph: Builder, x: Tensor, state: Tensor | list[Tensor], *weights: Tensor | None) -> object:

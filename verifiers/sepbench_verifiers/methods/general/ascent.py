@@ -10,7 +10,7 @@ from sepbench_verifiers.methods.backward import Part, filled, pull
 from sepbench_verifiers.methods.network import Network
 from sepbench_verifiers.methods.propagation import CALL, Bounds
 from sepbench_verifiers.methods.work import Steps
-from sepbench_verifiers.operators.base import Range
+from sepbench_verifiers.operators.base import Relaxation
 from sepbench_verifiers.operators.maps import Support
 
 MOMENTUM = 0.7
@@ -25,13 +25,13 @@ class Schedule:
     last: float
 
 
+@dataclass(frozen=True)
 class Relaxed:
-    """A network's nonlinear nodes up to `last`, relaxed in g domains: the regions `owner`, within `ranges` (g, size)."""
+    """Some of a network's nonlinear nodes, relaxed in g domains, which lie in the regions `owner`."""
 
-    def __init__(self, bounds: Bounds, owner: Tensor, ranges: Mapping[int, Range], last: int) -> None:
-        self.bounds, self.owner = bounds, owner
-        nodes = {at: node for at, node in bounds.network.nonlinear.items() if at <= last}
-        self.relaxations = {at: node.operator.relax(*(ranges[i] for i in node.sources)) for at, node in nodes.items()}
+    bounds: Bounds
+    owner: Tensor
+    relaxations: dict[int, Relaxation]
 
     def start(self, count: int) -> dict[int, Tensor]:
         """Good parameters (p, g, `count`), by node."""

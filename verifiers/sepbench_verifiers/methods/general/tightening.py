@@ -1,15 +1,16 @@
 """Narrows the ranges that matter most, each end with parameters of its own."""
 
+import math
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from sepbench_verifiers.methods.backward import blocks, units
+from sepbench_verifiers.methods.backward import units
 from sepbench_verifiers.methods.general.ascent import Relaxed, Schedule, Variable, ascend, pass_work
 from sepbench_verifiers.methods.propagation import Bounds, propagate, tighten
 from sepbench_verifiers.methods.work import Steps, block
-from sepbench_verifiers.operators.base import Range
+from sepbench_verifiers.operators.base import Relaxation
 
 SCHEDULE = Schedule(6, 0.25, 0.08)
 
@@ -22,36 +23,36 @@ def full_work(bounds: Bounds, worth: Mapping[int, Tensor]) -> float:
 
 def tightened(old: Bounds, worth: Mapping[int, Tensor], share: float) -> Steps[Bounds]:
     """Propagate again. That `share` of each node's bent entries is optimised, those of the most `worth` (n, size)."""
-    network = old.network
+    network, relaxations = old.network, dict[int, Relaxation]()
+    owner = torch.arange(len(old.regions), device=old.regions.x.device)
 
     def narrow(bounds: Bounds, at: int, bent: Tensor) -> Steps[None]:
         if at < min(network.nonlinear):
             return
-        rank = worth[at].T.where(bent, -1).argsort(dim=0, descending=True, stable=True).argsort(0)
-        chosen = bent & (rank < share * bent.sum(0))
-        yield from tighten(bounds, at, bent & ~chosen)
-        most = max(8, 2 * block(bent.device) // sum(node.size for node in network.nodes[: at + 1]))
-        for entry, owner in blocks(chosen, 1, most):
-            yield from _optimise(bounds, at, entry, owner)
+        count = math.ceil(share * int(bent.sum(0).max()))
+        entries = worth[at].where(bent.T, -1).argsort(dim=1, descending=True, stable=True)[:, :count]
+        yield from tighten(bounds, at, bent.scatter(0, entries.T, False))
+        for before, node in network.nonlinear.items():
+            if before <= at and before not in relaxations:
+                relaxations[before] = node.operator.relax(*bounds.inputs(before))
+        relaxed = Relaxed(bounds, owner, {before: each for before, each in relaxations.items() if before <= at})
+        most = 2 * block(bent.device) // sum(node.size for node in network.nodes[: at + 1]) // len(owner)
+        for entry in entries.tensor_split(math.ceil(count / max(4, most)), 1) if count else ():
+            yield from _optimise(relaxed, at, entry)
 
     known = {at: old.ranges[at] for at in network.read}
     return (yield from propagate(network, old.regions, known=known, narrow=narrow))
 
 
-def _optimise(bounds: Bounds, at: int, entry: Tensor, owner: Tensor) -> Steps[None]:
-    network, (low, high) = bounds.network, bounds.ranges[at]
-    ranges = {i: Range(*(end[owner] for end in bounds.ranges[i])) for i in network.read if i < at}
-    relaxed, count = Relaxed(bounds, owner, ranges, at), entry.shape[1]
+def _optimise(relaxed: Relaxed, at: int, entry: Tensor) -> Steps[None]:
+    """Narrow both ends of each region's `entry` (n, k) of a node, in place."""
+    network, (low, high), count = relaxed.bounds.network, relaxed.bounds.ranges[at], entry.shape[1]
     signs = low.new_tensor([1, -1]).repeat_interleave(count)[None, :, None]
     columns, support = units(entry.repeat(1, 2)[..., None], signs, network.nodes[at].size)
-    parameters, part, work = (
-        relaxed.start(2 * count),
-        (columns.float(), support),
-        pass_work(network, at, 2 * entry.numel()),
-    )
-    variables = [Variable(each) for each in parameters.values()]
+    parameters, part = relaxed.start(2 * count), (columns.float(), support)
+    variables, work = [Variable(each) for each in parameters.values()], pass_work(network, at, 2 * entry.numel())
     yield from ascend(lambda: relaxed.least({at: part}, parameters)[0], variables, SCHEDULE, work)
     least, most = relaxed.least({at: (columns, support)}, parameters)[0].split(count, 1)
-    place = (owner[:, None], entry)
+    place = (relaxed.owner[:, None], entry)
     low[place], high[place] = torch.fmax(low[place], least), torch.fmin(high[place], -most)
     yield work

@@ -13,6 +13,7 @@ from sepbench_verifiers.methods.backward import Part, units
 from sepbench_verifiers.methods.general.ascent import Relaxed, Schedule, Variable, ascend, pass_work
 from sepbench_verifiers.methods.judge import Judge
 from sepbench_verifiers.methods.margins import TIE, first_least
+from sepbench_verifiers.methods.network import Network
 from sepbench_verifiers.methods.pile import Pile
 from sepbench_verifiers.methods.propagation import Bounds
 from sepbench_verifiers.methods.work import Steps, block
@@ -54,6 +55,7 @@ class Trees:
         self.pile: Pile[Domains] = Pile(judge, clauses.owner)
         self.sizes = [network.nodes[at].size for at in network.read]
         self.whole = Range(*(torch.cat([bounds.ranges[at][end] for at in network.read], 1) for end in (0, 1)))
+        self.followers = _followers(network)
         self.batch = max(4, min(512, 2 * block(clauses.owner.device) // sum(node.size for node in network.nodes)))
 
     def roots(self, goal: Tensor) -> Domains:
@@ -122,8 +124,16 @@ class Trees:
         return bound, scores
 
     def _relaxed(self, owner: Tensor, low: Tensor, high: Tensor) -> Relaxed:
-        lows, highs = self.by_node(low), self.by_node(high)
-        return Relaxed(self.bounds, owner, {at: Range(lows[at], highs[at]) for at in lows}, self.bounds.network.last)
+        """A cut of a function's input also narrows its output, for a product that reads it."""
+        network, lows, highs = self.bounds.network, self.by_node(low), self.by_node(high)
+        ranges = {at: Range(lows[at], highs[at]) for at in lows}
+        for at in self.followers:
+            new = network.nodes[at].operator.interval(ranges[network.nodes[at].sources[0]])
+            low, high = ranges.get(at, new)
+            # On a tie the gradient goes to the input, so that it is the input that is cut.
+            ranges[at] = Range(new.low.where(new.low >= low, low), new.high.where(new.high <= high, high))
+        nodes = network.nonlinear.items()
+        return Relaxed(self.bounds, owner, {at: n.operator.relax(*(ranges[i] for i in n.sources)) for at, n in nodes})
 
     def _sizes(self, coefficients: dict[int, Tensor], like: Tensor) -> Tensor:
         """The scale of each entry's coefficient, which is that of its β."""
@@ -157,3 +167,19 @@ class Trees:
         )
         halves.high[rows, entry] = halves.low[rows + 1, entry] = point[chosen, entry]
         self.pile.push(halves)
+
+
+def _followers(network: Network) -> list[int]:
+    """The nodes between one that is read and the next, along which each entry depends on a single entry before it."""
+    reached, needed = set(network.read), set(network.read)
+    chained = []
+    for at, node in enumerate(network.nodes):
+        affine = node.operator.affine
+        if len(node.sources) == 1 and node.sources[0] in reached:
+            after_curve = node.sources[0] in chained
+            if (after_curve and affine.maps[0].fan_in == 1) if affine else node.operator.entrywise:
+                reached.add(at)
+                chained.append(at)
+    for at in reversed(chained):
+        needed.update(network.nodes[at].sources if at in needed else ())
+    return [at for at in chained if at in needed]
