@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from sepbench_defenses.verifiers.graph.nodes import Activation, Affine, MaxMin
+from sepbench_verifiers.operators.hinges import Leaky
+from sepbench_verifiers.operators.maxima import MaxMin, MaxPool
 
 WIDTH = 400
 
@@ -60,19 +61,21 @@ def scores(program, graph, inputs):
     values = [np.array(inputs)]
     for node in graph.nodes[1:]:
         sources = [values[source] for source in node.sources]
-        if isinstance(node, Affine):
-            matrices = [each(torch.eye(each.inputs, dtype=torch.float64)).numpy().T for _, each in node.terms]
-            values.append(np.outer(node.bias, program.one) + sum(map(np.matmul, matrices, sources)))
-        elif isinstance(node, Activation):
-            slopes = np.zeros(node.size) if node.slope is None else node.slope.numpy()
-            bent = np.array([program.maximum([z, 0 * z]) for z in sources[0]])
-            values.append(bent + slopes[:, None] * (sources[0] - bent))
-        elif isinstance(node, MaxMin):
-            pairs = sources[0][node.pairs.numpy()]
+        operator = node.operator
+        if affine := operator.affine:
+            matrices = [each(torch.eye(each.inputs, dtype=torch.float64)).numpy().T for each in affine.maps]
+            values.append(np.outer(affine.bias, program.one) + sum(map(np.matmul, matrices, sources)))
+        elif isinstance(operator, MaxMin):
+            pairs = sources[0][operator.windows.numpy()]
             larger = np.array([program.maximum(list(pair)) for pair in pairs])
             values.append(np.concatenate([larger, pairs.sum(1) - larger]))
+        elif isinstance(operator, MaxPool):
+            values.append(np.array([program.maximum(list(sources[0][w.unique().numpy()])) for w in operator.windows]))
         else:
-            values.append(np.array([program.maximum(list(sources[0][w.unique().numpy()])) for w in node.windows]))
+            assert operator.hinge or isinstance(operator, Leaky)
+            slopes = np.zeros(node.size) if operator.hinge else operator.slope.numpy()
+            bent = np.array([program.maximum([z, 0 * z]) for z in sources[0]])
+            values.append(bent + slopes[:, None] * (sources[0] - bent))
     return values[-1]
 
 

@@ -13,7 +13,7 @@ from torch import nn
 import sepbench
 from sepbench.speed.networks import ROWS, Choice, networks
 from sepbench_defenses.verifiers.auto import auto
-from sepbench_defenses.verifiers.graph.capture import capture
+from sepbench_verifiers.graph.capture import capture
 from support.estimators import run
 from support.networks import Net, inputs
 from support.oracle import least_margin

@@ -18,6 +18,7 @@ from sepbench_verifiers.methods.proofs import MAX_BYTES, Array, Boxes
 from sepbench_verifiers.methods.propagation import Bounds, propagate
 from sepbench_verifiers.methods.work import Steps, block
 from sepbench_verifiers.operators.maps import Support, within
+from sepbench_verifiers.problems.conditions import Conditions
 from sepbench_verifiers.problems.problems import Proved
 from sepbench_verifiers.problems.regions import Regions
 
@@ -115,24 +116,28 @@ def split_inputs(judge: Judge) -> Steps[str]:
     return STUCK
 
 
-def _halves(pieces: Pieces, boxes: Regions, feature: Tensor, record: _Record) -> Pieces:
-    """Each box cut across `feature`, less the halves that are empty."""
-    rows = torch.arange(len(pieces)).to(feature)
-    point, child = (pieces.low + pieces.high)[rows, feature] / 2, record.nodes + 2 * rows
+def halved(boxes: Regions, feature: Tensor) -> tuple[Regions, Tensor]:
+    """The lower and the upper half of each box in turn, cut across its `feature`; and the moves at which they were cut."""
+    rows = torch.arange(len(boxes)).to(feature)
+    point, halves = (boxes.low + boxes.high)[rows, feature] / 2, boxes[rows.repeat_interleave(2)]
     if boxes.whole is not None:
         centre = boxes.x[rows, feature]
         point = ((centre + point).floor() + 0.5 - centre).where(boxes.whole[feature], point)
-    record.nodes += 2 * len(pieces)
-    if record.kept:
-        record.add(record.cuts, pieces.goal, pieces.node, feature, point, child)
-    twice = rows.repeat_interleave(2)
-    halves = replace(pieces[twice], node=torch.stack([child, child + 1], 1).flatten())
     halves.high[2 * rows, feature] = halves.low[2 * rows + 1, feature] = point
-    parts = boxes[twice].within(halves.low, halves.high)
-    return replace(halves, low=parts.low, high=parts.high)[~parts.empty]
+    return halves.within(halves.low, halves.high), point
 
 
-def _scores(bounds: Bounds, conditions, worst: Margins) -> Steps[Tensor]:
+def _halves(pieces: Pieces, boxes: Regions, feature: Tensor, record: _Record) -> Pieces:
+    """Those that are not empty."""
+    halves, point = halved(boxes, feature)
+    place = torch.arange(len(halves)).to(feature)
+    node, record.nodes = record.nodes + place, record.nodes + len(halves)
+    if record.kept:
+        record.add(record.cuts, pieces.goal, pieces.node, feature, point, node[::2])
+    return replace(pieces[place // 2], node=node, low=halves.low, high=halves.high)[~halves.empty]
+
+
+def _scores(bounds: Bounds, conditions: Conditions, worst: Margins) -> Steps[Tensor]:
     """(k, d): how much of each bound's slack is owed to each feature.
 
     A node's relaxation costs its coefficients times its gaps. Each gap is shared out among the features, by how far each
@@ -150,7 +155,9 @@ def _scores(bounds: Bounds, conditions, worst: Margins) -> Steps[Tensor]:
     def cross(at: int, columns: Tensor, support: Support) -> tuple[list[Part], Tensor]:
         node, ranges = network.nodes[at], bounds.inputs(at)
         parts, added = bounds.cross(at, columns, support, worst.owner)
-        for source, (pulled, reached), ends, point in zip(node.sources, parts, ranges, node.operator.split(*ranges)):
+        for source, (pulled, reached), ends, point in zip(
+            node.sources, parts, ranges, node.operator.split(*ranges), strict=True
+        ):
             # How far the split point is from the nearer end is a measure of the gap.
             gap = within((point - ends.low).minimum(ends.high - point).nan_to_num()[worst.owner].T, reached)
             price = (columns if node.operator.entrywise else pulled)[..., 0].abs() * gap

@@ -35,6 +35,8 @@ PAUSED = 4
 UNBOUNDED = "the network might overflow here, or leave the domain of an operator"
 
 Progress = Callable[[Sequence[Outcome[Proof]]], None]
+Searcher = Callable[[Judge, Bounds, Margins], Steps[str]]
+"""Decides the clauses that linear bounds leave open. Returns why it can go no further."""
 
 
 @dataclass(eq=False)
@@ -50,10 +52,19 @@ class _Group:
 class Verifier:
     """Decides `problems` about a graph. With `proofs`, an answer holds its proof where the method gives one.
 
-    Without a deadline, the outcomes depend on the budget alone.
+    Without a deadline, the outcomes depend on the budget alone. A `searcher` replaces the choice of methods.
     """
 
-    def __init__(self, graph: Graph | Network, problems: Problems, oracle: Oracle, *, proofs: bool = False) -> None:
+    def __init__(
+        self,
+        graph: Graph | Network,
+        problems: Problems,
+        oracle: Oracle,
+        *,
+        proofs: bool = False,
+        searcher: Searcher | None = None,
+    ) -> None:
+        self._searcher = searcher
         network = graph if isinstance(graph, Network) else Network.of(graph)
         place = torch.arange(len(problems), device=problems.regions.x.device)
         self.outcomes: list[Outcome[Proof]] = [Unknown()] * len(problems)
@@ -97,7 +108,7 @@ class Verifier:
     def _step(self, group: _Group, count: int) -> None:
         if group.steps is None:
             rows = group.problems[self._judge.undecided[group.problems]]
-            group.steps, group.spent = _decide(self._judge[rows]), 0.0
+            group.steps, group.spent = _decide(self._judge[rows], self._searcher), 0.0
             self._paused = deque([*(each for each in self._paused if each.steps), group])
             if len(self._paused) > PAUSED:
                 self._paused.popleft().steps = None
@@ -115,7 +126,7 @@ def _moving(problems: Problems) -> int:
     return max((problems.regions.high > problems.regions.low).sum(1).tolist(), default=0)
 
 
-def _decide(judge: Judge) -> Steps[str]:
+def _decide(judge: Judge, searcher: Searcher | None) -> Steps[str]:
     """Linear bounds, and then the searches that suit the problems. Returns why it can go no further."""
     network, problems = judge.network, judge.problems
     bounds = yield from propagate(network, problems.regions)
@@ -131,8 +142,8 @@ def _decide(judge: Judge) -> Steps[str]:
     if len(rows := (judge.open & bounds.valid).nonzero()[:, 0]):
         if len(rows) < len(problems):
             bounds, found = bounds[rows], found.of(problems.conditions, rows)
-        searches.append((1.0, _branch(judge[rows], bounds, found)))
-    if 0 < moving <= SEVERAL and judge.open.any():
+        searches.append((1.0, (searcher or _branch)(judge[rows], bounds, found)))
+    if not searcher and 0 < moving <= SEVERAL and judge.open.any():
         searches.append((8.0 if moving <= FEW else 1 / 8, split_inputs(judge[judge.open.nonzero()[:, 0]])))
     return (yield from _in_turn(searches))
 

@@ -58,6 +58,15 @@ class Conditions:
         limit = weight.new_zeros(len(owner), 1)
         return cls(owner, torch.stack([labels[owner], rival], 1)[:, None], weight, limit, limit.bool())
 
+    @classmethod
+    def highest(cls, targets: Tensor, classes: int) -> "Conditions":
+        """No class scores more than a point's class in `targets` (n,)."""
+        others = torch.arange(classes - 1, device=targets.device)
+        index = torch.stack(torch.broadcast_tensors(others + (others >= targets[:, None]), targets[:, None]), 2)
+        weight = torch.tensor([1.0, -1.0], dtype=torch.float64, device=targets.device).expand(index.shape)
+        limit = weight.new_zeros(index.shape[:2])
+        return cls(torch.arange(len(targets), device=targets.device), index, weight, limit, limit.bool())
+
     def __len__(self) -> int:
         return len(self.owner)
 

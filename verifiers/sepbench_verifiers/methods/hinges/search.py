@@ -29,15 +29,16 @@ class Search:
         self.root = torch.full_like(found.clause, -1)
         """For each clause, its latest tree."""
 
-    def steps(self) -> Steps[str]:
+    def start(self) -> Steps[None]:
         low, high = (end.T.contiguous() for end in self.bounds.neurons())
         owner, still = torch.arange(len(self.judge.place)).to(self.root), self.found[~self.found.closed]
         yield from self._reduce(Cases(owner, owner * 0 - 1, owner, low, high), still.clause, still.owner)
         yield from self._plant()
+
+    def steps(self) -> Steps[str]:
+        yield from self.start()
         yield from self._grow(self._unstable() / 16)
-        if self.judge.open.any():
-            yield from self._tighten(1)
-            yield from self._plant()
+        yield from self.tighten()
         count = 16
         while self.trees.pile.stack and self.judge.open.any():
             yield from self._grow(count := 2 * count)
@@ -66,7 +67,9 @@ class Search:
             yield from self.trees.expand(domains, tree.SCHEDULE)
             self._settle()
 
-    def _tighten(self, leaves: int) -> Steps[None]:
+    def tighten(self, leaves: int = 1) -> Steps[None]:
+        if not self.judge.open.any():
+            return
         pile = self.trees.pile
         self.goals, depth = self.goals[(pile.unfinished & self.judge.open[pile.owner]).nonzero()[:, 0]], 1
         while depth < len(self.program.layers):
@@ -78,6 +81,7 @@ class Search:
             if left.double().mean() < 0.8:
                 yield from self._reduce(self.program.cases, self.goals.clause, self.goals.case)
             depth = sum(int(self.program.neuron[each.neurons.start] <= last) for each in self.program.layers)
+        yield from self._plant()
 
     def _settle(self) -> None:
         for problem in self.trees.pile.finished():

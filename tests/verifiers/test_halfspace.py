@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import optimize
 
-from sepbench_defenses.verifiers.linear.halfspace import step_into
+from sepbench_verifiers.problems.norms import Norm
 from support.baselines import NORMS
 
 
@@ -31,7 +31,7 @@ def test_matches_a_general_solver(norm):
     low = rng.uniform(-1, 0.3, (80, 5))
     high = low + rng.uniform(0, 2, (80, 5)) * (rng.random((80, 5)) > 0.1)
     gap = rng.normal(size=80)
-    step, length = (t.numpy() for t in step_into(*map(torch.from_numpy, (normal, gap, low, high)), norm))
+    step, length = (t.numpy() for t in Norm(norm).step_into(*map(torch.from_numpy, (normal, gap, low, high))))
 
     expected = np.array([by_solver(*row, norm) for row in zip(normal, gap, low, high, strict=True)])
     assert 5 < np.isinf(expected).sum() < 40
@@ -43,5 +43,5 @@ def test_matches_a_general_solver(norm):
 @pytest.mark.parametrize("flat", [1e-7, 1e-8, 1e-12])
 def test_a_flat_feature_finishes_what_a_steep_one_began(flat):
     normal, room = torch.tensor([[1, flat], [1, 2 / flat]], dtype=torch.float64)[:, None]
-    _, length = step_into(normal, normal.new_tensor([1.5]), -room, room, 2)
+    _, length = Norm(2).step_into(normal, normal.new_tensor([1.5]), -room, room)
     assert float(length) == pytest.approx(math.hypot(1, 0.5 / flat), rel=1e-12)
