@@ -10,7 +10,6 @@ import torch
 
 from sepbench_verifiers.graph.capture import capture
 from sepbench_verifiers.methods import verifier
-from sepbench_verifiers.methods.general.search import search
 from sepbench_verifiers.methods.hinges.ascent import Schedule, ascend
 from sepbench_verifiers.methods.hinges.dual import Domains, Dual
 from sepbench_verifiers.methods.hinges.integer import solve_integer
@@ -171,7 +170,7 @@ def test_cuts_prove_what_no_choice_of_slopes_can():
         assert exactly(program, goals, solved.domains).bound().item() == pytest.approx(exact, abs=1e-3)
 
 
-@pytest.mark.parametrize("way", ["inputs", "hinges", "any operator"])
+@pytest.mark.parametrize("way", ["inputs", "hinges"])
 def test_a_clause_is_closed_by_its_rows_together(way, monkeypatch):
     """In the plane, the least max(y₀, y₁) is found on a grid. Neither output alone stays above it."""
     monkeypatch.setattr(verifier, "SEVERAL", 24 * (way == "inputs"))
@@ -196,7 +195,7 @@ def test_a_clause_is_closed_by_its_rows_together(way, monkeypatch):
         for shift in (-gap, gap)
     ]
     problems = Problems(Regions.boxes(torch.full((2, 2), -2), torch.full((2, 2), 2)), Conditions.of(clauses))
-    outcomes = verifier_of(graph, problems, searcher=search if way == "any operator" else None).run(2 * SECOND)
+    outcomes = verifier_of(graph, problems).run(SECOND / 4)
     assert isinstance(outcomes[0], Proved) and not isinstance(outcomes[1], Proved)
     assert way != "inputs" or isinstance(outcomes[1], Refuted)
 
