@@ -34,7 +34,7 @@ _DRAWS = 32
 def unproven(
     record: Record, score: Score, contestant: Contestant, verifiers: Sequence[Bound], points: Split, again: Findings
 ) -> Iterator[str]:
-    """Starts from stored proofs, and the quick bounds of the second run `again`. Raises `FalseCertificate` and `Stateful`."""
+    """Starts from stored proofs and the second run's quick bounds. Raises `FalseCertificate` and `Stateful`."""
     clean, radius, stated = (_tensor(record, name, points) for name in ("clean", "radius", "certified"))
     provers, first = Provers.of(contestant, verifiers, len(again.steps), counts=False), len(again.steps)
     bounded = again.arrays.get("radius", torch.zeros_like(radius))
