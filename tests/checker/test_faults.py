@@ -17,7 +17,6 @@ from sepbench_verifiers.competition import solving
 from sepbench_verifiers.methods import verifier
 from sepbench_verifiers.methods.pile import Pile
 from sepbench_verifiers.operators import hinges
-from sepbench_verifiers.operators.affine import Affine
 from sepbench_verifiers.problems.conditions import Conditions
 from sepbench_verifiers.proofs.files import digest, packed
 from support.instances import grid, network, outputs_at, perceptron, stated
@@ -131,19 +130,17 @@ def test_a_faulty_provers_false_proofs_are_rejected(tmp_path, monkeypatch, split
     assert fooled
 
 
-def test_a_maximum_that_is_lowered_with_no_allowance_for_rounding_is_rejected(tmp_path, monkeypatch):
-    """max(−10¹⁸, x) as −10¹⁸ + relu(x + 10¹⁸) is 0 in float64, wherever x is near 0."""
-    nodes = [helper.make_node("Max", ["fill", "x"], ["y"])]
-    net = network(tmp_path / "net.onnx", nodes, [1, 1], fill=np.float32([-1e18]))
+@pytest.mark.parametrize("fill", [-1e9, -1e18, -3e28])
+def test_a_maximum_that_is_lowered_with_no_allowance_for_rounding_is_rejected(tmp_path, fill):
+    """fill + relu(x − fill) rounds to 0 near x = 0, so a careless prover has the ReLU's input at −fill exactly."""
+    net = network(
+        tmp_path / "net.onnx", [helper.make_node("Max", ["fill", "x"], ["y"])], [1, 1], fill=np.float32([fill])
+    )
     false = stated(tmp_path / "p.vnnlib", 1, 1, "(>= Y_0 0.5)")
     assert outputs_at(net, [[1.0]]) >= 0.5
-    enclosure = Affine.enclosure
-    exact = lambda self, *ranges: enclosure(replace(self, relative=0.0, absolute=0 * self.absolute), *ranges)  # noqa: E731
-    monkeypatch.setattr(Affine, "enclosure", exact)
-    monkeypatch.setattr(solving, "_attacked", lambda *_: None)
-    monkeypatch.setattr(solving.Network, "agrees", lambda *_: True)
-    monkeypatch.setattr(solving.Judge, "__call__", lambda self, problem, inputs: inputs * np.nan)
-    assert not passes(document(proof_of(net, false, 3)), net, false)
+    proof = document(proof_of(net, true := stated(tmp_path / "q.vnnlib", 1, 1, f"(>= Y_0 {-fill})")))
+    proof["parts"][0] |= {"low": np.float32([-fill]), "high": np.float32([-fill])}
+    assert passes(proof, net, true) and not passes(proof, net, false)
 
 
 def test_damaged_and_oversized_files_are_refused(tmp_path, monkeypatch):
