@@ -10,11 +10,13 @@ from sepbench.contracts.task import Task
 from sepbench.host.mapped import blocks
 
 _LEVELS = 5
+_NEAR = 0.05
+"""The share of pairs that count as near."""
 _POINTS, _OTHERS, _VALUES = 64, 256, 2**26
 
 
 def natural_grid(task: Task, norm: float) -> tuple[float, ...]:
-    """Round values such as 0.01, 0.03 and 0.1, up to half the usual distance between test points of different classes.
+    """Round values such as 0.01, 0.03 and 0.1, up to half the distance of near test points of different classes.
 
     It depends on the data alone, so that all the rows of a dataset share a table.
     """
@@ -22,9 +24,8 @@ def natural_grid(task: Task, norm: float) -> tuple[float, ...]:
     moves = Moves.of(others[:_POINTS], Threat(norm, (0.0,), rules=task.rules), task.box)
     apart = torch.stack([moves.distance(moves.valid(x.expand_as(moves.x))) for x in others.x], 1)
     rivals = others.y[:_POINTS, None] != others.y
-    nearest = (each.where(each > 0, math.inf).amin(1) for each in (apart * rivals, apart))
-    sizes = (each[each.isfinite() & (each > 0)] for each in (*nearest, moves.length(moves.x.double())))
-    scale = next((float(each.median()) for each in sizes if len(each)), 1.0) / 2
+    sizes = (each[each > 0] for each in (apart[rivals], apart, moves.length(moves.x.double())))
+    scale = next((float(each.quantile(_NEAR)) for each in sizes if len(each)), 1.0) / 2
     decade = math.floor(math.log10(scale))
     values = [float(f"{digit}e{power}") for power in range(decade - _LEVELS, decade + 1) for digit in (1, 3)]
     *lesser, top = [eps for eps in values if eps <= scale][-_LEVELS:]

@@ -205,7 +205,7 @@ def test_candidates_break_a_linear_model_wherever_its_margin_allows(norm):
     eps = {1: (2.0, 4.0), 2: (0.6, 0.9), math.inf: (0.15, 0.25)}[norm]
     plain = sepbench.build(task, model="linear:epochs=50", eps=eps[-1], norm=norm)
     x, y = task.test.x, task.test.y
-    margin = plain.classifier.certify(x, y, plain.setting.threat).radius
+    margin = torch.tensor(sepbench.radii(plain.classifier, x, y, norm=norm, box=task.box, attacks="none").lower)
     built = sepbench.build(task, "gaussian:sigma=0.6", model=plain.setting.base, eps=eps, norm=norm)
     for budget, found in zip(eps, built.classifier.candidates(x, y, built.setting.threat), strict=True):
         breakable = margin < 0.95 * budget

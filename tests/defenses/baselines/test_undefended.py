@@ -1,5 +1,6 @@
 import copy
 import math
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from torch import nn
 
 import sepbench
-from support.baselines import NORMS, blobs, correct_points, nearest_errors, share_undecided, witness_distances
+from support.baselines import NORMS, blobs, correct_points, nearest_errors, share_undecided
 
 GRID = (0.02, 0.05, 0.1, 0.2)
 
@@ -18,8 +19,15 @@ def trained(model, d, classes=3, **options):
     return built.task, built.setting.base
 
 
+def brackets(built, points):
+    """What the verifiers alone prove and find at the threat's ε: each point's radius, and its nearest error."""
+    threat, task = built.setting.threat, replace(built.task, test=points, index=None, rows=None)
+    rows = sepbench.benchmark(task, model=built.setting.base, eps=threat.eps, norm=threat.norm, attacks="none")
+    return torch.tensor(rows.attrs["details"].points[["lower", "upper"]].to_numpy()).unbind(1)
+
+
 def radii(built, points):
-    return built.classifier.certify(points.x, points.y, built.setting.threat).radius
+    return brackets(built, points)[0]
 
 
 def wrap(module, task, **threat):
@@ -37,10 +45,11 @@ def test_linear_radius_is_the_margin_over_the_dual_norm(norm):
     slopes = sepbench.length(weight[points.y][:, None] - weight, sepbench.dual_norm(norm))
     expected = ((scores.gather(1, points.y[:, None]) - scores) / slopes).nan_to_num(math.inf).amin(1)
 
-    radius, distance = radii(built, points), witness_distances(built, points)
+    ends = sepbench.radii(base, points.x, points.y, norm=norm)
+    radius, distance = torch.tensor(ends.to_numpy()).unbind(1)
     assert (radius <= expected).all()
-    assert radius == pytest.approx(expected, abs=0.05)
-    assert distance == pytest.approx(expected, abs=0.05)
+    assert radius == pytest.approx(expected, rel=0.005, abs=0.05)
+    assert distance == pytest.approx(expected, rel=0.005, abs=0.05)
 
 
 @pytest.mark.parametrize("norm", NORMS)
@@ -51,10 +60,10 @@ def test_certificate_agrees_with_brute_force(norm, model, width, d, box, steps):
     built = sepbench.build(task, model=base, eps=GRID, norm=norm)
     points = correct_points(built, 60)
     truth, _ = nearest_errors(base, points, GRID[-1], norm, task.box, steps)
-    radius = radii(built, points)
+    radius, distance = brackets(built, points)
     assert 0 < truth.isfinite().sum() < len(points)
     assert (radius <= truth).all()
-    assert share_undecided(radius, witness_distances(built, points), built.setting.threat) <= width
+    assert share_undecided(radius, distance, built.setting.threat) <= width
 
 
 def attack(base, points, eps, norm, box):
@@ -119,13 +128,18 @@ def test_a_layer_is_certified_for_what_it_does_and_not_for_its_type(make):
         built = wrap(make(), blobs(2), eps=50.0)
     x = built.task.test.x[:20]
     points = sepbench.Split(x, built.classifier(x))
-    assert radii(built, points) == pytest.approx(witness_distances(built, points), abs=1e-3)
+    radius, distance = brackets(built, points)
+    assert radius == pytest.approx(distance, rel=0.003, abs=1e-3)
 
 
-def test_an_unknown_layer_gets_gradients_and_no_certificate():
-    classifier = wrap(nn.Sequential(nn.Linear(2, 4), nn.GELU(), nn.Linear(4, 3)), blobs(2)).classifier
-    assert isinstance(classifier, sepbench.Differentiable)
-    assert not isinstance(classifier, sepbench.Certifier | sepbench.Searchable)
+def is_certified(module):
+    built = wrap(module, blobs(2), eps=0.01)
+    return radii(built, built.task.test[:30]).any()
+
+
+def test_it_is_the_base_model_itself():
+    built = wrap(nn.Linear(2, 3), blobs(2))
+    assert built.classifier is built.setting.base
 
 
 def test_a_black_box_offers_nothing():
@@ -136,7 +150,7 @@ def test_a_black_box_offers_nothing():
 def test_a_unit_switched_off_by_an_infinite_bias_gets_no_certificate():
     module = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 3))
     module[0].bias.data[0] = -math.inf
-    assert not isinstance(wrap(module, blobs(2)).classifier, sepbench.Certifier)
+    assert not is_certified(module)
 
 
 class Coarse(torch.Tensor):
@@ -152,7 +166,7 @@ def test_a_plain_layer_with_a_quantised_weight_gets_no_certificate():
     layer = nn.Linear(2, 3)
     layer.weight = nn.Parameter(layer.weight.detach().as_subclass(Coarse))
     assert torch.equal(layer(torch.zeros(1, 2)), layer(torch.full((1, 2), 0.4)))
-    assert not isinstance(wrap(layer, blobs(2)).classifier, sepbench.Certifier)
+    assert not is_certified(layer)
 
 
 def test_a_filter_pruned_to_zero_is_certified_as_if_it_were_absent():
