@@ -283,6 +283,6 @@ def _lesser(job: Job, records: Iterable[Record]) -> Record | None:
         and other.efforts != job.efforts
         and all(theirs <= ours for theirs, ours in zip(other.efforts, job.efforts, strict=True))
         and record.header.score
-        and not (job.proofs or flags.AGAINST_PROOF.intersection(record.header.score.flags))
+        and not flags.AGAINST_PROOF.intersection(record.header.score.flags)
     ]
     return max(lesser, key=lambda record: sum(record.header.job.efforts), default=None)
