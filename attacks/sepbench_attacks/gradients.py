@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from sepbench import Logits
-from sepbench_attacks.apgd.losses import unit_of
 from sepbench_attacks.guides.choice import Source, guides
 from sepbench_attacks.guides.guide import Guide
 from sepbench_attacks.plan import thrift
@@ -97,3 +96,10 @@ def linearised(probe: Probe, source: Source) -> Iterator[tuple[Tensor, Logits, R
         rows = rows[~alive]
         if not len(rows):
             return
+
+
+def unit_of(scores: Tensor) -> Tensor:
+    """(n,): a quarter of the spread of the ten highest scores, which is about 1 for a network as it is trained."""
+    top = scores.topk(min(10, scores.shape[1])).values
+    spread = (top[:, 0] - top[:, len(top[0]) // 2]) / 4
+    return spread.where(spread > 0, 1.0)

@@ -54,13 +54,6 @@ class Aim:
         return lead / (top[:, 0] - top[:, 2:].mean(1) + 1e-12)
 
 
-def unit_of(scores: Tensor) -> Tensor:
-    """(n,): a quarter of the spread of the ten highest scores, which is about 1 for a network as it is trained."""
-    top = scores.topk(min(10, scores.shape[1])).values
-    spread = (top[:, 0] - top[:, len(top[0]) // 2]) / 4
-    return spread.where(spread > 0, 1.0)
-
-
 def leads_of(scores: Tensor, y: Tensor) -> Tensor:
     """(n, classes): each class's score less that of `y`, and −∞ for `y` itself."""
     return (scores - scores.gather(1, y[:, None])).scatter_(1, y[:, None], -math.inf)
