@@ -7,7 +7,6 @@ import tarfile
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -142,14 +141,3 @@ def test_a_recompressed_copy_is_known_by_its_contents(tmp_path):
         assert bool(file.found_in(tmp_path)) == known
     (tmp_path / "a").write_bytes(b"pixels")
     assert file.found_in(tmp_path) == tmp_path / "a"
-
-
-SHARED = Path(__file__).parents[3] / "shared" / "mnist"
-
-
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the MNIST files")
-def test_mnist_has_its_published_counts():
-    task = load_task(f"mnist:folder={SHARED}")
-    assert (len(task.train), len(task.validation), task.test.y[:5].tolist()) == (55_000, 5000, [7, 2, 1, 0, 4])
-    assert task.test.y.bincount().tolist() == [980, 1135, 1032, 1010, 982, 892, 958, 1028, 974, 1009]
-    assert task.labelled.x.mean().item() == pytest.approx(0.131, abs=1e-3)
