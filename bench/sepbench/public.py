@@ -49,7 +49,9 @@ from sepbench.host.cache import cache_folder
 from sepbench.host.mapped import blocks, mapped_zeros
 from sepbench.host.progress import report as report_progress
 from sepbench.host.quiet import checkpoint
-from sepbench.plugins.building import Built, build, load_task
+from sepbench.keeping.built import Built, build
+from sepbench.loading import load
+from sepbench.plugins.building import load_task
 from sepbench.plugins.declaring import attack, dataset, defense, model, verifier
 from sepbench.plugins.loading import run_file
 from sepbench.plugins.registry import Registry
@@ -136,6 +138,7 @@ __all__ = [
     "global_seed",
     "length",
     "limits",
+    "load",
     "load_task",
     "mapped_zeros",
     "model",

@@ -10,7 +10,8 @@ from sepbench.claims.experiment import Experiment, Panel, sized
 from sepbench.contracts.geometry import Threat
 from sepbench.contracts.model import Model
 from sepbench.contracts.task import Task
-from sepbench.plugins.building import build, load_task
+from sepbench.keeping.built import build
+from sepbench.plugins.building import load_task
 
 EPS = 0.01
 DIAMETERS = (0.1, 0.2, 0.4, 0.8, 1.6)

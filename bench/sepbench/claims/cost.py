@@ -12,7 +12,8 @@ from sepbench.claims.evidence import Check, Measurement, at_most, pick, spread
 from sepbench.claims.experiment import Experiment, Panel, sized
 from sepbench.contracts.model import Model
 from sepbench.contracts.task import Task
-from sepbench.plugins.building import build, load_task
+from sepbench.keeping.built import build
+from sepbench.plugins.building import load_task
 
 CUBE_DIAMETERS = (0.3, 0.12, 0.05, 0.02)
 CARVING_DIAMETERS = (0.8, 0.32, 0.13, 0.05)

@@ -13,7 +13,7 @@ from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Certifier, Measured, Partitioned, Redrawable
 from sepbench.contracts.randomness import generator_for
 from sepbench.contracts.task import Task
-from sepbench.plugins.building import build
+from sepbench.keeping.built import build
 
 
 @runtime_checkable

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from sepbench.api.defenses import benchmark
 from sepbench.claims.evidence import Check, Measurement, at_least, at_most, pick, share
 from sepbench.claims.experiment import Experiment, Panel, sized
-from sepbench.plugins.building import build, load_task
+from sepbench.keeping.built import build
+from sepbench.plugins.building import load_task
 
 TRIALS = {
     "gaussians": ("undefended", (0.1, 0.3, 0.5, 0.7, 0.9)),

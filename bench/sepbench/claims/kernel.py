@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from sepbench.claims.evidence import Check, Estimate, Measurement, at_most, pick, quote, share
 from sepbench.claims.experiment import Experiment, Panel, sized
 from sepbench.contracts.task import Task
-from sepbench.plugins.building import build, load_task
+from sepbench.keeping.built import build
+from sepbench.plugins.building import load_task
 
 DIMENSIONS = (25, 50, 100, 200, 300, 400, 500)
 COVERED = 50

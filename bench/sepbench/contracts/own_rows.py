@@ -1,6 +1,8 @@
 """The way back from float32 features to the very values that the user gave."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +25,7 @@ class OwnRows:
     x: Tensor
     values: NDArray[Any]
     rows: NDArray[np.int64]
+    _guests: list["OwnRows"] = field(default_factory=list)
 
     @classmethod
     def of(cls, x: Tensor, values: NDArray[Any], rows: NDArray[np.int64]) -> "OwnRows | None":
@@ -30,6 +33,15 @@ class OwnRows:
         if all(np.array_equal(x[block].numpy(), values.take(rows[block], 0)) for block in blocks(x)):
             return None
         return cls(x, values, rows)
+
+    @contextmanager
+    def joined_by(self, x: Tensor, values: NDArray[Any]) -> Iterator[None]:
+        """Meanwhile, new rows with the features `x` and these `values` are restored too."""
+        self._guests.append(OwnRows(x.cpu(), values, np.arange(len(x))))
+        try:
+            yield
+        finally:
+            self._guests.pop()
 
     def restore(self, x: Tensor, values: NDArray[Any], points: Tensor | None = None) -> NDArray[np.float64]:
         """`values` (m, d), with the user's own wherever a cell of `x` (m, d) equals one in that column of the data.
@@ -48,7 +60,7 @@ class OwnRows:
             wanted = _keys(x)[~same]
             found = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
             values[~same] = np.where(keys[found] == wanted, known[found], values[~same])
-        return values
+        return self._guests[-1].restore(x, values) if self._guests else values
 
     @cached_property
     def _hashes(self) -> tuple[Tensor, Tensor]:

@@ -1,20 +1,18 @@
 """Calls plugins' factories, each under a seed of its own: task, base model, defense."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 from sepbench.adapters.defenses import adapt_defense
 from sepbench.contracts.errors import InputError, NotApplicable, PluginError
-from sepbench.contracts.geometry import Rejection, Threat
 from sepbench.contracts.protocols import Classifier
 from sepbench.contracts.randomness import generator_for, global_seed, seed_of
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Task
-from sepbench.plugins.models import build_model, given_model
-from sepbench.plugins.registry import Registry, default_name, describe
-from sepbench.plugins.specs import Bound
+from sepbench.plugins.origin import is_built_in
+from sepbench.plugins.registry import Registry, describe
+from sepbench.plugins.specs import Bound, Spec
 from sepbench.plugins.threats import declare_words
 
 _listeners: list[list[Task]] = []
@@ -62,37 +60,17 @@ def build_defense(defense: Callable[[Setting], Classifier], setting: Setting) ->
     return classifier
 
 
-@dataclass(frozen=True)
-class Built:
-    """A defense ready to query, with what it was built from."""
+def as_tuned(defense: Bound, chosen: str, registry: Registry) -> Bound:
+    """A built-in defense with the values that were once `chosen` for it, by an objective that may have changed.
 
-    task: Task
-    setting: Setting
-    classifier: Classifier
-
-
-def build(
-    dataset: str | Task,
-    defense: str | None = None,
-    *,
-    model: Any = None,
-    eps: float | str | Sequence[float | str] = 0.0,
-    norm: float | str = 2.0,
-    oblivious: bool = False,
-    rejection: Rejection = "error",
-    seed: int = 0,
-    registry: Registry | None = None,
-) -> Built:
-    """Build a defense from specs exactly as a run would, to query it by hand."""
-    threat = Threat.of(norm, eps, oblivious=oblivious, rejection=rejection)
-    registry = registry or Registry()
-    task = dataset if isinstance(dataset, Task) else load_task(dataset, registry)
-    named = model is None or isinstance(model, str)
-    base = (
-        build_model(registry, registry.bind("model", model or task.model), task) if named else given_model(model, task)
-    )
-    setting = Setting.of(task, base, threat, generator_for("defense", seed))
-    return Built(task, setting, build_defense(registry.bind("defense", defense or default_name("defense")), setting))
+    `votes` is derived from the others, and means something else when it is given.
+    """
+    if not is_built_in(defense.plugin.factory):
+        return defense
+    spec = Spec.parse(defense.label)
+    values = {key: value for key, value in Spec.parse(f"_:{chosen}").params.items() if key != "votes"}
+    automatic = {key: value for key, value in values.items() if defense.values.get(key) == "auto"}
+    return replace(registry.bind("defense", Spec(spec.name, spec.params | automatic)), label=defense.label)
 
 
 def load_task(dataset: str, registry: Registry | None = None) -> Task:

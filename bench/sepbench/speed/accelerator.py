@@ -12,7 +12,7 @@ from sepbench.contracts.protocols import Certifier
 from sepbench.contracts.randomness import generator_for
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Task
-from sepbench.plugins.building import build
+from sepbench.keeping.built import build
 from sepbench.running.work import configure
 from sepbench.separation.estimate import estimate_separation
 from sepbench.speed.measure import Comparison, timed

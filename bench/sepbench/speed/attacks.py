@@ -23,7 +23,7 @@ from sepbench.contracts.task import Task
 from sepbench.host import provenance
 from sepbench.host.cache import cache_folder
 from sepbench.host.files import write_atomic
-from sepbench.plugins.building import build
+from sepbench.keeping.built import build
 from sepbench.plugins.models import adapted_model
 from sepbench.speed.measure import Comparison
 from sepbench.speed.networks import ROWS, Choice

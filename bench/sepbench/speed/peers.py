@@ -12,7 +12,8 @@ from sepbench.contracts.errors import NotApplicable
 from sepbench.contracts.geometry import distance
 from sepbench.contracts.protocols import Certifier, Measured, Partitioned
 from sepbench.contracts.randomness import generator_for, global_seed
-from sepbench.plugins.building import build, load_task
+from sepbench.keeping.built import build
+from sepbench.plugins.building import load_task
 from sepbench.separation.estimate import estimate_separation
 from sepbench.speed.measure import Comparison, timed
 

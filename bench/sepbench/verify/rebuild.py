@@ -12,13 +12,13 @@ from sepbench.contracts.model import Model
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.task import Task, digest_of
 from sepbench.host.trust import is_trusted
+from sepbench.plugins.building import as_tuned
 from sepbench.plugins.digests import bytes_digest, file_digest
 from sepbench.plugins.former import stored_task
 from sepbench.plugins.loading import PluginFile
 from sepbench.plugins.models import build_model
-from sepbench.plugins.origin import is_built_in
 from sepbench.plugins.registry import Registry, describe
-from sepbench.plugins.specs import Bound, Spec
+from sepbench.plugins.specs import Bound
 from sepbench.plugins.weights import Weights
 from sepbench.results import flags
 from sepbench.results.archive import FORMAT, Damaged
@@ -70,11 +70,16 @@ class Rebuilder:
         except Exception as error:
             yield f"cannot be rechecked: {describe(error)}"
 
+    def sources(self, record: Record) -> tuple[Registry, Task]:
+        """The plugins and the data of a record that has a score."""
+        assert record.header.about is not None
+        registry = self._registry(record.header.job)
+        return registry, self._load_task(record.header, record.header.about, registry)
+
     def _against_the_code(self, record: Record, score: Score, about: About) -> Iterator[str]:
         header, job = record.header, record.header.job
         current, rules = header.written_as == FORMAT, rules_of(header)
-        registry = self._registry(job)
-        task = self._load_task(header, about, registry)
+        registry, task = self.sources(record)
         points = task.test[: job.points]
         if digest_of(points.x, points.y) != about.points_digest:
             yield "the dataset no longer gives the same test points"
@@ -94,7 +99,7 @@ class Rebuilder:
         ):
             yield "it describes another defense or dataset than it was made with"
         if not current:
-            defense = _as_tuned(defense, score.chosen, registry)
+            defense = as_tuned(defense, score.chosen, registry)
         base = self._load_model(job, registry, task, header.written_as)
         contestant = Contestant.build(job, task, base, defense, self._fitted(job))
         if not contestant.built_in:
@@ -221,16 +226,3 @@ def _digests(path: Path) -> set[str]:
 
 def _fixed(score: Score) -> bool:
     return score.repeatable or score.sampled
-
-
-def _as_tuned(defense: Bound, chosen: str, registry: Registry) -> Bound:
-    """A built-in defense with the values that an older release chose for it, by an objective that may have changed.
-
-    `votes` is derived from the others, and means something else when it is given.
-    """
-    if not is_built_in(defense.plugin.factory):
-        return defense
-    spec = Spec.parse(defense.label)
-    values = {key: value for key, value in Spec.parse(f"_:{chosen}").params.items() if key != "votes"}
-    automatic = {key: value for key, value in values.items() if defense.values.get(key) == "auto"}
-    return replace(registry.bind("defense", Spec(spec.name, spec.params | automatic)), label=defense.label)

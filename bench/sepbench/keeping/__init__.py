@@ -1,0 +1,1 @@
+"""A built defense in the user's hands: asked about their own rows, saved, and loaded again."""
