@@ -138,8 +138,10 @@ def test_a_maximum_that_is_lowered_with_no_allowance_for_rounding_is_rejected(tm
     )
     false = stated(tmp_path / "p.vnnlib", 1, 1, "(>= Y_0 0.5)")
     assert outputs_at(net, [[1.0]]) >= 0.5
-    proof = document(proof_of(net, true := stated(tmp_path / "q.vnnlib", 1, 1, f"(>= Y_0 {-fill})")))
-    proof["parts"][0] |= {"low": np.float32([-fill]), "high": np.float32([-fill])}
+    true, none = stated(tmp_path / "q.vnnlib", 1, 1, f"(>= Y_0 {-fill})"), np.zeros(0, int)
+    part = dict.fromkeys(("variable", "point", "child", "leaf", "closed", "root"), none)
+    part |= {"splits": "neurons", "clause": np.zeros(1, int), "rows": np.ones((1, 1)), "programs": [], "steps": []}
+    proof = {"parts": [part | {"low": np.float32([-fill]), "high": np.float32([-fill])}]}
     assert passes(proof, net, true) and not passes(proof, net, false)
 
 

@@ -73,7 +73,7 @@ def _network(data: bytes) -> Check:
             clauses = (scores[label] - scores[rivals])[:, None]
         else:
             require(target in rivals, "its claim does not fit the network")
-            clauses = (scores[[label, *(each for each in rivals if each != target)]] - scores[target])[None]
+            clauses = (np.delete(scores, target, 0) - scores[target])[None]
         network.check(read.layers, network.Problem(region, clauses), part)
 
     return check
