@@ -53,7 +53,7 @@ def _measure(name: str, task: Task, base: Model, partition: str, diameter: float
     wrong, unproven, cut = [], [], []
     for number, draw in enumerate(draws_of(defense, count, name, partition, str(diameter))):
         points = task.test[number * POINTS : (number + 1) * POINTS]
-        certificate = draw.certify(points.x, points.y, Threat(2.0, (EPS,)))
+        certificate = draw.certify(points.x, points.y, Threat.of("2", EPS))
         assert certificate is not None
         wrong.append((draw(points.x) != points.y).numpy())
         unproven.append((certificate.radius < EPS).numpy())

@@ -55,7 +55,7 @@ def paper_figure(
     """The leading defenses on one pair of axes, as wide as a paper's text. By file format."""
     shown, keys = leaders(contest, newcomers), []
     with style.styled():
-        figure = Figure()
+        figure = Figure(dpi=170)
         ax = figure.add_subplot(xlabel=f"ε ({wording.norm_symbol(contest.norm)})")
         ax.set(ylabel=f"{display.term('attacked')} (%)")
         figure.suptitle(caption(f"{display.name(contest.dataset)}: {wording.threat(contest, [contest])}", 70), size=9)

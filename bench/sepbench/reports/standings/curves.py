@@ -33,6 +33,8 @@ def curve(by_eps: Mapping[float, Entry], samples: int = 100) -> Curve:
     rows: list[tuple[float, float, float]] = []
     measured, previous = [], -1.0
     dense = np.linspace(0, reach(by_eps), samples if is_whole(by_eps) else 0)
+    if len(errors := _errors(by_eps)):  # One distant error must not leave the others between two samples.
+        dense = np.union1d(dense, np.quantile(errors, np.linspace(0, 1, samples)))
     for eps, entry in by_eps.items():
         rows += _between(entry, dense[(previous < dense) & (dense < eps)])
         measured.append(len(rows))
@@ -45,9 +47,14 @@ def curve(by_eps: Mapping[float, Entry], samples: int = 100) -> Curve:
 
 def reach(by_eps: Mapping[float, Entry]) -> float:
     """Where a curve ends: at its largest ε, or for a row that was run without any, at the farthest error found."""
+    return float(_errors(by_eps).max(initial=max(by_eps)))
+
+
+def _errors(by_eps: Mapping[float, Entry]) -> NDArray[np.float64]:
+    """The distances of the errors found, for a row that was run without an ε."""
     last = by_eps[max(by_eps)]
-    seeds = last.brackets if last.curve and is_whole(by_eps) else ()
-    return max([*by_eps, *(float(seed.upper.max(initial=0, where=np.isfinite(seed.upper))) for seed in seeds)])
+    upper = np.ravel([seed.upper for seed in last.brackets if last.curve and is_whole(by_eps)])
+    return np.extract(np.isfinite(upper), upper)
 
 
 def _between(entry: Entry, radii: NDArray[np.float64]) -> Iterable[tuple[float, float, float]]:
