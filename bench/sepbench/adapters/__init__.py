@@ -1,1 +1,1 @@
-"""Turns the models that people bring into classifiers on flat inputs."""
+"""Turns the models that people bring into classifiers on flat features: read, declare, check, wrap."""

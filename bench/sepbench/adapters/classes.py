@@ -1,11 +1,12 @@
 """Which of the data's classes each of a model's classes is."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sepbench.adapters.probe import Probe
-from sepbench.contracts.errors import suggest
+from sepbench.adapters.readings import Reading, as_names
+from sepbench.contracts.errors import InputError, ambiguous, suggest
 
 REMEDY = "Relabel the data, or name the model's classes in its own order with classes=."
 
@@ -16,20 +17,27 @@ class Classes:
 
     labels: tuple[int, ...]
     names: tuple[str, ...]
+    by_name: bool = False
+    """Whether the model's own names settled it, and not their places."""
 
     @classmethod
-    def of(cls, own: Sequence[str], data: Sequence[str], places: Sequence[int | None]) -> "Classes":
+    def of(cls, own: Sequence[str], data: Sequence[str], places: Sequence[int | None], *, by_name: bool) -> "Classes":
         """The data's class j is the model's class `places[j]`, if it has it."""
         labels = {place: label for label, place in enumerate(places) if place is not None}
         others = [place for place in range(len(own)) if place not in labels]
         labels |= {place: label for label, place in enumerate(others, len(data))}
-        return cls(tuple(labels[place] for place in range(len(own))), (*data, *(own[place] for place in others)))
+        names = (*data, *(own[place] for place in others))
+        return cls(tuple(labels[place] for place in range(len(own))), names, by_name)
 
+    @property
+    def order(self) -> tuple[str, ...]:
+        """As `classes=` would say it."""
+        return tuple(self.names[label] for label in self.labels)
 
-def as_names(values: Iterable[object]) -> list[str]:
-    """Labels as the data names its classes: 1.0 is "1"."""
-    plain = (value.item() if hasattr(value, "item") else value for value in values)
-    return [str(int(value) if isinstance(value, float) and value.is_integer() else value) for value in plain]
+    def numbered(self) -> "Classes":
+        """If the classes are called 0, 1, 2 and so on, with each one's label its name."""
+        numbers = as_names(range(len(self.names)))
+        return Classes(tuple(map(int, self.order)), numbers) if set(self.names) == set(numbers) else self
 
 
 def is_integer(name: str) -> bool:
@@ -45,14 +53,15 @@ def match_columns(width: int, own: Sequence[str] | None, probe: Probe) -> Classe
     found = _by_name(own, probe) if own else [None] * len(data)
     names = own or as_names(range(width))
     if None not in found:
-        return Classes.of(names, data, found)
+        return Classes.of(names, data, found, by_name=True)
     numbers = [int(name) for name in data if is_integer(name) and 0 <= int(name) < width]
     if len(set(numbers)) == len(data) and not any(map(is_integer, own or ())):
-        return Classes.of(names, data, numbers)
+        return Classes.of(names, data, numbers, by_name=False)
     if width == len(data) and all(place in (None, label) for label, place in enumerate(found)):
-        if own:
-            probe.warnings.append(f"{probe.who} has the classes {_few(own)}, which were taken for {_few(data)}.")
-        return Classes.of(names, data, range(width))
+        if own and not all(map(is_integer, own)):
+            doubt = f"{probe.who} has the classes {_few(own)}, and the data has {_few(data)}."
+            raise ambiguous(doubt, {str(Reading(classes=data)): "its classes are the data's in that order"})
+        return Classes.of(names, data, range(width), by_name=False)
     if own:
         absent = data[found.index(None)]
         hint = suggest(absent, [word for name in own for word in name.split(", ")])
@@ -73,14 +82,15 @@ def match_labels(own: Sequence[str], probe: Probe) -> Classes:
     data = probe.class_names
     found = _by_name(own, probe)
     if None not in found or len(set(found) - {None}) == len(own):
-        return Classes.of(own, data, found)
-    encoded = list(own) == as_names(range(len(data))) and not any(map(is_integer, data))
-    if encoded or (list(own), data) == (["False", "True"], ("0", "1")):
-        return Classes.of(own, data, range(len(own)))
+        return Classes.of(own, data, found, by_name=True)
+    encoded = tuple(own) == as_names(range(len(data))) and not any(map(is_integer, data))
+    flags = {tuple(own), data} == {("False", "True"), ("0", "1")}
+    if encoded or flags:
+        return Classes.of(own, data, range(len(own)), by_name=flags)
     raise miscoded(own, probe)
 
 
-def miscoded(own: Sequence[str], probe: Probe) -> Exception:
+def miscoded(own: Sequence[str], probe: Probe) -> InputError:
     return probe.refusal(f"answers with the labels {_few(own)}, but the data's are {_few(probe.class_names)}. {REMEDY}")
 
 

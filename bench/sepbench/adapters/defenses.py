@@ -5,10 +5,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from sepbench.adapters.callables import adapt_callable, fit
-from sepbench.adapters.classes import as_names
-from sepbench.adapters.modules import settled
-from sepbench.adapters.probe import ROWS, Probe, sample
+from sepbench.adapters.borrowing import readied
+from sepbench.adapters.calls import first_that_runs
+from sepbench.adapters.columns import feeds
+from sepbench.adapters.models import through
+from sepbench.adapters.probe import Probe, sample
+from sepbench.adapters.readers import of_module
+from sepbench.adapters.readings import Reading, as_names
 from sepbench.contracts.errors import InputError, PluginError
 from sepbench.contracts.model import Model
 from sepbench.contracts.randomness import global_seed
@@ -23,16 +26,18 @@ def adapt_defense(defense: Any, setting: Setting) -> Any:
     """A module that returns scores as a `Model`, with whatever protocols it has. Anything else is left as it is."""
     if not isinstance(defense, nn.Module):
         return defense
-    rows = sample(setting.validation or setting.train, ROWS) or _blank(setting)
-    probe = Probe("the defense", rows, setting.shape, tuple(as_names(range(setting.classes))))
+    rows = sample(setting.validation or setting.train, 64) or _blank(setting)
+    probe = Probe("the defense", rows, setting.shape, as_names(range(setting.classes)), setting.box)
     modes, evaluations = {part: part.training for part in defense.modules()}, setting.base.evaluations
     try:
         with torch.no_grad(), global_seed(0):
-            if not fit(settled(defense, setting.device), probe, [], flat=True).outputs[0].width:
+            original = of_module(defense, readied(defense, setting.device, lent=False))
+            call = first_that_runs(original.answer, feeds(original, probe, Reading(), flat=True), probe)
+            if not any(output.width for output in call.outputs):
                 for part, training in modes.items():
                     part.training = training
                 return defense
-            model = Model(adapt_callable(defense, probe, [], flat=True, numbered=True, classes=()), setting.classes)
+            model = Model(through(original, probe, Reading(), rows, native=True), setting.classes)
             model.measure(rows.x)
     except InputError as error:
         raise PluginError(str(error)) from error

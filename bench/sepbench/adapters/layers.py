@@ -1,6 +1,6 @@
 """What goes before and after someone's module. Each is a few plain torch operators, which a trace can follow."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,15 +60,19 @@ class Cast(nn.Module):
         return x.clone() if x.dtype == self.dtype else x.to(self.dtype)
 
 
-class Call(nn.Module):
-    """A function as a layer. With `numpy`, it is given an array."""
+class Blank(nn.Module):
+    """NaN in each feature whose marker is set. `markers` has a marker's place for each such feature."""
 
-    def __init__(self, function: Callable[[Any], Any], *, numpy: bool = False) -> None:
+    marker: Tensor
+    marked: Tensor
+
+    def __init__(self, markers: Mapping[int, int], dimension: int) -> None:
         super().__init__()
-        self.function, self.numpy = function, numpy
+        self.register_buffer("marker", torch.tensor([markers.get(place, place) for place in range(dimension)]))
+        self.register_buffer("marked", self.marker != torch.arange(dimension))
 
-    def forward(self, x: Tensor) -> Any:
-        return self.function(x.detach().cpu().numpy() if self.numpy else x)
+    def forward(self, x: Tensor) -> Tensor:
+        return x.masked_fill(self.marked & (x.index_select(1, self.marker) > 0.5), torch.nan)
 
 
 class Pick(nn.Module):
@@ -129,15 +133,16 @@ class KeepsCopies(nn.Module):
 
 def follow(output: Any, route: Route) -> Any:
     for step in route:
-        output = output[step] if isinstance(output, Mapping | Sequence) else getattr(output, step)
+        output = output[step] if isinstance(output, Mapping) or isinstance(step, int) else getattr(output, step)
     return output
 
 
 def _joined(parts: list[Any]) -> Any:
-    """The outputs of several batches as that of one. Whatever holds several tensors becomes a dictionary or a list."""
+    """The outputs of several batches as that of one."""
     first = parts[0]
     if isinstance(first, Mapping):
         return {key: _joined([part[key] for part in parts]) for key in first}
     if isinstance(first, tuple | list):
-        return [_joined([part[place] for part in parts]) for place in range(len(first))]
+        joined = [_joined([part[place] for part in parts]) for place in range(len(first))]
+        return type(first)(*joined) if hasattr(first, "_fields") else joined
     return torch.cat([torch.atleast_1d(part) for part in parts]) if isinstance(first, Tensor) else first

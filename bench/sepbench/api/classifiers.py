@@ -8,15 +8,16 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from sepbench.adapters.classes import as_names, is_integer
-from sepbench.adapters.models import has_protocols
+from sepbench.adapters.classes import is_integer
+from sepbench.adapters.readings import Reading, as_names
+from sepbench.adapters.wrapping import has_protocols
 from sepbench.api.data import task_of
 from sepbench.api.defenses import benchmark
 from sepbench.api.entrants import Factory, Stages
-from sepbench.contracts.box import Box
 from sepbench.contracts.declarations import declare, split_box
 from sepbench.contracts.division import MAX_CLASSES
-from sepbench.contracts.errors import InputError
+from sepbench.contracts.domain import Bounds, PerChannel
+from sepbench.contracts.errors import InputError, suggest
 from sepbench.contracts.geometry import Rejection
 from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Classifier, Differentiable
@@ -27,7 +28,9 @@ from sepbench.plugins.models import adapted_model, warn
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-End = float | ArrayLike | Tensor
+_DATA = ("box", "fixed", "mean", "std")
+_THREAT = ("unit", "integers", "reals", "increase", "decrease", "target")
+_READING = tuple(vars(Reading()))
 
 
 @torch.inference_mode(False)
@@ -38,39 +41,52 @@ def evaluate(
     *,
     eps: float | str | Sequence[float | str],
     norm: float | str = 2,
-    box: Box | tuple[End, End] | Mapping[Hashable, tuple[float, float]] | None = None,
     attacks: Stages = None,
-    seed: int = 0,
-    device: str = "cpu",
     verifiers: Stages = None,
     rejection: Rejection = "error",
+    seed: int = 0,
+    device: str = "cpu",
+    box: Bounds | Mapping[Hashable, tuple[float, float]] = None,
     fixed: Sequence[Hashable] = (),
-    classes: Sequence[object] = (),
+    mean: PerChannel = None,
+    std: PerChannel = None,
     unit: Any = None,
     integers: Any = (),
     reals: Any = (),
     increase: Any = (),
     decrease: Any = (),
     target: object = None,
+    classes: Sequence[object] = (),
+    output: str | int | None = None,
+    threshold: float | None = None,
+    scaled: bool | None = None,
+    pixels: int | None = None,
+    layout: str | None = None,
+    columns: Sequence[Hashable] = (),
 ) -> "DataFrame":
     """Score a finished classifier on all of `x` (n, ...) and `y` (n,), with a row for each ε.
 
     Args:
-        classifier: a torch module, which is copied; an estimator; a function; the path of a saved model; a spec, as
-            `--model` takes; or an object with sepbench's optional protocols, which is given flat tensors.
+        classifier: a torch module; an estimator; a function; the path of a saved model; a spec, as `--model` takes;
+            or an object with sepbench's optional protocols, which is given flat tensors. It is left as it is.
         x: an array, a tensor, or a DataFrame, whose columns are matched to an estimator's by name.
         box: the valid inputs: (low, high), each a number or shaped like one input; a `Box`; or, for a DataFrame,
             a range for each of some columns. Bounds with the shape of `x` are a box for each point.
         fixed: the columns, or the places among an array's flat features, that no attack may move. A DataFrame's
             categories and missing cells are fixed anyway.
-        classes: the labels that the model's classes stand for, in its own order, if it does not say so itself.
+        mean, std: what normalised the images, so that ε is in pixels.
         unit: how far ε = 1 moves a feature, as in {"income": 500, "age": "5%"}; or an array shaped like one input.
         integers, reals, increase, decrease: the features that stay whole, take any value, or move one way only.
         target: the only class that counts as the attacker's success.
+        classes, output, threshold, scaled, pixels, layout, columns: how the model is read, where that is not plain.
+            A refusal names the one that is needed.
     """
-    words = {"unit": unit, "integers": integers, "reals": reals, "increase": increase, "decrease": decrease}
+    data = {"box": box, "fixed": fixed, "mean": mean, "std": std}
+    threat = {"unit": unit, "integers": integers, "reals": reals, "increase": increase, "decrease": decrease}
+    inputs = {"scaled": scaled, "pixels": pixels, "layout": layout, "columns": columns}
+    outputs = {"classes": classes, "output": output, "threshold": threshold}
     task, defense, model = subject(
-        classifier, x, y, device=device, box=box, fixed=fixed, classes=classes, target=target, **words
+        classifier, x, y, device=device, target=target, **data, **threat, **inputs, **outputs
     )
     return benchmark(
         task,
@@ -88,55 +104,25 @@ def evaluate(
 
 
 def subject(
-    classifier: Any,
-    x: Any,
-    y: Any,
-    *,
-    device: str = "cpu",
-    box: Any = None,
-    fixed: Sequence[Hashable] = (),
-    classes: Sequence[object] = (),
-    unit: Any = None,
-    integers: Any = (),
-    reals: Any = (),
-    increase: Any = (),
-    decrease: Any = (),
-    target: object = None,
-) -> tuple[Task, Factory | None, Any]:
-    """The task, the defense if any, and the base model that the arguments of `evaluate` stand for."""
-    box, own_boxes = split_box(box, x)
-    task = task_of(x, y, box, [fixed] if isinstance(fixed, str) else fixed).to(device)
-    model = classifier
-    defense: Factory | None = None
-    if isinstance(classifier, str):
-        if classes:
-            raise InputError("classes: with a spec, give them in the spec, as in net.onnx:classes=cat+dog.")
-    elif isinstance(classifier, Model) or (has_protocols(classifier) and not isinstance(classifier, nn.Module)):
+    classifier: Any, x: Any, y: Any, *, device: str = "cpu", **options: Any
+) -> tuple[Task, Factory | None, Model | str | Classifier]:
+    """The task, defense and model that `benchmark` is to score. `options` are `evaluate`'s, from `box` on."""
+    for name in options.keys() - {*_DATA, *_THREAT, *_READING}:
+        raise InputError(f"unknown argument {name!r}. {suggest(name, [*_DATA, *_THREAT, *_READING])}")
+    data, threat, reading = ({k: options[k] for k in names if k in options} for names in (_DATA, _THREAT, _READING))
+    data["box"], own_boxes = split_box(data.get("box"), x)
+    task, defense, model = task_of(x, y, **data).to(device), None, classifier
+    as_given = isinstance(classifier, Model) or (has_protocols(classifier) and not isinstance(classifier, nn.Module))
+    if (as_given or isinstance(classifier, str)) and (declared := str(Reading.of(**reading))):
+        place = f"give it in the spec, as in net.onnx:{declared}" if not as_given else "this one takes flat features"
+        raise InputError(f"{declared.partition('=')[0]} says how a model is read, and {place}.")
+    if as_given:
         task, defense = _renumbered(task, _classes_of(classifier, task)), _as_given(classifier)
-    else:
-        task, model = _adapted(classifier, task, classes)
-    task = declare(
-        task,
-        unit=unit,
-        integers=integers,
-        reals=reals,
-        increase=increase,
-        decrease=decrease,
-        target=target,
-        box=own_boxes,
-    )
-    return task, defense, model
-
-
-def _adapted(classifier: Any, task: Task, classes: Sequence[object]) -> tuple[Task, Model]:
-    """Where label i is the model's column i, the results keep those numbers, even if `y` lacks some of them."""
-    options = {"flat": False, "numbered": False, "classes": list(classes)}
-    model = adapted_model(classifier, task, **options)
-    names, numbers = model.adapted.class_names, tuple(as_names(range(model.classes)))
-    if names != numbers and set(names) == set(numbers):
-        task = _renumbered(task, model.classes)
-        model = adapted_model(classifier, task, **options)
-    return task, warn(model)
+    elif not isinstance(classifier, str):
+        model = warn(adapted_model(classifier, task, keep_numbers=True, **reading))
+        if model.adapted.class_names[: task.classes] != task.class_names:
+            task = _renumbered(task, len(model.adapted.class_names))
+    return declare(task, box=own_boxes, **threat), defense, model
 
 
 def _renumbered(task: Task, classes: int) -> Task:
@@ -146,7 +132,8 @@ def _renumbered(task: Task, classes: int) -> Task:
     data = Split(task.test.x, numbers[task.test.y])
     rest = data[:0] if task.test_only else data
     names = tuple(as_names(range(max(classes, int(numbers.max()) + 1))))
-    return replace(task, train=rest, validation=rest, test=data, class_names=names)
+    schema = replace(task.schema, labels=tuple(range(len(names))))
+    return replace(task, train=rest, validation=rest, test=data, class_names=names, schema=schema)
 
 
 def _classes_of(classifier: object, task: Task) -> int:

@@ -26,6 +26,14 @@ class FalseCertificate(PluginError):
         self.results = results
 
 
+class Unfaithful(Exception):
+    """The network that verifiers read differs from the user's own model. `flag` says how."""
+
+    def __init__(self, flag: str) -> None:
+        super().__init__(flag)
+        self.flag = flag
+
+
 class BudgetExceeded(Exception):
     """An attack asked for more queries than its budget allows."""
 

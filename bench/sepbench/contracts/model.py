@@ -1,6 +1,7 @@
 """The base model f, as defenses and attacks see it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from sepbench.contracts.cost import Cost
-from sepbench.contracts.errors import PluginError
+from sepbench.contracts.errors import PluginError, Unfaithful
 from sepbench.contracts.protocols import ABSTAIN, Certifier, Classifier, Differentiable, Logits, Searchable
 from sepbench.host.quiet import checkpoint
 
@@ -16,11 +17,18 @@ LARGEST = 2**22
 """Numbers in the largest activation of a batch."""
 KEPT = 2**27
 """Numbers in all the activations that a gradient keeps at one time."""
+VOID = -2
+"""What an adapted model answers where its scores are NaN. A `Model` abstains there, and raises a flag."""
 
 
 def batch_rows(dimension: int) -> int:
     """How many rows go into one call of a model, so that its activations stay small."""
     return max(16, min(4096, 2**19 // dimension))
+
+
+def rows_for(cost: Cost, dimension: int) -> int:
+    """`batch_rows`, or fewer for a model whose activations are wide."""
+    return max(1, min(batch_rows(dimension), int(LARGEST / cost.largest)))
 
 
 def checked_labels(answer: object, x: Tensor, classes: int, who: str) -> Tensor:
@@ -55,15 +63,20 @@ class Adapted:
     """Of a black box."""
     scores: Callable[[Tensor], Tensor] | None = None
     """(n, classes) scores without a gradient, if a black box has them."""
-    decisive: bool = False
-    """Whether the black box answers with the highest of its `scores`."""
+    original: Classifier | None = None
+    """The user's own model on the user's own values. It answers in place of a module that only translates it."""
+    compared: Classifier | None = None
+    """The same answers, or `Unfaithful` where the module disagrees."""
+    reading: str = ""
+    """How the model was read, as the arguments that would declare it."""
 
 
 class Model:
     """A `Classifier` that batches its input and counts its evaluations.
 
     Attributes:
-        source: an `nn.Module` from (n, d) to (n, classes) scores, or any `Classifier`.
+        source: an `nn.Module` from (n, d) to (n, classes) scores, or any `Classifier`. For a model that a user brought,
+            the module is a translation for gradients and proofs, and calling the `Model` asks the original.
         classes: how many labels it may answer with. The data's classes come first, and a model may have more.
         logits: differentiable scores. None unless the source is a module or is `Differentiable`.
         scores: scores without a gradient, such as a forest's votes. None if the source gives only labels.
@@ -84,6 +97,7 @@ class Model:
         self.certify = source.certify if isinstance(source, Certifier) else None
         self.candidates = source.candidates if isinstance(source, Searchable) else None
         self._cost = known.cost
+        self._comparing, self._faithful = False, True
         self._scores: Logits | None = None
         if isinstance(source, nn.Module):
             self._scores = source
@@ -94,11 +108,23 @@ class Model:
         self.scores: Callable[[Tensor], Tensor] | None = None if self._scores is None else self._plain_scores
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not len(x):
-            return torch.empty(0, dtype=torch.int64, device=x.device)
-        with torch.no_grad():
-            parts = [self._labels(part.float()) for part in x.split(self._batch(x))]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        return self._labels(x, (self._comparing and self.adapted.compared) or self.adapted.original)
+
+    def estimate(self, x: Tensor) -> Tensor:
+        """Labels for a search, whose finds are asked again: the translation's where that is true and so quicker."""
+        return self._labels(x, None if self._faithful else self.adapted.original)
+
+    @contextmanager
+    def compared(self) -> Iterator[None]:
+        """Meanwhile, each call holds the translation against the original, and raises `Unfaithful` if they differ."""
+        self._comparing = True
+        try:
+            yield
+        except Unfaithful:
+            self._faithful = False
+            raise
+        finally:
+            self._comparing = False
 
     @property
     def cost(self) -> float:
@@ -128,20 +154,30 @@ class Model:
         self.evaluations += evaluations
 
     def _batch(self, x: Tensor) -> int:
-        return max(1, min(batch_rows(x.shape[1:].numel()), int(LARGEST / self.measure(x).largest)))
+        return rows_for(self.measure(x), x.shape[1:].numel())
 
-    def _labels(self, x: Tensor) -> Tensor:
-        """The source gets a copy, because a model that scales its input in place would spoil the data."""
-        if not (isinstance(self.source, nn.Module) or self.adapted.decisive):
-            self.count(len(x))
-            return checked_labels(self.source(x.clone()), x, self.classes, "the base model")
-        top, labels = self._checked(x.clone()).max(1)
-        void = top.isnan()
-        if not void.any():
+    def _labels(self, x: Tensor, original: Classifier | None) -> Tensor:
+        if not len(x):
+            return torch.empty(0, dtype=torch.int64, device=x.device)
+        with torch.no_grad():
+            parts = [self._answer(part.float(), original) for part in x.split(self._batch(x))]
+        labels = parts[0] if len(parts) == 1 else torch.cat(parts)
+        if not (void := labels == VOID).any():
             return labels
         if "nan-scores" not in self.flags and x[void].isfinite().all():
             self.flags += ("nan-scores",)
         return labels.masked_fill(void, ABSTAIN)
+
+    def _answer(self, x: Tensor, original: Classifier | None) -> Tensor:
+        """The source gets a copy, because a model that scales its input in place would spoil the data."""
+        self.count(len(x))
+        if not isinstance(self.source, nn.Module):
+            answer = self.source(x.clone())
+            return answer if self.adapted.original else checked_labels(answer, x, self.classes, "the base model")
+        if original is not None:
+            return original(x)
+        top, labels = self._uncounted(x.clone()).max(1)
+        return labels.masked_fill(top.isnan(), VOID)
 
     def _plain_scores(self, x: Tensor) -> Tensor:
         with torch.no_grad():

@@ -60,6 +60,7 @@ class Target:
         self.settled = False
         self.notes: dict[object, Any] = {}
         self._answer = classifier.stand_in() if isinstance(classifier, Sampled) else classifier
+        self._answer = self.model.estimate if self._answer is self.model else self._answer
         self.logits = self._metered(classifier.logits if isinstance(classifier, Differentiable) else None)
         self.transfer = self._metered(setting.base.logits)
 

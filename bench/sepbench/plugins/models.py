@@ -7,9 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from sepbench.adapters.estimators import is_estimator
 from sepbench.adapters.models import adapt
-from sepbench.adapters.modules import copied
+from sepbench.adapters.readers.estimators import is_estimator
 from sepbench.contracts.errors import InputError, PluginError
 from sepbench.contracts.model import Model
 from sepbench.contracts.randomness import generator_for, global_seed, seed_of
@@ -50,7 +49,7 @@ def build_model(registry: Registry, model: Bound, task: Task, weights: Weights |
             raise PluginError(f"model {model.label} returned {type(source).__name__}, not a module or a classifier.")
         if (isinstance(source, nn.Module) or not callable(source)) and not any(source is each for each in adapted):
             try:
-                source = adapt(task, source, who=f"model {model.label}", scaled=True, flat=True, warn=False)
+                source = adapt(task, source, who=f"model {model.label}", native=True)
             except InputError as error:
                 raise PluginError(str(error)) from error
     return Model(source, task.classes)
@@ -58,7 +57,7 @@ def build_model(registry: Registry, model: Bound, task: Task, weights: Weights |
 
 def given_model(model: Any, task: Task) -> Model:
     """The base model that `benchmark` was given as an object or a path, after issuing its warnings."""
-    return model if isinstance(model, Model) else warn(adapted_model(model, task, flat=True))
+    return model if isinstance(model, Model) else warn(adapted_model(model, task))
 
 
 def adapted_model(model: Any, task: Task, **options: Any) -> Model:
@@ -66,7 +65,7 @@ def adapted_model(model: Any, task: Task, **options: Any) -> Model:
     if isinstance(model, os.PathLike):
         model, options = Path(model), options | {"who": Path(model).name}
     with global_seed(seed_of("given")):
-        return Model(adapt(task, copied(model), **options), task.classes)
+        return Model(adapt(task, model, lent=not isinstance(model, Path), **options), task.classes)
 
 
 def warn(model: Model) -> Model:
@@ -81,7 +80,12 @@ def _seed(model: Bound) -> int:
     idle = {
         name
         for name, each in parameters(model.plugin).items()
-        if LATER in getattr(each.annotation, "__metadata__", ()) and model.values[name] == each.default
+        if LATER in getattr(each.annotation, "__metadata__", ()) and model.values[name] in _defaults(each.default)
     }
     values = {name: value for name, value in model.values.items() if name not in {*model.files, *idle}}
     return seed_of(model.plugin.name, format_params(values))
+
+
+def _defaults(default: object) -> tuple[object, ...]:
+    """A flag that can be left open is as idle when it is off."""
+    return (None, False) if default is None else (default,)

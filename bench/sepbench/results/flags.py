@@ -27,6 +27,7 @@ MEANINGS = {
     **_ABOUT_THE_ATTACK,
     **_AGAINST_PROOF,
     "black-box": "The model could not be differentiated or read, so only attacks that need its answers alone ran.",
+    "translation-disagrees": "Our translation of the model to torch disagrees with it, and so proves nothing.",
     "nan-scores": "The model's scores were NaN on some inputs, which counted as no answer.",
     "overstep": "This attack proposed inputs beyond ε or outside the box. They were ignored.",
     "over-budget": "This attack ran out of queries before it answered.",

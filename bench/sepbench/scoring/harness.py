@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from sepbench.contracts.adversary import Oblivious
-from sepbench.contracts.errors import FalseCertificate
+from sepbench.contracts.errors import FalseCertificate, Unfaithful
 from sepbench.contracts.model import Model
 from sepbench.contracts.protocols import Classifier, Measured, Partitioned, Tuned
 from sepbench.contracts.randomness import global_seed, seed_of
@@ -19,6 +19,7 @@ from sepbench.results.archive import Arrays
 from sepbench.results.header import Job, Level, Score, Timing
 from sepbench.results.rows import broken_in
 from sepbench.scoring.contestant import Contestant
+from sepbench.scoring.fidelity import held_to_original
 from sepbench.scoring.findings import Findings
 from sepbench.scoring.floor import Conflicts, conflicts_at_each_eps
 from sepbench.scoring.history import History
@@ -67,7 +68,12 @@ def face(
     if isinstance(adversary, Oblivious):
         return face_oblivious(adversary, contestant, points)
     standalone = all(attack.plugin.standalone for attack in attacks)
-    return face_strong(adversary, verifiers, contestant, points, course, standalone=standalone)
+    try:
+        with held_to_original(contestant if verifiers else None, points):
+            return face_strong(adversary, verifiers, contestant, points, course, standalone=standalone)
+    except Unfaithful as fault:
+        contestant.flags.add(fault.flag)
+        return face(contestant, attacks, (), points, replace(course, history=None))
 
 
 def examined(contestant: Contestant, points: Split) -> Timing:

@@ -59,7 +59,7 @@ class Subject:
             with np.load(folder / self.files[1]) as arrays:
                 x, y = arrays["x"] / np.float32(255), arrays["y"]
             task = Task.from_arrays(x_test=x, y_test=y, box=Box(0, 1))
-            base = adapted_model(folder / self.source, task, flat=False)
+            base = adapted_model(folder / self.source, task)
         else:
             built = build("digits", model=self.source)
             task, base = built.task, built.setting.base

@@ -1,6 +1,6 @@
 """An accurate model with no robustness at all: the case that smoothing is meant for. This project's own."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -25,8 +25,8 @@ class Brittle:
 
     @property
     def adapted(self) -> object:
-        """The wrapped model's classes, flags and cost are this one's too. Its scores no longer decide."""
-        return replace(self.base.adapted, decisive=False)
+        """The wrapped model's classes, flags and cost are this one's too."""
+        return self.base.adapted
 
     def __call__(self, x: Tensor) -> Tensor:
         labels = self.base(x)

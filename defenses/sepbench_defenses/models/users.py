@@ -1,7 +1,9 @@
 """Models that users trained themselves. `training.adapt` reads each, and fits it to the data."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import AfterValidator
 from torch import nn
@@ -11,10 +13,27 @@ from sepbench import Later
 from sepbench_defenses.models.user_code import callable_in, failing
 
 Source: TypeAlias = nn.Module | sepbench.Classifier
-Classes: TypeAlias = Later[tuple[str, ...] | None]
-"""The model's classes in its own order, as the data names them."""
-Scaled: TypeAlias = Later[bool]
-"""Whether it was fitted on values scaled as `--scale` scales them."""
+Names: TypeAlias = Later[tuple[str, ...] | None]
+READING: dict[str, Any] = {
+    "classes": Names,
+    "output": Later[str | None],
+    "threshold": Later[float | None],
+    "scaled": Later[bool | None],
+    "pixels": Later[Literal[1, 255] | None],
+    "layout": Later[Literal["channels-first", "channels-last"] | None],
+    "columns": Names,
+}
+"""The parameters that say how a model is read. docs/your-model.md explains each."""
+
+
+def _read_as_declared(plugin: Callable[..., Source]) -> Callable[..., Source]:
+    """Give `plugin` the parameters `READING` in place of its `**reading`."""
+    signature = inspect.signature(plugin)
+    *own, _ = signature.parameters.values()
+    more = [inspect.Parameter(name, own[-1].kind, default=None, annotation=kind) for name, kind in READING.items()]
+    plugin.__signature__ = signature.replace(parameters=[*own, *more])  # type: ignore[attr-defined]
+    plugin.__annotations__ |= READING
+    return plugin
 
 
 def _check_python(task: sepbench.Task, *, path: Path, factory: str | None, function: str | None, **more: Any) -> None:
@@ -24,6 +43,7 @@ def _check_python(task: sepbench.Task, *, path: Path, factory: str | None, funct
 
 
 @sepbench.model("python", suffixes=(".py",), check=_check_python)
+@_read_as_declared
 def python(
     training: sepbench.Training,
     *,
@@ -31,8 +51,7 @@ def python(
     factory: str | None = None,
     weights: Path | None = None,
     function: str | None = None,
-    classes: Classes = None,
-    scaled: Scaled = False,
+    **reading: Any,
 ) -> Source:
     """Your Python file: a factory for a torch module or an estimator, or a function from a batch to labels or scores.
 
@@ -46,12 +65,13 @@ def python(
         who = f"{name}() in {path.name}"
         with failing(f"{who} failed."):
             model = model()
-    return training.adapt(model, who=who, weights=weights, classes=classes or (), scaled=scaled)
+    return training.adapt(model, who=who, weights=weights, **reading)
 
 
 def _file_plugin(name: str, description: str, *suffixes: str) -> None:
-    def plugin(training: sepbench.Training, *, path: Path, classes: Classes = None, scaled: Scaled = False) -> Source:
-        return training.adapt(path, who=path.name, classes=classes or (), scaled=scaled)
+    @_read_as_declared
+    def plugin(training: sepbench.Training, *, path: Path, **reading: Any) -> Source:
+        return training.adapt(path, who=path.name, **reading)
 
     plugin.__doc__ = description
     sepbench.model(name, suffixes=suffixes)(plugin)
@@ -62,6 +82,7 @@ _file_plugin("torchscript", "Your network, as saved by torch.jit.save.", ".pt", 
 _file_plugin("torch-export", "Your network, as saved by torch.export.save.", ".pt2")
 _file_plugin("scikit-learn", "Your classifier or pipeline, as saved by joblib or pickle.", ".joblib", ".pkl", ".pickle")
 _file_plugin("xgboost", "Your XGBoost classifier, as saved by save_model.", ".json", ".ubj")
+_file_plugin("catboost", "Your CatBoost classifier, as saved by save_model.", ".cbm")
 _file_plugin("lightgbm", "Your LightGBM classifier, as saved by save_model.", ".txt")
 
 
@@ -78,16 +99,17 @@ def _check_huggingface(task: sepbench.Task, *, name: str | Path | None, path: Pa
 
 
 @sepbench.model("huggingface", suffixes=("/",), check=_check_huggingface)
+@_read_as_declared
 def huggingface(
     training: sepbench.Training,
     *,
     name: Annotated[str, AfterValidator(_folder_or_name)] | None = None,
     path: Path | None = None,
-    classes: Classes = None,
+    **reading: Any,
 ) -> Source:
     """An image classifier from Hugging Face's hub or a folder, with its resizing and normalisation inside.
 
     `name` may end in @REVISION.
     """
     place = path or name
-    return training.adapt(place, who=place.name if isinstance(place, Path) else place, classes=classes or ())
+    return training.adapt(place, who=place.name if isinstance(place, Path) else place, **reading)

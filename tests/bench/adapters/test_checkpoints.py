@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import sepbench
-from sepbench.adapters.readers import load_weights
+from sepbench.adapters.readers.checkpoints import load_weights
 
 
 def network():

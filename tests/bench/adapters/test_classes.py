@@ -68,7 +68,7 @@ def test_classes_are_matched(model, labels, options):
 )
 def test_what_cannot_be_matched_is_refused(model, labels, complaint):
     with pytest.raises(sepbench.InputError, match=complaint):
-        fitted(model, labels, numbered=False)
+        fitted(model, labels)
 
 
 def test_an_answer_outside_the_datas_classes_is_an_error_and_no_rejection():

@@ -1,71 +1,46 @@
-"""Hugging Face's image classifiers on pixels, with their resizing and normalisation inside."""
+"""Hugging Face's image classifiers, each behind its own image processor."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sepbench.adapters.modules import copied
+from sepbench.adapters.original import Original, Translation
 from sepbench.adapters.probe import Probe, refusing
 from sepbench.adapters.readers.extras import extra
+from sepbench.adapters.readings import LAYOUTS, Reading
 
-_FILTERS = {0: "nearest-exact", 2: "bilinear"}
-"""By Pillow's numbers. The others are bicubic or close to it."""
-
-
-class ImageClassifier(nn.Module):
-    """From images (n, 1 or 3, h, w), with pixels from 0 to `white`, to logits.
-
-    An image of the size that the network takes is given as it is. Any other is first resized and cropped as `settings`,
-    those of the model's image processor, say.
-    """
-
-    mean: Tensor
-    spread: Tensor
-
-    def __init__(self, network: nn.Module, settings: dict[str, Any], white: float) -> None:
-        super().__init__()
-        self.network, self.config = network, network.config
-        channels = getattr(self.config, "num_channels", 3)
-        normalises = settings.get("do_normalize", "image_mean" in settings)
-        mean, spread = (
-            torch.tensor(settings[key] if normalises else neutral, dtype=torch.float64).expand(channels)
-            for key, neutral in (("image_mean", 0.0), ("image_std", 1.0))
-        )
-        factor = 255 / white * (settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1)
-        mean = mean + bool(settings.get("rescale_offset"))
-        spread = spread * spread if settings.get("include_top") else spread  # EfficientNet divides twice.
-        self.register_buffer("mean", (mean / factor).float().view(-1, 1, 1))
-        self.register_buffer("spread", (spread / factor).float().view(-1, 1, 1))
-        self.flips = bool(settings.get("do_flip_channel_order"))
-        self.filter = _FILTERS.get(int(settings.get("resample", 2)), "bicubic")
-        self.resized, self.cropped = _sizes(settings)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 4 or x.shape[1] not in (1, len(self.mean)):
-            raise ValueError(f"it takes images of shape ({len(self.mean)}, height, width)")
-        x = (self._sized(x) - self.mean) / self.spread
-        logits: Tensor = self.network(pixel_values=x.flip(1) if self.flips else x).logits
-        return logits
-
-    def _sized(self, x: Tensor) -> Tensor:
-        sides = tuple(x.shape[2:])
-        if sides == (self.cropped or self.resized) or not self.resized:
-            return x
-        goal = self.resized
-        size = tuple(int(side * goal / min(sides)) for side in sides) if isinstance(goal, int) else goal
-        if size != sides:
-            x = nn.functional.interpolate(x, size, mode=self.filter, antialias=self.filter != "nearest-exact")
-        for axis, side in enumerate(self.cropped or (), 2):
-            x = x.narrow(axis, (x.shape[axis] - side) // 2, side)
-        return x
+GREY, STEP = 64, 128
+"""A line of GREY + STEP on GREY leaves room for a bicubic filter's overshoot on both sides."""
 
 
-def read_pretrained(name: str, probe: Probe) -> ImageClassifier:
+@dataclass(frozen=True)
+class Pretrained:
+    """The two parts of a pipeline."""
+
+    model: Any
+    image_processor: Any
+
+    @staticmethod
+    def names(by_number: Mapping[Any, object]) -> tuple[str, ...]:
+        """From a configuration's `id2label`, unless those are the library's placeholders."""
+        names = tuple(str(by_number[place]) for place in sorted(by_number, key=int))
+        return () if names[:1] == ("LABEL_0",) else names
+
+
+def is_pipeline(model: object) -> bool:
+    return type(model).__name__ == "ImageClassificationPipeline"
+
+
+def read_pretrained(place: str | Path, probe: Probe) -> Pretrained:
     """By its name on the hub, with `@revision` if wanted, or from a folder. None of its own code is run."""
     transformers = extra("transformers", "'sepbench[huggingface]'")
     transformers.utils.logging.disable_progress_bar()
-    name, _, revision = (name, "", "") if name.startswith("/") else name.partition("@")
+    name, _, revision = (str(place.absolute()), "", "") if isinstance(place, Path) else place.partition("@")
     options = {"revision": revision or "main", "trust_remote_code": False}
     with refusing(f"{probe.who} cannot be loaded as a Hugging Face image classifier."):
         network, loading = transformers.AutoModelForImageClassification.from_pretrained(
@@ -73,49 +48,118 @@ def read_pretrained(name: str, probe: Probe) -> ImageClassifier:
         )
         if missing := sorted(loading["missing_keys"]):
             raise probe.refusal(f"is not a trained classifier: it has no weights for {missing[:3]}.")
-    with refusing(f"{probe.who} does not say how its images are prepared. Save its image processor beside it."):
-        settings = _settings(transformers, name, options)
-    return ImageClassifier(network.float(), settings, _white(probe))
+    with refusing(f"{probe.who} has no image processor that can be loaded."):
+        return Pretrained(network.float(), transformers.AutoImageProcessor.from_pretrained(name, **options))
 
 
-def is_pipeline(model: object) -> bool:
-    return type(model).__name__ == "ImageClassificationPipeline"
+def of_pretrained(network: Any, processor: Any, probe: Probe) -> Original:
+    sides = [side for side in probe.shape if side > 1] if len(probe.shape) == 3 else list(probe.shape)
+    if len(sides) == 3 and 3 in (sides[0], sides[2]):
+        channels, sides = 3, sides[1:] if sides[0] == 3 else sides[:2]
+    elif len(sides) == 2:
+        channels = 1
+    else:
+        raise probe.refusal(f"classifies grey or RGB images, and an input here has the shape {probe.shape}.")
+    process = _Processor(processor, (channels, *sides), getattr(network.config, "num_channels", 3))
+    with refusing(f"{probe.who} has an image processor that fails on images of shape {process.shape}."):
+        linear = _Linear(process).to(probe.rows.x.device)
+    translation = Translation(nn.Sequential(linear, _Logits(network)), approximate=not linear.exact)
+    return Original(
+        _Pipeline(process, linear, _Logits(network)),
+        dtype=torch.float32,
+        translations=(translation,),
+        classes=Pretrained.names(network.config.id2label),
+        reading=Reading(scaled=False, pixels=255, layout=LAYOUTS[0]),
+    )
 
 
-def of_pipeline(pipeline: Any, probe: Probe) -> ImageClassifier:
-    return ImageClassifier(copied(pipeline.model), pipeline.image_processor.to_dict(), _white(probe))
+@dataclass(frozen=True)
+class _Processor:
+    """From 8-bit images (n, *shape) to the network's input. As in a pipeline, grey becomes RGB unless it takes grey."""
+
+    processor: Any
+    shape: tuple[int, ...]
+    channels: int
+
+    def __call__(self, images: Tensor) -> Tensor:
+        from PIL import Image
+
+        arrays = images.byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy()
+        pictures = [Image.fromarray(np.ascontiguousarray(each)) for each in arrays]
+        pictures = [picture.convert("L" if self.channels == 1 else "RGB") for picture in pictures]
+        pixels: Tensor = self.processor(pictures, return_tensors="pt")["pixel_values"]
+        return pixels.float().to(images.device)
 
 
-def _settings(transformers: Any, name: str, options: dict[str, Any]) -> dict[str, Any]:
-    """The saved settings over the defaults of their processor's class, which may need torchvision to be made."""
-    try:
-        return dict(transformers.AutoImageProcessor.from_pretrained(name, **options).to_dict())
-    except ImportError:
-        saved, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name, revision=options["revision"])
-        return dict(saved)
+class _Linear(nn.Module):
+    """The processor as an affine map, measured on the processor itself so that it needs no recipe.
+
+    Resizing and cropping act on rows and on columns apart, so channel c of the result is
+    black[c] + rows · (Σ mix[c, k]·image[k]) · columnsᵀ. It is `exact` if they only pick pixels, with no rounding.
+    """
+
+    black: Tensor
+    mix: Tensor
+    rows: Tensor
+    columns: Tensor
+
+    def __init__(self, process: _Processor) -> None:
+        super().__init__()
+        self.shape = process.shape
+        channels, height, width = process.shape
+        black = process(torch.zeros(1, *process.shape))[0]
+        middle = black.shape[1] // 2, black.shape[2] // 2
+        lit = process(255 * torch.eye(channels)[:, :, None, None].expand(-1, *process.shape)) - black
+        mix = lit[:, :, middle[0], middle[1]].T / 255
+        grey = process(torch.full((1, *process.shape), GREY))[0, 0]
+
+        def weights(side: int, axis: int) -> Tensor:
+            """(side of the result, side): how each line of the image spreads along `axis`."""
+            lines = (GREY + STEP * torch.eye(side)).unsqueeze(2 - axis)[:, None].expand(-1, *process.shape)
+            spread = [(process(part)[:, 0] - grey).select(2 - axis, middle[1 - axis]) for part in lines.split(32)]
+            return (torch.cat(spread) / mix[0].sum()).round().T / STEP
+
+        rows, columns = weights(height, 0), weights(width, 1)
+        self.exact = all(((each == 0) | (each == 1)).all() for each in (rows, columns))
+        for name, value in (("black", black), ("mix", mix), ("rows", rows), ("columns", columns)):
+            self.register_buffer(name, value)
+        self.same = [torch.equal(each, torch.eye(len(each))) for each in (rows, columns)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.change(x) + self.black
+
+    def change(self, x: Tensor) -> Tensor:
+        x = x.reshape(len(x), *self.shape)
+        x = x if self.same[0] else (x.transpose(2, 3) @ self.rows.T).transpose(2, 3)
+        x = x if self.same[1] else x @ self.columns.T
+        return nn.functional.conv2d(x, self.mix[:, :, None, None])
 
 
-def _sizes(settings: dict[str, Any]) -> tuple[int | tuple[int, int] | None, tuple[int, int] | None]:
-    """What an image is resized to, as a shorter side or as both, and what it is then cropped to."""
+class _Logits(nn.Module):
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network, self.dtype = network, next(network.parameters()).dtype
 
-    def sides(size: Any) -> Any:
-        if isinstance(size, dict):
-            return size.get("shortest_edge") or (size["height"], size["width"])
-        return tuple(size) if isinstance(size, list) else size
-
-    size = sides(settings.get("size")) if settings.get("do_resize", True) else None
-    crop = sides(settings.get("crop_size")) if settings.get("do_center_crop") else None
-    if isinstance(size, int) and (share := settings.get("crop_pct")):
-        return (int(size / share), (size, size)) if size < 384 else ((size, size), None)
-    if isinstance(settings.get("size"), int) and size and not crop:
-        size = (size, size)
-    return size, (crop, crop) if isinstance(crop, int) else crop
+    def forward(self, pixels: Tensor) -> Tensor:
+        logits: Tensor = self.network(pixels.to(self.dtype)).logits
+        return logits
 
 
-def _white(probe: Probe) -> float:
-    low, high = (float(end) for end in torch.aminmax(probe.schema.unscale(probe.rows.x)))
-    if low < -1e-3 or high > 255.1:
-        raise probe.refusal(
-            f"normalises images itself, so pixels must lie in [0, 1] or [0, 255]. These span [{low:.3g}, {high:.3g}]."
-        )
-    return 255.0 if high > 1.001 else 1.0
+@dataclass(frozen=True)
+class _Pipeline:
+    """The network behind its processor, on images with pixels from 0 to 255.
+
+    A processor takes 8-bit images, so an image is rounded as saving it would. Where the processor only picks and
+    normalises pixels, what the rounding took is added again: the answer is then the network's on the real image.
+    """
+
+    process: _Processor
+    linear: _Linear
+    network: _Logits
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x.reshape(len(x), *self.process.shape)
+        levels = x.round().clamp(0, 255)
+        pixels = self.process(levels)
+        logits: Tensor = self.network(pixels + self.linear.change(x - levels) if self.linear.exact else pixels)
+        return logits

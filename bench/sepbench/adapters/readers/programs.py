@@ -12,18 +12,18 @@ from sepbench.adapters.probe import refusing
 from sepbench.adapters.readers.checkpoints import read_checkpoint
 from sepbench.contracts.errors import InputError
 
+_EXPORTED = {"archive_format", "serialized_exported_program.json"}
+"""One of these is in every version's archive."""
+
 
 def read_torch(path: Path) -> nn.Module | torch.export.ExportedProgram:
     """TorchScript, or an exported program under another suffix. A file of weights alone is refused."""
-    names = []
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            names = [name.rpartition("/")[2] for name in archive.namelist()]
+    names = _names(path)
     if "constants.pkl" in names:
         with refusing(f"{path.name} cannot be read as TorchScript."):
             module: nn.Module = torch.jit.load(path, map_location="cpu")
             return module
-    if {"archive_format", "serialized_exported_program.json"} & set(names):
+    if names & _EXPORTED:
         return read_export(path)
     read_checkpoint(path)
     raise InputError(
@@ -33,7 +33,13 @@ def read_torch(path: Path) -> nn.Module | torch.export.ExportedProgram:
 
 
 def read_export(path: Path) -> torch.export.ExportedProgram:
-    with refusing(f"{path.name} is not a torch.export file."), path.open("rb") as file:
+    complaint = f"{path.name} is not a torch.export file."
+    if _names(path) & _EXPORTED:
+        complaint = (
+            f"{path.name} is a torch.export file that torch {torch.__version__} cannot read. "
+            "Use the version of torch that saved it, or export the network to ONNX."
+        )
+    with refusing(complaint), path.open("rb") as file:
         return torch.export.load(file)
 
 
@@ -53,6 +59,14 @@ def exported(program: torch.export.ExportedProgram, who: str, device: torch.devi
         return Batches(_Program(program), size, size)
     allowed = program.range_constraints[size.node.expr]
     return Batches(_Program(program), int(allowed.lower), int(min(allowed.upper, 2**20)))
+
+
+def _names(path: Path) -> set[str]:
+    """Of the files inside an archive, if it is one."""
+    if not zipfile.is_zipfile(path):
+        return set()
+    with zipfile.ZipFile(path) as archive:
+        return {name.rpartition("/")[2] for name in archive.namelist()}
 
 
 class _Program(nn.Module):

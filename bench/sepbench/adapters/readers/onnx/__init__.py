@@ -1,74 +1,116 @@
-"""ONNX files: as a torch module where that agrees with onnxruntime on the data, and else as a black box."""
+"""ONNX models. Onnxruntime answers, by the model's own label output if it has one, and torch gives gradients."""
 
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sepbench.adapters.callables import fit
-from sepbench.adapters.inputs import own_units
-from sepbench.adapters.layers import Batches
-from sepbench.adapters.probe import Probe, refusing, sample, summary
+from sepbench.adapters.layers import Batches, Threshold
+from sepbench.adapters.original import Original, Translation
+from sepbench.adapters.probe import Probe, refusing
 from sepbench.adapters.readers.extras import extra
-from sepbench.adapters.readers.onnx.runtime import Converted, Runtime, Signature, class_labels
+from sepbench.adapters.readers.onnx.endings import Decision, decision_of, label_outputs, unsaturated
+from sepbench.adapters.readers.onnx.runtime import Runtime, Signature
+from sepbench.adapters.readings import as_names
 from sepbench_verifiers.graph.onnx import OnnxModule, Untranslatable
 
-TOLERANCE = 1e-4
-"""Of the largest score. Float32 sums in another order differ by about a hundredth of this."""
+_INSTALL = "'sepbench[onnx]'"
 
 
-def read_onnx(path: Path, probe: Probe) -> Any:
-    onnx, onnxruntime = (extra(name, "'sepbench[onnx]'") for name in ("onnx", "onnxruntime"))
+def read_onnx(path: Path) -> Any:
+    onnx, _ = (extra(name, _INSTALL) for name in ("onnx", "onnxruntime"))
     with refusing(f"{path.name} cannot be read as ONNX."):
-        model = onnx.load(path)
-        runtime = Runtime(onnxruntime, path, model)
-    if labels := class_labels(model):
-        return _black_box(Converted(runtime, labels), "it is a converted estimator", probe)
-    if len(runtime.inputs) != 1:
+        return onnx.load(path)
+
+
+def is_onnx(model: object) -> bool:
+    return type(model).__name__ == "ModelProto"
+
+
+def of_onnx(model: Any, probe: Probe, output: str | None) -> Original:
+    """`output` is the one that the user declared to decide, if any."""
+    with refusing(f"{probe.who} cannot be read as ONNX."):
+        runtime = Runtime(model)
+    # Each weight is used once in a dense layer, and at every place of an image in a convolution.
+    reuse = 100 if any("Conv" in node.op_type for node in model.graph.node) else 1
+    several = len(runtime.inputs) > 1
+    if several and not probe.schema.table:
         raise probe.refusal(f"must take one tensor, a batch of inputs, and it takes {list(runtime.inputs)}.")
-    before = nn.Sequential(*fit(runtime, probe, own_units(probe), flat=False).layers[:-1])
-    x = torch.as_tensor(before(sample(probe.rows, 4).x.clone())).float().cpu()
-    # Beside the data too, as attacks will go there.
-    x = torch.cat([x, x + (0.1 * x.std().nan_to_num() + 1e-3) * torch.randn_like(x)])
+    dtype = {"float16": torch.float16, "float32": torch.float32}.get(next(iter(runtime.inputs.values())).name)
+    known: dict[str, Any] = {
+        "forms": ("tensor", "frame"),
+        "dtype": None if several else dtype or torch.float64,
+        "columns": tuple(runtime.inputs) if several else (),
+        "operations": model.ByteSize() / 2 * reuse,
+    }
+    labels = [name for name in label_outputs(model) if output in (None, name)]
+    if len(labels) != 1:
+        return Original(runtime, **known, **_translations(model, runtime, None, output))
+    decision = decision_of(model, labels[0])
+    return Original(
+        partial(runtime.only, labels),
+        classes=as_names(decision.classes),
+        labels=True,
+        numbered=decision.numbered,
+        scores=tuple(partial(runtime.scores, name, decision.classes) for name in runtime.outputs if name not in labels),
+        **known,
+        **_translations(model, runtime, decision, None),
+    )
+
+
+def _translations(model: Any, runtime: Runtime, decision: Decision | None, output: str | None) -> dict[str, Any]:
+    """The graph on whole batches, and then on those of the size that it was saved for."""
+    if decision and not decision.scores:
+        converted = any(node.domain == "ai.onnx.ml" for node in model.graph.node)
+        reason = "it is a converted estimator" if converted else "its label is no argmax or threshold of its scores"
+        return {"untranslated": reason}
     try:
-        return _translated(_LaidOut(model, runtime.signature), runtime, x)
+        ends = (
+            [decision.scores] if decision else OnnxModule(model, [output] if output in runtime.outputs else ()).outputs
+        )
+        tapped = Runtime(model, unsaturated(model, ends) or ends)
+        graph = _LaidOut(model, list(dict.fromkeys([*ends, *tapped.outputs])), runtime.signature)
     except Untranslatable as reason:
-        return _black_box(runtime, str(reason), probe)
+        return {"untranslated": str(reason)}
+    size = runtime.signature.batch
+    modules = [graph, *([Batches(graph, size, size)] if size else [])]
+    return {
+        "translations": tuple(
+            Translation(_Decided(each, decision) if decision else each, inner=_Inner(each, tapped)) for each in modules
+        )
+    }
 
 
 class _LaidOut(OnnxModule):
-    def __init__(self, model: Any, signature: Signature) -> None:
-        super().__init__(model)
+    def __init__(self, model: Any, outputs: list[str], signature: Signature) -> None:
+        super().__init__(model, outputs)
         self.signature = signature
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         return super().forward(self.signature.laid_out(x))
 
 
-def _translated(graph: OnnxModule, runtime: Runtime, x: Tensor) -> nn.Module:
-    """The graph on whole batches if that works, and else on those of the size that it was saved for."""
-    size, expected, reason = runtime.signature.batch, runtime(x), ""
-    for module in (graph, *([Batches(graph, size, size)] if size else [])):
-        try:
-            if all(_agree(module(x[:rows]), expected, rows) for rows in (len(x), 1)):
-                return module
-            reason = "its translation to torch disagrees with onnxruntime"
-        except Exception as error:
-            reason = f"its translation to torch fails ({summary(error)})"
-    raise Untranslatable(reason)
+class _Decided(nn.Module):
+    """The scores whose highest is the label output."""
+
+    def __init__(self, graph: nn.Module, decision: Decision) -> None:
+        super().__init__()
+        self.graph, self.name = graph, decision.scores
+        self.last = nn.Identity() if decision.threshold is None else Threshold(decision.threshold)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scores: Tensor = self.last(self.graph(x)[self.name].reshape(len(x), -1).float())
+        return scores
 
 
-def _agree(ours: dict[str, Tensor], theirs: dict[str, Any], rows: int) -> bool:
-    for name, found in ours.items():
-        expected = torch.from_numpy(theirs[name][:rows])
-        allowed = max(TOLERANCE, 8 * torch.finfo(expected.dtype).eps) * float(expected.nan_to_num(0, 0, 0).abs().max())
-        if not torch.allclose(found.reshape(expected.shape), expected, rtol=0, atol=allowed, equal_nan=True):
-            return False
-    return True
+@dataclass(frozen=True)
+class _Inner:
+    graph: nn.Module
+    tapped: Runtime
 
-
-def _black_box(model: Any, reason: str, probe: Probe) -> Any:
-    probe.flags.append("black-box")
-    probe.warnings.append(f"{probe.who} runs as a black box, with no gradients or certificates: {reason}.")
-    return model
+    def __call__(self, x: Tensor) -> list[tuple[Tensor, Tensor]]:
+        ours, theirs = self.graph(x), self.tapped(x)
+        return [(ours[name].reshape(len(x), -1), torch.from_numpy(theirs[name]).reshape(len(x), -1)) for name in theirs]

@@ -1,13 +1,17 @@
 """An ONNX model as onnxruntime runs it."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from sepbench.adapters.readers.extras import extra
 
 
 @dataclass(frozen=True)
@@ -35,68 +39,60 @@ class Signature:
 
 
 class Runtime:
-    """From a batch of any size to every output, by name."""
+    """From a batch of any size to every output by name, or to the graph's tensors `taps` instead.
 
-    def __init__(self, onnxruntime: Any, path: Path, model: Any) -> None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-        self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    The batch is a tensor, or a DataFrame with a column for each of several inputs.
+    """
+
+    def __init__(self, model: Any, taps: Sequence[str] = ()) -> None:
+        if taps:
+            model = copy.deepcopy(model)
+            del model.graph.output[:]
+            for name in taps:
+                model.graph.output.add().name = name
+        self.saved: bytes = model.SerializeToString()
         self.inputs = {each.name: _dtype(each.type) for each in self.session.get_inputs()}
         self.outputs = [each.name for each in self.session.get_outputs()]
         sides = self.session.get_inputs()[0].shape
         self.signature = Signature(tuple(side if isinstance(side, int) and side > 0 else None for side in sides))
-        # Each weight is used once in a dense layer, and at every place of an image in a convolution.
-        reuse = 100 if any("Conv" in node.op_type for node in model.graph.node) else 1
-        self.operations = model.ByteSize() / 2 * reuse
 
-    def __call__(self, x: Tensor) -> dict[str, Any]:
-        return self.run({next(iter(self.inputs)): self.signature.laid_out(x).detach().cpu().numpy()})
+    @cached_property
+    def session(self) -> Any:
+        onnxruntime = extra("onnxruntime", "'sepbench[onnx]'")
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        return onnxruntime.InferenceSession(self.saved, options, providers=["CPUExecutionProvider"])
 
-    def run(self, feeds: dict[str, NDArray[Any]]) -> dict[str, Any]:
-        feeds = {name: _cast(values, self.inputs[name]) for name, values in feeds.items()}
-        rows, size = len(next(iter(feeds.values()))), self.signature.batch
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "session"}
+
+    def __call__(self, x: Any) -> dict[str, Any]:
+        return self.only(self.outputs, x)
+
+    def only(self, outputs: list[str], x: Any) -> dict[str, Any]:
+        if len(self.inputs) > 1:
+            batch = {
+                name: x[name].to_numpy().reshape(-1, *[1] * (len(self.signature.sides) > 1)) for name in self.inputs
+            }
+        else:
+            rows = self.signature.laid_out(x).detach().cpu().numpy() if isinstance(x, Tensor) else x.to_numpy()
+            batch = dict.fromkeys(self.inputs, rows)
+        batch, size = {name: _cast(values, self.inputs[name]) for name, values in batch.items()}, self.signature.batch
         if size is None:
-            return dict(zip(self.outputs, self.session.run(None, feeds), strict=True))
-        parts = []
-        for start in range(0, rows, size):
-            places = np.arange(start, start + size).clip(max=rows - 1)
-            unbatched = len(self.signature.sides) == 1
-            answer = self.session.run(
-                None, {name: each[start if unbatched else places] for name, each in feeds.items()}
-            )
+            return dict(zip(outputs, self.session.run(outputs, batch), strict=True))
+        parts, unbatched = [], len(self.signature.sides) == 1
+        for start in range(0, len(x), size):
+            places = start if unbatched else np.arange(start, start + size).clip(max=len(x) - 1)
+            answer = self.session.run(outputs, {name: each[places] for name, each in batch.items()})
             parts.append([np.reshape(each, (size, -1)) for each in answer])
-        return {name: np.concatenate(each)[:rows] for name, *each in zip(self.outputs, *parts, strict=True)}
+        return {name: np.concatenate(each)[: len(x)] for name, *each in zip(outputs, *parts, strict=True)}
 
-
-class Converted:
-    """A converted estimator, with scikit-learn's methods again. It may have an input for each column."""
-
-    def __init__(self, runtime: Runtime, labels: list[Any]) -> None:
-        self.runtime, self.classes_ = runtime, np.array(labels)
-        self.feature_names_in_ = list(runtime.inputs) if len(runtime.inputs) > 1 else None
-
-    def predict(self, rows: Any) -> NDArray[Any]:
-        return np.ravel(self._run(rows)[0])
-
-    def predict_proba(self, rows: Any) -> NDArray[Any]:
-        scores = self._run(rows)[1]
+    def scores(self, output: str, classes: Sequence[Any], x: Any) -> NDArray[Any]:
+        """That output, with a column for each of the `classes`. A converted estimator gives dictionaries."""
+        scores = self.only([output], x)[output]
         if isinstance(scores, list) or scores.dtype == object:
-            return np.array([[row[label] for label in self.classes_.tolist()] for row in np.ravel(scores)])
-        return np.asarray(scores)
-
-    def _run(self, rows: Any) -> list[Any]:
-        names = self.feature_names_in_
-        feeds = {name: rows[[name]].to_numpy() for name in names} if names else dict.fromkeys(self.runtime.inputs, rows)
-        return list(self.runtime.run(feeds).values())
-
-
-def class_labels(model: Any) -> list[Any]:
-    """The labels that a converted estimator answers with, or none for a plain network."""
-    for node in reversed(model.graph.node):
-        for attribute in node.attribute:
-            if attribute.name.startswith("classlabels_") and (attribute.ints or attribute.strings):
-                return [*attribute.ints, *(label.decode() for label in attribute.strings)]
-    return []
+            return np.array([[row[label] for label in classes] for row in np.ravel(scores)])
+        return np.reshape(scores, (len(x), len(classes)))
 
 
 def _dtype(declared: str) -> np.dtype[Any]:
