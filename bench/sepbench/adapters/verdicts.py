@@ -65,6 +65,7 @@ class ByLabels:
         """Among the model's own classes; or −1 to abstain, −2 for NaN, and −3 for any other answer."""
         values, places = np.unique(_labels(answers), return_inverse=True)
         known = {str(ABSTAIN): -1, "nan": -2} | {name: place for place, name in enumerate(self.answers)}
+        known |= {"0": 0, "1": 1} if self.answers == ("False", "True") else {}
         names = as_names(values)
         if self.output.width and (odd := [name for name in names if name not in known and not is_integer(name)]):
             raise InputError(f"the model answered with whole numbers, and now with {odd[0]}. Give it a threshold=.")

@@ -95,7 +95,7 @@ def wrap(model: Original, original: Answering, checked: Checked, adapted: Adapte
     adapted = replace(adapted, original=original, flags=(checked.flag,) * bool(checked.flag))
     if checked.reason:
         lacks = "certificate" if checked.network else "gradients or certificate"
-        adapted = replace(adapted, warnings=(*adapted.warnings, f"{probe.who} gets no {lacks}: {checked.reason}."))
+        adapted = replace(adapted, warnings=(f"{probe.who} gets no {lacks}: {checked.reason}.", *adapted.warnings))
     if checked.network is not None and checked.exact:
         return _module(model, original, checked.network, replace(adapted, compared=checked.comparison))
     if checked.network is not None:

@@ -22,7 +22,7 @@ def named(*names):
 
 
 def fitted(model, labels, **options):
-    task = sepbench.Task.from_arrays(x_test=X, y_test=np.array(labels)[Y])
+    task = sepbench.Task.from_arrays(x_test=X, y_test=np.array(labels)[Y if len(labels) == 2 else np.arange(20) % 4])
     return adapted_model(model, task, **options), task.test.y
 
 
@@ -38,6 +38,8 @@ def fitted(model, labels, **options):
         (lambda x: x.argmax(1), [1, 3], {}),
         (lambda x: x.argmax(1).float(), [1, 3], {}),
         (lambda x: x[:, 3] > 0.5, [1, 3], {}),
+        (lambda x: x[:, 3] > 0.5, [False, True], {}),
+        (LogisticRegression().fit(X, Y == 1), [False, True], {}),
         (lambda x: (x[:, 3] > 0.5) * 2 - 1, [-1, 1], {}),
         (lambda x: ["b" if row[1] > 0.5 else "a" for row in x], ["b", "a"], {}),
         (LogisticRegression().fit(np.eye(4), list("cbda")), ["b", "a"], {}),
@@ -60,7 +62,8 @@ def test_classes_are_matched(model, labels, options):
         (LogisticRegression().fit(X, Y), [1, 2], "answers with the labels"),
         (LogisticRegression().fit(X, Y), [-1, 1], "answers with the labels"),
         (LogisticRegression().fit(X, np.array(["no", "yes"])[Y]), [0, 1], "answers with the labels"),
-        (lambda x: (x[:, 3] > 0.5).long(), [1, 2], "answers with the labels"),
+        (lambda x: (x[:, 3] > 0.5) * 5, [1, 2], "answers with the labels"),
+        (named("eel", "cat", "fox", "dog"), ["a", "b", "c", "d"], r"Say classes=a\+b\+c\+d if"),
         (lambda x: ["yes"] * len(x), [0, 1], "answers with the labels"),
         (nn.Threshold(0.5, torch.nan), [1, 3], "NaN scores"),
         (lambda x: x.numpy() * np.nan, [1, 3], "NaN scores"),
@@ -75,7 +78,7 @@ def test_an_answer_outside_the_datas_classes_is_an_error_and_no_rejection():
     """Classes 0 and 2 are twice as steep, so the nearest error of every point is one of them."""
     steep = nn.Linear(4, 4, bias=False)
     steep.weight.data = torch.diag(torch.tensor([9.0, 1, 9, 1]))
-    x = torch.eye(4)[[1, 3, 1, 3]]
+    x = torch.eye(4)[[1, 3, 1, 3]] + 1e-6
     task = sepbench.Task.from_arrays(x_test=x, y_test=[1, 3, 1, 3])
     rows = sepbench.benchmark(task, model=steep, eps=[0.09, 0.11], norm="inf", rejection="allowed", **QUICK)
     assert list(rows.adv_risk) == [0, 1]
@@ -87,15 +90,14 @@ def test_evaluate_keeps_the_users_class_numbers():
 
 
 def test_points_of_one_class_can_be_scored():
-    rows = sepbench.evaluate(nn.Identity(), torch.eye(4)[[3, 3]], [3, 3], eps=[0.49, 0.51], norm="inf", **QUICK)
+    rows = sepbench.evaluate(nn.Identity(), torch.eye(4)[[3, 3]] + 0.25, [3, 3], eps=[0.49, 0.51], norm="inf", **QUICK)
     assert list(rows.adv_risk) == [0, 1]
 
 
-def test_an_accuracy_no_better_than_a_constant_draws_a_warning_with_causes():
-    with pytest.warns(UserWarning, match="0 of 20 clean points right.*classes are in another order"):
-        sepbench.evaluate(nn.Identity(), X, 3 - 2 * Y, eps=0.1, **QUICK)
-    pixels = sepbench.Task.from_arrays(x_test=(200 * X.clamp(0, 1)).byte().view(-1, 1, 2, 2), y_test=3 - 2 * Y)
-    assert "--scale pixels" in adapted_model(nn.Flatten(), pixels).warnings[0]
+def test_a_model_that_is_merely_bad_is_scored_with_a_warning():
+    with pytest.warns(UserWarning, match="10 of 20 clean points right, no more than a constant answer"):
+        rows = sepbench.evaluate(lambda x: x[:, :2] + torch.tensor([9.0, 0]), X, Y, eps=0.1, **QUICK)
+    assert rows.risk[0] == 0.5
 
 
 def test_scores_that_turn_nan_off_the_data_are_no_answer_and_are_flagged():

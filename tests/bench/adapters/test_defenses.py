@@ -9,7 +9,7 @@ from sepbench.adapters.defenses import adapt_defense
 from support import kinds
 
 X = kinds.CENTRE + 0.3 * torch.randn(60, 1, 2, 2, generator=torch.Generator().manual_seed(0))
-TASK = sepbench.Task.from_arrays(X, kinds.rule(X))
+TASK = sepbench.Task.from_arrays(X, kinds.rule(X), box="none")
 
 
 @pytest.fixture(scope="module")

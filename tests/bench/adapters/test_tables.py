@@ -33,14 +33,15 @@ def folder(tmp_path, monkeypatch):
 
 
 def built(table, estimator, options="", model=""):
-    table.assign(label=Y).to_csv("table.csv", index=False)
+    table.assign(label=Y)[:150].to_csv("table.csv", index=False)
+    table.assign(label=Y)[150:].to_csv("test.csv", index=False)
     joblib.dump(estimator, "model.joblib")
-    return sepbench.build(f"table.csv:label=label{options}", model=f"model.joblib{model}")
+    return sepbench.build(f"table.csv:test=test.csv,label=label{options}", model=f"model.joblib{model}")
 
 
 def answers_as(made, expected):
     found = np.array(made.task.class_names)[made.setting.base(made.task.test.x)]
-    return np.array_equal(found, expected[made.task.index])
+    return np.array_equal(found, expected[150:][made.task.index])
 
 
 def pipeline():
@@ -55,7 +56,7 @@ def test_columns_are_found_by_name_and_in_their_own_units(scale):
     fitted = LogisticRegression().fit(NUMBERS, Y)
     made = built(MIXED[["job"]].join(NUMBERS.iloc[:, ::-1]), fitted, scale)
     assert answers_as(made, fitted.predict(NUMBERS))
-    assert made.setting.base.source.columns == (None if scale else (5, 4, 3))
+    assert made.setting.base.source.features == (5, 4, 3)
 
 
 @pytest.mark.parametrize("scale", ["", ",scale=minmax"])
@@ -89,22 +90,30 @@ def test_boosters_get_their_own_categories(library, bare):
     assert answers_as(built(MIXED.iloc[:, ::-1], model), expected)
 
 
+def test_columns_under_other_names_must_be_declared():
+    fitted = LogisticRegression().fit(NUMBERS.set_axis(list("abc"), axis=1), Y)
+    with pytest.raises(sepbench.InputError, match=r"Say columns=debt\+net worth\+age if"):
+        built(NUMBERS.iloc[:, ::-1], fitted)
+    made = built(NUMBERS.iloc[:, ::-1], fitted, model=":columns=age+net worth+debt")
+    assert answers_as(made, fitted.predict(NUMBERS.set_axis(list("abc"), axis=1)))
+
+
 def test_a_missing_column_is_named():
     with pytest.raises(sepbench.InputError, match=r"fitted on the columns \['debt'\], which the data lacks"):
         built(NUMBERS.rename(columns={"debt": "dept"}), LogisticRegression().fit(NUMBERS, Y))
 
 
-def test_a_model_that_was_fitted_on_scaled_values_gets_those_and_is_told():
+def test_a_model_that_was_fitted_on_scaled_values_must_say_so():
     fitted = LogisticRegression(C=100).fit(minmax_scale(NUMBERS), Y)
-    guessed, told = (built(NUMBERS, fitted, ",scale=minmax", model) for model in ("", ":scaled=true"))
-    for made in (guessed, told):
-        assert np.array_equal(made.setting.base(made.task.test.x), fitted.predict(made.task.test.x.double()) == "yes")
-    assert "scaled=true" in guessed.setting.base.warnings[0] and not told.setting.base.warnings
+    with pytest.raises(sepbench.InputError, match="Say scaled=true if"):
+        built(NUMBERS, fitted, ",scale=minmax")
+    made = built(NUMBERS, fitted, ",scale=minmax", ":scaled=true")
+    assert np.array_equal(made.setting.base(made.task.test.x), fitted.predict(made.task.test.x.double()) == "yes")
 
 
 def test_a_module_sees_its_own_units_and_eps_is_in_the_scaled_ones():
     NUMBERS.assign(label=(NUMBERS.age > 40) * 1).to_csv("table.csv", index=False)
-    layer, task = nn.Linear(3, 1), sepbench.load_task("table.csv:scale=minmax")
+    layer, task = nn.Linear(3, 1), sepbench.load_task("table.csv:test=all,scale=minmax")
     layer.weight.data, layer.bias.data = torch.tensor([[1.0, 0, 0]]), torch.tensor([-40.0])
     row = sepbench.benchmark(task, model=layer, eps=0.1, attacks="pgd", verifiers="none").iloc[0]
     near = (NUMBERS.age[task.index.numpy()] - 40).abs() <= 0.1 * float(task.schema.spread[0])
@@ -125,7 +134,7 @@ def test_evaluate_moves_only_the_free_numbers_of_a_table():
     assert row.adv_risk == pytest.approx(np.any([fitted.predict(corner) != y for corner in corners], 0).mean())
 
 
-def test_a_table_of_float32_is_given_in_float64_and_so_is_certified():
+def test_a_table_of_float32_is_certified():
     table = NUMBERS.assign(age=NUMBERS.age + 1000).astype("float32").assign(owner=MIXED.owner)
     fitted = LogisticRegression(max_iter=500).fit(table, Y)
     row = sepbench.evaluate(fitted, table[:40], Y[:40], eps=0.5, attacks="random-search").iloc[0]
@@ -142,7 +151,7 @@ class Single(LogisticRegression):
 
 
 @pytest.mark.parametrize("table", [NUMBERS, NUMBERS.assign(owner=MIXED.owner)])
-def test_an_estimator_that_needs_float32_gets_it_and_is_not_offered_to_verifiers(table):
+def test_an_estimator_that_needs_float32_gets_it(table):
     fitted = Single().fit(table, Y)
     made = built(table, fitted)
-    assert answers_as(made, fitted.predict(table.astype("float32"))) and made.setting.base.source.columns is None
+    assert answers_as(made, fitted.predict(table.astype("float32"))) and made.setting.base.source.dtype is np.float32

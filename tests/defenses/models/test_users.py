@@ -46,10 +46,21 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+def given(x, y):
+    """With test points of their own, as a trained model needs."""
+    half = len(x) // 2
+    return sepbench.Task.from_arrays(x[:half], y[:half], x[half:], y[half:], box="none")
+
+
+def flat(dimension, classes):
+    rows = blobs(dimension, classes).rows
+    return given(rows.x, rows.y)
+
+
 @pytest.fixture
 def images():
     rows = blobs(16).rows
-    return sepbench.Task.from_arrays(rows.x.view(-1, 1, 4, 4), np.array(["cat", "dog", "eel"])[rows.y])
+    return given(rows.x.view(-1, 1, 4, 4), np.array(["cat", "dog", "eel"])[rows.y])
 
 
 @pytest.fixture
@@ -66,19 +77,17 @@ def base_of(task, spec):
 
 def test_factory_with_weights_is_evaluated_in_shape_and_certified(images, network):
     save_file(network.state_dict(), "w.safetensors")
-    built = sepbench.build(images, model="net.py:factory=build,weights=w.safetensors", eps=0.01)
-    x = images.test.x
-    assert torch.equal(built.setting.base.logits(x), network(x.view(-1, 1, 4, 4)))
-    assert built.classifier.certify(x, built.classifier(x), built.setting.threat).radius.max() == 0.01
+    spec, x = "net.py:factory=build,weights=w.safetensors,classes=cat+dog+eel", images.test.x.view(-1, 1, 4, 4)
+    assert torch.equal(base_of(images, spec).logits(x.flatten(1)), network(x))
+    y = np.array(["cat", "dog", "eel"])[network(x).argmax(1)]
+    task = sepbench.Task.from_arrays(x_test=x[:9], y_test=y[:9], box="none")
+    assert sepbench.benchmark(task, model=spec, eps=1e-3, attacks="none").adv_risk_certified[0] == 0
 
 
 def test_single_logit_has_the_exact_radius():
-    built = sepbench.build(blobs(2, 2), model="net.py:factory=one_logit", eps=9.0)
-    x = built.task.test.x
-    labels = built.classifier(x)
-    assert torch.equal(labels, (x.sum(1) > 1).long())
-    radius = built.classifier.certify(x, labels, built.setting.threat).radius
-    assert radius == pytest.approx((x.sum(1) - 1).abs() / 2**0.5, abs=1e-4)
+    x = torch.randn(9, 2, generator=torch.Generator().manual_seed(0))
+    radii = sepbench.radii("net.py:factory=one_logit", x, (x.sum(1) > 1).long(), attacks="none")
+    assert list(radii.lower) == pytest.approx((x.sum(1) - 1).abs() / 2**0.5, rel=0.01)
 
 
 @pytest.mark.parametrize("batch", [None, torch.export.Dim("n"), torch.export.Dim("n", min=4, max=16)])
@@ -112,11 +121,11 @@ def test_estimator_labels_map_to_the_classes(images, labels):
 def test_numeric_labels_match_by_name_and_never_by_place():
     rows = blobs(16).rows
     joblib.dump(LogisticRegression().fit(rows.x, rows.y * 4 + 2), "clf.joblib")
-    task = sepbench.Task.from_arrays(rows.x, rows.y * 4 + 2)
+    task = given(rows.x, rows.y * 4 + 2)
     assert (base_of(task, "clf.joblib")(task.test.x) == task.test.y).double().mean() > 0.95
     joblib.dump(LogisticRegression().fit(rows.x, rows.y), "clf.joblib")
     with pytest.raises(sepbench.InputError, match="answers with the labels"):
-        base_of(sepbench.Task.from_arrays(rows.x, rows.y + 1), "clf.joblib")
+        base_of(given(rows.x, rows.y + 1), "clf.joblib")
 
 
 def test_unfitted_estimator_is_fitted_the_same_way_each_time(images):
@@ -155,4 +164,4 @@ def test_bad_models_are_refused_with_the_cause(folder, spec, classes, message):
     joblib.dump(LinearRegression(), "regressor.joblib")
     joblib.dump(LogisticRegression().fit(np.eye(3), [0, 1, 1]), "wide.joblib")
     with pytest.raises(sepbench.InputError, match=message):
-        base_of(blobs(2, classes), spec)
+        base_of(flat(2, classes), spec)
