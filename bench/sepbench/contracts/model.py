@@ -153,14 +153,15 @@ class Model:
         checkpoint()
         self.evaluations += evaluations
 
-    def _batch(self, x: Tensor) -> int:
+    def batch(self, x: Tensor) -> int:
+        """How many inputs like the rows of `x` it is given at once."""
         return rows_for(self.measure(x), x.shape[1:].numel())
 
     def _labels(self, x: Tensor, original: Classifier | None) -> Tensor:
         if not len(x):
             return torch.empty(0, dtype=torch.int64, device=x.device)
         with torch.no_grad():
-            parts = [self._answer(part.float(), original) for part in x.split(self._batch(x))]
+            parts = [self._answer(part.float(), original) for part in x.split(self.batch(x))]
         labels = parts[0] if len(parts) == 1 else torch.cat(parts)
         if not (void := labels == VOID).any():
             return labels
@@ -181,7 +182,7 @@ class Model:
 
     def _plain_scores(self, x: Tensor) -> Tensor:
         with torch.no_grad():
-            return torch.cat([self._checked(part.to(torch.float32, copy=True)) for part in x.split(self._batch(x))])
+            return torch.cat([self._checked(part.to(torch.float32, copy=True)) for part in x.split(self.batch(x))])
 
     def _logits(self, x: Tensor) -> Tensor:
         if self._cost is None or len(x) <= self.rows:

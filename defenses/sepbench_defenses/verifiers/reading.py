@@ -114,4 +114,4 @@ def _check(target: sepbench.Target, x: Tensor) -> None:
 
 def _batch(target: sepbench.Target, x: Tensor) -> int:
     assert target.model is not None
-    return target.model._batch(x)
+    return target.model.batch(x)
