@@ -9,21 +9,22 @@ from sepbench.keeping.built import build
 from sepbench.plugins.building import load_task
 
 TRIALS = {
-    "gaussians": ("undefended", (0.1, 0.3, 0.5, 0.7, 0.9)),
-    "circles": ("pruned-nn:eps={eps}", (0.05, 0.1, 0.2, 0.3, 0.4)),
-    "spheres": ("pruned-nn:eps={eps}", (0.05, 0.1, 0.14, 0.16, 0.2)),
+    "gaussians": ("undefended", "none", (0.1, 0.3, 0.5, 0.7, 0.9)),
+    "circles": ("pruned-nn:eps={eps}", "white-box", (0.05, 0.1, 0.2, 0.3, 0.4)),
+    "spheres": ("pruned-nn:eps={eps}", "white-box", (0.05, 0.1, 0.14, 0.16, 0.2)),
 }
+"""A defense, its attack, and the ε. The verifier finds a linear model's nearest errors by itself."""
 PANELS = tuple(Panel(name, "ε", "adversarial risk", "S(2ε)", log_x=False) for name in TRIALS)
 ATTACKED, CERTIFIED = "found by attack", "certified bound"
 
 
 def measure(effort: float) -> list[Measurement]:
     rows, n = [], sized(4000, effort)
-    for name, (defense, budgets) in TRIALS.items():
+    for name, (defense, attack, budgets) in TRIALS.items():
         task = load_task(f"{name}:n={n},train={max(40, sized(3000, effort))},unlabeled=100")
         base = build(task, model="linear").setting.base
         for eps in budgets:
-            table = benchmark(task, defense.format(eps=eps), eps=eps, model=base, attacks="white-box", points=n)
+            table = benchmark(task, defense.format(eps=eps), eps=eps, model=base, attacks=attack, points=n)
             result = table.iloc[0]
             for series, rate in ((ATTACKED, result.adv_risk), (CERTIFIED, result.adv_risk_certified)):
                 rows.append(Measurement(name, series, eps, share(round(rate * n), n), result.separation_closed_form))
