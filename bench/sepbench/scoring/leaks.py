@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sepbench.contracts.randomness import generator_for
+from sepbench.contracts.overlap import row_hashes
 from sepbench.contracts.setting import Setting
 from sepbench.host.mapped import blocks
 
@@ -43,9 +43,7 @@ def _hashes(array: Any, dimension: int) -> Tensor:
     real = array.dtype.kind in "fiub" if isinstance(array, np.ndarray) else array.layout == torch.strided
     found = [torch.zeros(0, dtype=torch.int64)]
     if real and array.ndim > 1 and np.prod(array.shape[1:]) == dimension:
-        factors = torch.randint(2**62, (dimension,), generator=generator_for("rows"))
         for rows in blocks(array):
             part = torch.from_numpy(array[rows].astype(np.float32)) if isinstance(array, np.ndarray) else array[rows]
-            bits = part.detach().cpu().float().reshape(-1, dimension).contiguous().view(torch.int32)
-            found.append((bits * factors).sum(1))
+            found.append(row_hashes(part.reshape(-1, dimension)))
     return torch.cat(found)

@@ -67,7 +67,7 @@ def test_rows_in_other_units_are_refused(loans, scale, count):
     with pytest.raises(InputError, match="look scaled"):
         built.predict(features)
     numbers = built.classifier(features)
-    assert built.predict(built.task.schema.decode(features)).tolist() == np.array(["late", "paid"])[numbers].tolist()
+    assert built.predict(built.task.schema.decode(features)).tolist() == [("late", "paid")[i] for i in numbers]
     assert isinstance(built.classifier, sepbench.Certifier)
 
 
