@@ -116,6 +116,8 @@ def test_a_model_that_takes_missing_cells_is_scored_on_them():
 
 def test_a_tables_own_blanks_and_integers_come_back():
     table = pd.DataFrame({"job": pd.Series(["chef", None] * 20, dtype=object), "n": Y.astype(np.uint8)})
+    task = Task.from_arrays(table[:30], Y[:30], table.iloc[30:, ::-1], Y[30:])
+    pd.testing.assert_frame_equal(task.rows_of(task.test.x), table[30:].reset_index(drop=True))
     task = task_of(table, Y)
     pd.testing.assert_frame_equal(task.rows_of(task.test.x), table)
     assert task.rows_of(task.test.x).job[1] is None

@@ -38,6 +38,7 @@ def load(tmp_path):
         ({"target": HEIGHT, "kind": Y}, "kind"),
         ({"age": CREDIT.age, "height": HEIGHT, "kind": Y}, "kind"),
         ({"class": Y, "height": HEIGHT}, "class"),
+        ({"disorder": np.array(["None", "Apnea"])[Y], "height": HEIGHT}, "disorder"),
         ({"x": HEIGHT, "y": -HEIGHT, "kind": WORDS}, "kind"),
         ({"height": HEIGHT, "kind": WORDS, "remarks": "checked"}, "kind"),
         ({"row": range(40), "kind": WORDS, "height": HEIGHT, "seen": np.array(["1/2/24", "3/4/24"])[Y]}, "kind"),

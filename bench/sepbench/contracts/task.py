@@ -236,16 +236,16 @@ class Task:
         std: PerChannel = None,
         **details: Any,
     ) -> "Task":
-        """Check, flatten and split raw arrays, as `Division.of` does. `details` are further fields of `Task`.
+        """Check, flatten and split arrays or DataFrames, as `Division.of` does. `details` are further fields of `Task`.
 
         Of each class, 30% is held out for testing unless `x_test` is given, and 20% of the rest for validation.
         `x_test` keeps its order, and may come without `x`, for a model that is already trained.
         `box`, `mean` and `std` are as `Domain.of` takes them.
         """
-        parts = {}
+        parts, table = {}, _schema_of_tables([rows for rows in (x, x_test) if rows is not None])
         for names, (points, labels) in {("x", "y"): (x, y), ("x_test", "y_test"): (x_test, y_test)}.items():
             if points is not None and labels is not None:
-                parts[names[0]] = checked_arrays(points, labels, names)[0]
+                parts[names[0]] = checked_arrays(table.flatten(points) if table else points, labels, names)[0]
             elif points is not None or labels is not None:
                 raise InputError(f"{names[0]} and {names[1]}: give both or neither.")
         shapes = [points.shape[1:] for points in parts.values()]
@@ -255,8 +255,8 @@ class Task:
             raise InputError(f"x_test: a row has shape {shapes[-1]}, but a row of x has {shapes[0]}.")
         division = Division.of(y, y_test, seed=seed, test_share=test_share)
         inputs = np.concatenate(list(parts.values()))
-        schema = details.pop("schema", None) or Schema.of_array(inputs, division.train)
-        values, shape = schema.flatten(inputs), details.pop("shape", shapes[0])
+        schema = details.pop("schema", None) or table or Schema.of_array(inputs, division.train)
+        values, shape = inputs if table else schema.flatten(inputs), details.pop("shape", shapes[0])
         domain = Domain.of(values, shape, schema, box, mean, std)
         return cls.of_values(values, division, domain, **details)
 
@@ -294,6 +294,15 @@ class Task:
         return cls(train, rows[first:second], rows[second:], **(fields | details))  # type: ignore[arg-type]
 
 
+def _schema_of_tables(parts: list[Any]) -> Schema | None:
+    """That of their rows together, if all are DataFrames."""
+    if not (parts and all(hasattr(part, "iloc") and part.ndim == 2 for part in parts)):
+        return None
+    import pandas as pd
+
+    return Schema.of(pd.concat(parts))
+
+
 def checked_arrays(
     x: ArrayLike | Tensor, y: ArrayLike | Tensor, names: tuple[str, str] = ("x", "y")
 ) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -306,9 +315,13 @@ def checked_arrays(
 
 def checked_inputs(x: ArrayLike | Tensor, name: str = "x") -> NDArray[Any]:
     """Inputs (n, ...) as float32 or float64. None is infinite, and only flat rows may hold NaN."""
-    inputs = as_array(x)
+    try:
+        inputs = as_array(x)
+    except ValueError:
+        raise InputError(f"{name}: its rows differ in shape.") from None
     if inputs.dtype.kind not in "buif":
-        raise InputError(f"{name}: values must be real numbers, got {inputs.dtype}.")
+        hint = " Give a sparse matrix as its toarray()." * hasattr(x, "toarray")
+        raise InputError(f"{name}: values must be real numbers, got {inputs.dtype}.{hint}")
     if inputs.ndim == 0 or inputs.size == 0:
         raise InputError(f"{name}: there is no data.")
     inputs = inputs.astype(np.float32 if np.can_cast(inputs.dtype, np.float32) else np.float64, copy=False)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from sepbench.adapters.readings import Reading
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.model import Model
 from sepbench.keeping.recipes import Given, Recipe
@@ -57,8 +58,6 @@ def forms(recipe: Recipe, base: Model, *, keep: bool) -> Iterator[tuple[Form, by
     if isinstance(model, Bound) and not _files(recipe.registry, model):
         yield Form("spec", model.label), b""
         return
-    from sepbench.adapters.readings import Reading
-
     given = model.values if isinstance(model, Bound) else model.options
     known = (*(each.name for each in fields(Reading)), "native")
     options = {name: given[name] for name in known if given.get(name) is not None}

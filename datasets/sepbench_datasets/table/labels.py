@@ -49,7 +49,7 @@ def _may_be_labels(cells: Cells, *, last: bool) -> bool:
     numeric = is_numeric(cells)
     if str(cells.name).startswith("Unnamed: ") or (numeric and (cells.head(1000).dropna().astype(float) % 1).any()):
         return False
-    values = cells.dropna().unique()
+    values = (cells.dropna() if numeric else cells).unique()  # pandas reads a class called None as missing.
     if not 1 < len(values) <= max(2, len(cells) - 1 if len(cells) <= ENOUGH or last else len(cells) / 2):
         return False
     if not numeric:

@@ -79,7 +79,7 @@ def _complaint(text: str, name: str) -> str:
     if is_number(text):
         return f"{text!r} has another decimal mark than the other numbers. Write them all one way."
     if _FORMATTED.fullmatch(text):
-        return f"{text!r} is not a plain number. Save it like -1234.5, with no unit; or give ignore={name}."
+        return f"{text!r} is not a plain number. Save it like -1234.5; or give categories={name} or ignore={name}."
     return (
         f"{text!r} is not a finite number, as most of this column is. Mend the cell, or remove the line if it "
         f"holds no data; or give categories={name} or ignore={name}."

@@ -32,7 +32,7 @@ _DATE = re.compile(
             rf"{_YEAR}([-/][01]\d|[- ]?(q[1-4]|[wm]\d\d?))$|(q[1-4][- /]|[01]?\d/){_YEAR}$",  # 2024-01, 2024Q1
             rf"(\w+,? )?({_PART}(st|nd|rd|th)?[-/. ]*{_MONTH}|{_MONTH}[-/., ]*\d)|{_YEAR}[-/ ]{_MONTH}",  # 31 Jan
             rf"(\w+,? )?{_PART}\.?( de)? [^\W\d]+\.?,?( de)? {_YEAR}(?!\d)",  # 31. März 2024
-            rf"{_YEAR}( ?[年년]|\d{{4}}[t_ ]\d\d)|[0-2]?\d:[0-5]\d:[0-5]\d",  # 2024年1月, 20240131T12, 12:30:00
+            rf"{_YEAR}( ?[年년]|\d{{4}}[t_ ]\d\d)|[0-2]?\d:[0-5]\d(?!\d)",  # 2024年1月, 20240131T12, 12:30
         )
     )
 )
@@ -96,6 +96,8 @@ def _of_numbers(cells: Cells, words: list[str]) -> Role | None:
         return None
     if unix or 36_526 <= low <= high <= 48_000:
         return Role("a date, as a count of days or seconds", "possible")
+    if low >= 2**53:
+        return Role("an identifier", "possible")
     if distinct < 0.95 * len(sample) or (distinct := cells.nunique()) < 0.95 * len(cells):
         return None
     low, high = float(cells.min()), float(cells.max())
