@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from sepbench_checker import network, reader
+from sepbench_checker import cells, network, reader, trees
 from sepbench_checker.files import NotReplayable, Rejected, Unreadable, document, require, unpacked
 from sepbench_checker.property import problems
 from sepbench_checker.regions import Region
@@ -79,7 +79,7 @@ def _network(data: bytes) -> Check:
     return check
 
 
-KINDS: dict[str, Callable[[bytes], Check]] = {"onnx": _network}
+KINDS: dict[str, Callable[[bytes], Check]] = {"onnx": _network, "trees": trees.read, "cells": cells.read}
 
 
 @contextmanager

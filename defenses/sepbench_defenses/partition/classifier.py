@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -14,10 +15,14 @@ from sepbench_defenses.partition.arrays import Floats, Ints
 from sepbench_defenses.partition.carving import BallCarving
 from sepbench_defenses.partition.cells import OUTSIDE, Partition
 from sepbench_defenses.partition.frame import Frame
+from sepbench_defenses.partition.proofs import proofs_of
 from sepbench_defenses.partition.schemes import EMPTY, CellLabels, SchemeA, SchemeB, number_cells
 from sepbench_defenses.partition.search import Searcher
 from sepbench_defenses.partition.table import distinct
 from sepbench_defenses.partition.votes import Ballot
+from sepbench_verifiers.cells import Cells
+
+MAX_STORED_VOTES = 4096
 
 Family: TypeAlias = Callable[[np.random.Generator], Partition]
 """A random partition: draws one of its outcomes."""
@@ -102,6 +107,9 @@ class PartitionSmoothing:
             raise sepbench.NotApplicable("the lazy partition has no cells to search")
         return self._searched.search_within(moves, y, threat)
 
+    def proofs(self, query: sepbench.Query) -> sepbench.Proofs:
+        return proofs_of(self._stored, query)
+
     def redraw(self, generator: torch.Generator) -> "PartitionSmoothing":
         return PartitionSmoothing(self.recipe, sepbench.draw_seed(generator))
 
@@ -132,6 +140,17 @@ class PartitionSmoothing:
         elif not self.partition.stateful:
             figures["cells"] = len(number_cells(self.partition, self.recipe.voters.points)[0])
         return figures
+
+    @cached_property
+    def _stored(self) -> Cells:
+        """Every ball with its label, for which they all vote."""
+        carving = self.partition
+        if not isinstance(carving, BallCarving) or self.recipe.frame.axes is not None:
+            raise sepbench.NotApplicable("of the random partitions, only ball carving without `project` writes proofs")
+        if self._labels.b is not None and len(carving.order) > MAX_STORED_VOTES:
+            raise sepbench.NotApplicable(f"more than {MAX_STORED_VOTES:,} cells would have to vote by Scheme B")
+        labels = self._labels(np.arange(len(carving.order))[:, None])
+        return Cells(carving.net.centres[carving.order].astype(np.float64), labels, carving.radius)
 
     def _locate(self, x: Floats) -> Ints:
         """Keys for inputs. One that holds a NaN or an infinity is in no cell."""

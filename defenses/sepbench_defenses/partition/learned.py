@@ -15,8 +15,10 @@ from sepbench_defenses.neighbours.sites import Sites
 from sepbench_defenses.partition.assembly import Electorate
 from sepbench_defenses.partition.classifier import as_array
 from sepbench_defenses.partition.frame import Frame
+from sepbench_defenses.partition.proofs import proofs_of
 from sepbench_defenses.partition.prototypes import learn_sites, seed_sites
 from sepbench_defenses.partition.voronoi import VoronoiCells
+from sepbench_verifiers.cells import Cells
 
 CELLS, EPOCHS = 1000, 15
 
@@ -97,6 +99,9 @@ class VoronoiSmoothing:
     ) -> tuple[sepbench.Certificate, Tensor]:
         return self._searched.search_within(moves, y, threat)
 
+    def proofs(self, query: sepbench.Query) -> sepbench.Proofs:
+        return proofs_of(self._stored, query)
+
     def cells(self, x: Tensor) -> Tensor:
         """An input that holds a NaN or an infinity is in no cell."""
         finite = x.isfinite().all(1)
@@ -110,6 +115,10 @@ class VoronoiSmoothing:
 
     def statistics(self, x: Tensor) -> Mapping[str, float]:
         return {"cells": len(self.sites.y)}
+
+    @cached_property
+    def _stored(self) -> Cells:
+        return Cells(as_array(self.sites.x), self.sites.y.cpu().numpy())
 
     @cached_property
     def _searched(self) -> Searched:

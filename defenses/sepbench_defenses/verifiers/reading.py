@@ -1,13 +1,16 @@
 """The network behind a target, read once for all the methods that need it, and a query in the library's terms."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 import sepbench
-from sepbench_verifiers.graph.capture import Reading, read
+from sepbench_defenses.verifiers.estimators import check_perceptron, perceptron_graph
+from sepbench_verifiers.graph.capture import read
 from sepbench_verifiers.graph.graph import Graph, Unsupported
 from sepbench_verifiers.methods.network import Network
 from sepbench_verifiers.problems.conditions import Conditions
@@ -26,7 +29,7 @@ class _Known:
 
     graph: Graph
     network: Network
-    reading: Reading | None
+    check: Callable[[Tensor], None]
     checked: set[int] = field(default_factory=set)
 
 
@@ -97,16 +100,19 @@ def _known(target: sepbench.Target, query: sepbench.Query) -> _Known:
 def _read(target: sepbench.Target, query: sepbench.Query) -> _Known:
     source = None if target.model is None else target.model.source
     if not isinstance(source, nn.Module):
-        raise Unsupported("the model is not a network")
+        graph = perceptron_graph(target, query)
+        return _Known(graph, Network.of(graph), partial(check_perceptron, graph, target))
     reading = read(source, query.x, batches=(1, 2, _batch(target, query.x)))
-    return _Known(reading.graph, Network.of(reading.graph), reading)
+    return _Known(
+        reading.graph, Network.of(reading.graph), lambda x: reading.check(x, [min(len(x), _batch(target, x))])
+    )
 
 
 def _check(target: sepbench.Target, x: Tensor) -> None:
-    """A graph that once disagrees with its module proves nothing more."""
-    if len(x) and (reading := target.notes[__name__].reading):
+    """A graph that once disagrees with its model proves nothing more."""
+    if len(x):
         try:
-            reading.check(x, [min(len(x), _batch(target, x))])
+            target.notes[__name__].check(x)
         except Unsupported as refusal:
             target.notes[__name__] = str(refusal)
             raise sepbench.NotApplicable(str(refusal)) from None

@@ -45,7 +45,7 @@ def test_no_method_passes_the_oracle_and_the_complete_ones_reach_it(seed):
             proved[name] = float(run(method, module, x, norm, radii, BOX)[0])
         except sepbench.NotApplicable:
             continue
-    assert {"intervals", "linear-bounds", "branch-and-bound", "mixed-integer"} <= set(proved)
+    assert {"lipschitz", "intervals", "linear-bounds", "branch-and-bound", "mixed-integer"} <= set(proved)
     graph, label = capture(module, x), int(module(x).argmax())
 
     def margin(eps):

@@ -16,8 +16,8 @@ from sklearn.pipeline import make_pipeline
 
 import sepbench
 from sepbench_defenses.verifiers import estimators
-from sepbench_defenses.verifiers.estimators.perceptron import perceptron_graph
-from support.estimators import Source, Target, run
+from sepbench_defenses.verifiers.estimators import perceptron_graph
+from support.estimators import Source, asked, run
 
 (EXACT,) = estimators.methods(1)
 D = 8
@@ -99,8 +99,8 @@ def test_what_is_not_linear_is_named(estimator, reason):
 def test_a_perceptron_becomes_a_graph_with_its_own_probabilities(activation, labels):
     network = MLPClassifier((6, 5), activation=activation, max_iter=5, random_state=0)
     source, x = fitted(make_pipeline(preprocessing.StandardScaler(), network), len(labels))
-    source.labels, source.columns = labels, range(D, 0, -1)
-    graph = perceptron_graph(Target(source, 4), wide := torch.cat([x, x[:, :1]], 1).flip(1))
+    source.labels, source.features, wide = labels, range(D, 0, -1), torch.cat([x, x[:, :1]], 1).flip(1)
+    graph = perceptron_graph(*asked(source, wide, 2.0, (0.1,)))
     shares = source.estimator.predict_proba(x.double().numpy())
     assert graph(wide)[:, list(labels)].softmax(1).numpy() == pytest.approx(shares, abs=1e-12)
     assert torch.equal(graph(wide).argmax(1), source(wide))

@@ -12,10 +12,12 @@ from torch import nn
 
 import sepbench
 from sepbench_defenses.verifiers import euclidean
-from sepbench_defenses.verifiers.euclidean.norms import Chain, conv_norm
-from sepbench_defenses.verifiers.euclidean.stretch import Stretch
-from sepbench_defenses.verifiers.graph.capture import capture
-from sepbench_defenses.verifiers.graph.maps import Conv
+from sepbench_verifiers.graph.capture import capture
+from sepbench_verifiers.methods.euclidean.spectral import Chain, conv_norm
+from sepbench_verifiers.methods.euclidean.stretch import Stretch
+from sepbench_verifiers.operators.maps import Conv
+from sepbench_verifiers.problems.norms import L2
+from sepbench_verifiers.problems.regions import Regions
 from support import networks
 from support.estimators import run
 
@@ -99,6 +101,29 @@ def test_no_bound_passes_an_attack_on_any_operator(name):
             assert run(method, module, x[row][None], 2.0, radii, box)[0] == radii[0]
 
 
+@pytest.mark.parametrize("activation", [nn.Softplus(4), nn.GELU(), nn.Tanh(), nn.SiLU()])
+def test_any_curve_gets_a_lipschitz_bound_and_a_better_ball_bound(activation):
+    module = seeded(
+        lambda: nn.Sequential(nn.Linear(16, 48), activation, nn.Linear(48, 48), activation, nn.Linear(48, 3))
+    )
+    x = networks.inputs(6)
+    for layer in module[::2]:
+        layer.weight *= 2
+    upper = nearest_error(module, x, 2.0, None)
+    product, _ = run(LIPSCHITZ, module, x, 2.0, (10.0,))
+    assert ((product > 0) & (product < upper)).all()
+    for point, least, most in zip(x[:, None], product.tolist(), upper.tolist(), strict=True):
+        assert 1.2 * least <= run(BALLS, module, point, 2.0, (1.2 * least, min(most * 1.00001, 10)))[0] < most
+
+
+def test_a_network_with_a_product_has_no_lipschitz_constant():
+    module = seeded(
+        lambda: networks.Net(lambda layers, x: layers[0](x) * layers[1](x), nn.Linear(16, 3), nn.Linear(16, 3))
+    )
+    with pytest.raises(sepbench.NotApplicable, match="no Lipschitz constant"):
+        run(LIPSCHITZ, module, networks.inputs(2), 2.0, (0.1,))
+
+
 @pytest.mark.parametrize("norm", [1.0, math.inf])
 def test_other_norms(norm):
     module, x = networks.network("mlp"), networks.inputs(12)
@@ -125,13 +150,13 @@ def test_a_convolutions_norm_is_just_above_that_of_its_matrix(kernel, options, m
     conv = Conv(torch.randn(kernel, generator=torch.Generator().manual_seed(0)).double(), (2, 11, 10), **options)
     truth = float(torch.linalg.matrix_norm(conv(torch.eye(conv.inputs).double()), 2))
     assert truth <= conv_norm(conv) < 1.15 * truth
-    monkeypatch.setattr("sepbench_defenses.verifiers.euclidean.norms.MAX_PRODUCTS", 0)
+    monkeypatch.setattr("sepbench_verifiers.methods.euclidean.spectral.MAX_PRODUCTS", 0)
     assert truth <= Chain.identity(conv.inputs).then(conv).norm < 4 * truth
 
 
 def constant_of(module, dimension):
     x = networks.inputs(2, dimension=dimension)
-    return Stretch(capture(module, x), 2.0).movements(x).moved[-1].slope
+    return float(Stretch(capture(module, x), L2).movements(Regions.around(x, 1.0, L2)).moved[-1].slope[0])
 
 
 @pytest.mark.parametrize("stride", [1, 2])

@@ -16,19 +16,10 @@ from sklearn.tree import DecisionTreeClassifier
 
 import sepbench
 from sepbench_defenses.verifiers import trees
-from support.estimators import Source, run
+from support.estimators import SMALL, Source, catboost, lightgbm, run, xgboost
 
 NORMS = [1.0, 2.0, math.inf]
 (SEARCH,) = trees.methods(1)
-SMALL = {"n_estimators": 6, "max_depth": 3, "random_state": 0}
-
-
-def xgboost(**options):
-    return pytest.importorskip("xgboost").XGBClassifier(**SMALL | options, n_jobs=1)
-
-
-def lightgbm(**options):
-    return pytest.importorskip("lightgbm").LGBMClassifier(**SMALL | options, min_child_samples=3, n_jobs=1, verbose=-1)
 
 
 def scaled():
@@ -52,6 +43,8 @@ ESTIMATORS = {
     "xgboost": xgboost,
     "dart": lambda: xgboost(booster="dart", rate_drop=0.5),
     "lightgbm": lightgbm,
+    "raw xgboost": lambda: xgboost(objective="binary:logitraw"),
+    "catboost": catboost,
     "scaled forest": lambda: make_pipeline(scaled(), ensemble.RandomForestClassifier(**SMALL)),
     "scaled xgboost": lambda: make_pipeline(preprocessing.RobustScaler(), xgboost()),
 }
@@ -115,9 +108,9 @@ def test_every_library_is_exact_at_its_own_thresholds(name, classes):
     truth = np.array([brute_force(source, point, steps, box) for point in points])
     assert np.isfinite(truth).any()
     for norm, distances in zip(NORMS, truth.T, strict=True):
-        # A radius on either side of each true distance, closer than float32's spacing.
-        near = distances[np.isfinite(distances) & (distances > 1e-6)]
-        radii = tuple(np.unique([*(near - 5e-10), *(near + 5e-10), 0.5]))
+        # Errors are float32 inputs, and proofs cover the reals between those too.
+        near = distances[np.isfinite(distances) & (distances > 1e-6)].round(6)
+        radii = tuple(np.unique([*(near - 1e-6), *(near + 1e-6), 0.501]))
         assert_exact(source, points, distances, norm, radii, box)
 
 
@@ -224,11 +217,11 @@ class Cautious(ensemble.RandomForestClassifier):
     ("estimator", "reason"),
     [
         (lambda: Cautious(3), "Cautious is not an ensemble of trees"),
-        (lambda: make_pipeline(PCA(), DecisionTreeClassifier()), "PCA mixes features"),
+        (lambda: make_pipeline(PCA(), DecisionTreeClassifier()), "pipeline mixes features"),
         (lambda: make_pipeline(preprocessing.Normalizer(), DecisionTreeClassifier()), "Normalizer is not known"),
-        (lambda: xgboost(missing=0), "missing values"),
-        (lambda: xgboost(objective="binary:logitraw"), "logitraw"),
-        (lambda: lightgbm(zero_as_missing=True), "missing values"),
+        (lambda: xgboost(missing=0), "0 as a missing value"),
+        (lambda: xgboost(booster="gblinear", max_depth=None), "gblinear"),
+        (lambda: lightgbm(zero_as_missing=True), "0 as a missing value"),
         (lambda: lightgbm(linear_tree=True), "linear models"),
     ],
 )

@@ -35,6 +35,19 @@ def metered(steps: Steps[T]) -> Steps[tuple[T, float]]:
         yield work
 
 
+def limited(steps: Steps[T], budget: float) -> Steps[T | None]:
+    """The same steps, or None once they have taken the `budget`."""
+    while budget > 0:
+        try:
+            work = next(steps)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        budget -= work
+        yield work
+    return None
+
+
 def block(device: torch.device) -> int:
     """How many coefficients to work on at once: a processor's cache holds them, and a GPU wants far more."""
     return 2**18 if device.type == "cpu" else 2**23

@@ -1,0 +1,1 @@
+"""Fitted estimators that follow scikit-learn: their pipelines, linear models and perceptrons."""
