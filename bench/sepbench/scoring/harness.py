@@ -137,7 +137,7 @@ def _score(
         *findings.flags,
         *(contestant.model or base).flags,
     }
-    return Score(
+    scored = Score(
         levels=tuple(levels),
         alpha=findings.alpha,
         steps=findings.steps,
@@ -155,7 +155,13 @@ def _score(
         draws=findings.draws,
         continued=findings.continued,
         fingerprint=fingerprint,
-    ), arrays
+    )
+    if not job.proofs:
+        return scored, arrays
+    from sepbench.scoring.proofs import with_proofs  # The checker needs onnx, which is optional.
+
+    with global_seed(seed_of("proofs", seed)):
+        return with_proofs(scored, arrays, contestant, verifiers, points)
 
 
 def _descriptions(contestant: Contestant, task: Task, points: Split) -> Arrays:

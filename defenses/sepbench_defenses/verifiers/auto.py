@@ -5,6 +5,7 @@ from functools import partial
 
 import sepbench
 from sepbench_defenses.verifiers import estimators, euclidean, networks, trees
+from sepbench_defenses.verifiers.proofs import network_proofs
 from sepbench_verifiers.methods.work import SECOND
 
 
@@ -21,7 +22,7 @@ def auto(setting: sepbench.Setting, *, effort: sepbench.Positive = 1.0) -> Seque
         *estimators.methods(effort),
         *trees.methods(effort),
         balls,
-        search("branch-and-bound", networks.branch_and_bound),
+        search("branch-and-bound", networks.branch_and_bound, proofs=network_proofs),
         semidefinite,
         search("mixed-integer", networks.mixed_integer),
     ]
