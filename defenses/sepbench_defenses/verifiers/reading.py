@@ -19,6 +19,8 @@ from sepbench_verifiers.problems.problems import Oracle, Problems
 FULL_SIZE = 2e5
 """The `least_work` of a network of about 150,000 weights."""
 LEAST_SHARE = 0.1
+LEAST_CURVED_SHARE = 0.5
+"""Bounds on other operators than ReLUs cost more, and a longer search does gain."""
 HAIR = 2e-4
 """The radii of a query are this share above the ε at which an error counts."""
 
@@ -66,7 +68,8 @@ def oracle_of(target: sepbench.Target, query: sepbench.Query, eps: Tensor) -> Or
 
 def in_proportion(network: Network, query: sepbench.Query) -> sepbench.Query:
     """A small network gets less work: its whole evaluation takes seconds, and a search gains little by going on."""
-    return replace(query, budget=query.budget * min(1.0, max(LEAST_SHARE, network.least_work / FULL_SIZE)))
+    least = LEAST_SHARE if network.is_piecewise_linear else LEAST_CURVED_SHARE
+    return replace(query, budget=query.budget * min(1.0, max(least, network.least_work / FULL_SIZE)))
 
 
 def check_size(network: Network, budget: float) -> None:

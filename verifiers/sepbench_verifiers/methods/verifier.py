@@ -24,7 +24,8 @@ from sepbench_verifiers.methods.work import SECOND, Steps
 from sepbench_verifiers.problems.problems import Oracle, Outcome, Problems, Proved, Unknown
 
 SMALL = 256
-"""Problems are searched together, in shared batches, where the network has at most this many neurons."""
+"""Problems are searched together, in shared batches, where the network has at most this many ReLUs, or four
+times as many neurons if some are curved."""
 GROUP = 128
 FEW, SEVERAL = 10, 24
 """Where so few features move, the input is split first. Where several do, that is tried beside the rest."""
@@ -69,7 +70,7 @@ class Verifier:
         place = torch.arange(len(problems), device=problems.regions.x.device)
         self.outcomes: list[Outcome[Proof]] = [Unknown()] * len(problems)
         self._judge = Judge(network, problems, oracle, proofs, place, self.outcomes, place >= 0, [])
-        together = network.neurons <= SMALL or _moving(problems) <= FEW
+        together = network.neurons <= SMALL * (1 if network.is_piecewise_linear else 4) or _moving(problems) <= FEW
         size = min(GROUP, regions_at_once(network)) if together else 1
         self._groups = [_Group(rows) for rows in place.split(size) if len(rows)]
         self._paused: deque[_Group] = deque()

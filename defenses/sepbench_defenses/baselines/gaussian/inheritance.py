@@ -12,13 +12,15 @@ from torch import Tensor, nn
 import sepbench
 from sepbench_defenses.baselines.gaussian import betting
 from sepbench_defenses.baselines.gaussian.noise import Bank
-from sepbench_defenses.verifiers.graph.capture import capture
-from sepbench_defenses.verifiers.linear.margins import open_margins, regions_at_once
-from sepbench_defenses.verifiers.linear.network import Network
-from sepbench_defenses.verifiers.linear.propagation import propagate
-from sepbench_defenses.verifiers.linear.regions import Regions
+from sepbench_verifiers.graph.capture import read
+from sepbench_verifiers.graph.graph import Unsupported
+from sepbench_verifiers.methods.margins import margins, regions_at_once
+from sepbench_verifiers.methods.network import Network
+from sepbench_verifiers.methods.propagation import propagate
+from sepbench_verifiers.methods.work import finish
+from sepbench_verifiers.problems.problems import Problems
 
-WORK = 3e7
+WORK = 1.3e7
 """For one point at one ε, in the verifiers' unit."""
 LEAST_PAIRS, MOST_PAIRS = 32, 4096
 FIRST_LOOK = 6
@@ -41,10 +43,10 @@ class Inheritance:
         ):
             return None
         try:
-            network = Network.of(capture(base.source, x), x.device)
-        except sepbench.NotApplicable:
+            network = Network.of(read(base.source, x, batches=(1, base.batch(x))).graph)
+        except Unsupported:
             return None
-        neurons = sum(node.size * network.row_work[node.source] for node in network.activations.values())
+        neurons = sum(network.nodes[at].size * network.row_work[at] for at in network.read)
         pairs = int(WORK / 2 / (network.least_work + neurons))
         return cls(network, min(pairs, MOST_PAIRS)) if pairs >= LEAST_PAIRS else None
 
@@ -66,21 +68,23 @@ class Inheritance:
         radius, failed = radius.clone(), torch.zeros_like(y, dtype=torch.bool)
         for eps in filter(None, threat.eps):
             rows = (~failed & (radius < eps)).nonzero()[:, 0]
-            regions = Regions.around(x[rows], y[rows], eps, threat.norm, box)
+            regions = sepbench.Moves(x[rows], threat.norm, box).regions(eps)
+            problems = Problems.robustness(regions, y[rows], self.network.graph.outputs)
             # Where the bound fails without noise, it seldom holds for most noise.
-            shown = self._passes(regions, regions.x.new_zeros(1, x.shape[1]))[:, 0]
-            shown[shown.clone()] = self._mostly_passes(regions[shown], noise, alpha)
+            shown = self._passes(problems, regions.x.new_zeros(1, x.shape[1]))[:, 0]
+            shown[shown.clone()] = self._mostly_passes(problems[shown.nonzero()[:, 0]], noise, alpha)
             radius[rows[shown]], failed[rows[~shown]] = eps, True
         return radius
 
-    def _mostly_passes(self, regions: Regions, noise: Bank, alpha: float) -> Tensor:
+    def _mostly_passes(self, problems: Problems, noise: Bank, alpha: float) -> Tensor:
         """D is 1 where both samples of a pair pass, and −1 where neither does."""
-        shown, rows = torch.zeros_like(regions.y, dtype=torch.bool), torch.arange(len(regions), device=regions.y.device)
+        regions = problems.regions
+        shown, rows = torch.zeros_like(regions.eps).bool(), torch.arange(len(regions), device=regions.x.device)
         values, counts, done = regions.x.new_tensor([1, -1]), regions.x.new_zeros(len(regions), 2), 0
         while len(rows) and done < self.pairs:
             stop = min(self.pairs, done + max(FIRST_LOOK, done // 3))
             z, done = torch.cat(list(noise.blocks(done, stop))), stop
-            passed = self._passes(regions[rows], torch.cat([z, -z])).view(len(rows), 2, -1)
+            passed = self._passes(problems[rows], torch.cat([z, -z])).view(len(rows), 2, -1)
             counts += torch.stack([passed.all(1).sum(1), (~passed).all(1).sum(1)], 1)
             shown[rows] = betting.is_positive(counts, values, alpha)
             hopeful = betting.is_worth_going_on(counts, values, alpha, self.pairs / done, HOPE)
@@ -88,11 +92,12 @@ class Inheritance:
             rows, counts = rows[going], counts[going]
         return shown
 
-    def _passes(self, regions: Regions, z: Tensor) -> Tensor:
+    def _passes(self, problems: Problems, z: Tensor) -> Tensor:
         """(n, samples): whether the base model is proven right on each region, moved by each row of `z`."""
-        passed = torch.ones(len(regions) * len(z), dtype=torch.bool, device=z.device)
+        passed = torch.ones(len(problems) * len(z), dtype=torch.bool, device=z.device)
         for part in filter(len, torch.arange(len(passed), device=z.device).split(regions_at_once(self.network))):
-            moved = regions[part // len(z)]
-            bounds = propagate(self.network, replace(moved, x=moved.x + z[part % len(z)]), WORK)
-            passed[part[open_margins(bounds).owner]] = False
-        return passed.view(len(regions), len(z))
+            own = problems[part // len(z)]
+            moved = replace(own.regions, x=own.regions.x + z[part % len(z)])
+            found = finish(margins(finish(propagate(self.network, moved, WORK)), own.conditions))
+            passed[part[found.owner[~found.closed]]] = False
+        return passed.view(len(problems), len(z))

@@ -16,7 +16,7 @@ from sepbench_defenses.neighbours.euclidean import Voronoi
 from sepbench_defenses.neighbours.other_norms import search_sites
 from sepbench_defenses.neighbours.sites import Sites
 from sepbench_defenses.objective import Objective, require_data, subsample
-from sepbench_defenses.verifiers.linear.regions import Regions
+from sepbench_verifiers.problems.regions import Regions
 
 AUTO_POINTS = 4000
 AUTO_EDGES = 500_000
@@ -117,11 +117,11 @@ def _tune(prune: Callable[[float], tuple[Sites, int]], setting: sepbench.Setting
 def _bracket(sites: Sites, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
     x, box = moves.x, moves.box
 
-    def check(regions: Regions) -> Tensor:
-        safe = by_radius(sites.radius, regions)
+    def check(regions: Regions, labels: Tensor) -> Tensor:
+        safe = by_radius(sites.radius, regions, labels)
         if box is not None and box.fixed:  # The triangle inequality cannot see that most of each distance stays.
             left = regions[~safe]
-            safe[~safe] = sites.holds(left.x + left.low, left.x + left.high, left.y)
+            safe[~safe] = sites.holds(left.x + left.low, left.x + left.high, labels[~safe])
         return safe
 
     return sharpen(approach(sites, moves, y, threat), check, sites, x, y, threat, box)

@@ -1,1 +1,0 @@
-"""Intervals and linear bounds on a graph, for many regions at once."""
