@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor
@@ -254,6 +254,8 @@ class Conv(Linear):
 
     def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
         """Only the rectangle of the image that holds `support` is worked on."""
+        if columns.requires_grad and torch.is_grad_enabled():
+            return _Pulled.apply(spread(columns, support, self.outputs), self), None
         count = columns.shape[1]
         columns, corner, (height, width) = self._cropped(columns, support)
         (down, right), channels = self.stride, self.shape[0]
@@ -301,6 +303,19 @@ class Conv(Linear):
         height, width = bottom - top + 1, right - left + 1
         places = (channel * height + row - top) * width + column - left
         return spread(columns, places, channels * height * width), (top, left), (height, width)
+
+
+class _Pulled(torch.autograd.Function):
+    """The gradient of a pull is the map itself. Autograd would copy the whole image for each position in the kernel."""
+
+    @staticmethod
+    def forward(context: Any, columns: Tensor, linear: Linear) -> Tensor:
+        context.linear = linear
+        return spread(*linear.pull(columns, None), linear.inputs)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return context.linear(gradient.T).T, None
 
 
 def picked(index: Tensor, size: int, weight: tuple[float, ...] = (1.0,)) -> Gather:

@@ -18,7 +18,7 @@ Cell: TypeAlias = Callable[[Tensor, State, Sequence[Tensor | None]], State]
 
 
 def _gates(x: Tensor, hidden: Tensor, weights: Sequence[Tensor | None], factors: Sequence[float]) -> Tensor:
-    """The inputs of the gates, times their `factors`. Each is one sum, since a kernel may add its terms in any order."""
+    """The inputs of the gates, times their `factors`. Each is one sum, which a kernel may take in any order."""
     across, along, *biases = weights
     assert across is not None and along is not None
     columns = [each[:, None] for each in biases if each is not None]

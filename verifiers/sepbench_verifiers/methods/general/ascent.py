@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from sepbench_verifiers.methods.backward import Part, filled, pull
+from sepbench_verifiers.methods.backward import Moves, Part, filled, pull
 from sepbench_verifiers.methods.network import Network
 from sepbench_verifiers.methods.propagation import CALL, Bounds
 from sepbench_verifiers.methods.work import Steps
@@ -33,6 +34,10 @@ class Relaxed:
     owner: Tensor
     relaxations: dict[int, Relaxation]
 
+    @cached_property
+    def _single(self) -> Moves:
+        return Moves(self.bounds.regions, torch.float32)
+
     def start(self, count: int) -> dict[int, Tensor]:
         """Good parameters (p, g, `count`), by node."""
         starts = {at: each.start for at, each in self.relaxations.items()}
@@ -57,11 +62,14 @@ class Relaxed:
         exact = next(iter(parts.values()))[0].dtype == torch.float64
         pulled = pull(bounds.network, parts, cross, bounds.rounding if exact else {}, self.owner)
         normal = filled(pulled.normal, pulled.support, bounds.network.graph.dimension)
-        fixed = normal.detach()
-        least, step = bounds.moves.lowest(fixed, None, self.owner)
-        point = step + bounds.moves.centre[:, self.owner, None]
-        least = least + (normal * point).sum(0) - (fixed * step).sum(0) + pulled.constant - pulled.rounding
-        return least, step, sizes
+        centre = bounds.moves.centre[:, self.owner, None].to(normal.dtype)
+        if not exact:
+            step = self._single.minimiser(normal.detach(), self.owner)
+            return (normal * (step + centre)).sum(0) + pulled.constant, step, sizes
+        least, step = bounds.moves.lowest(fixed := normal.detach(), None, self.owner)
+        # The last term is 0, and carries the gradient.
+        least = least + (fixed * centre).sum(0) + ((normal - fixed) * (step + centre)).sum(0)
+        return least + pulled.constant - pulled.rounding, step, sizes
 
 
 def pass_work(network: Network, last: int, functions: int) -> float:

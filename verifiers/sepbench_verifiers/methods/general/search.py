@@ -8,7 +8,7 @@ from sepbench_verifiers.methods.general.tree import Trees
 from sepbench_verifiers.methods.judge import Judge
 from sepbench_verifiers.methods.margins import Margins
 from sepbench_verifiers.methods.pile import STUCK
-from sepbench_verifiers.methods.propagation import Bounds
+from sepbench_verifiers.methods.propagation import Bounds, entry_work
 from sepbench_verifiers.methods.work import SECOND, Steps
 from sepbench_verifiers.problems.problems import Proved
 
@@ -17,11 +17,15 @@ BRANCH = Schedule(6, 0.1, 0.03)
 FIRST = SECOND
 """The most that the first narrowing may cost, for one problem."""
 GROWTH = 4
+FEWEST = 64
+"""A turn of branching with fewer domains than this is skipped."""
 
 
 def search(judge: Judge, bounds: Bounds, found: Margins) -> Steps[str]:
     """Decides the clauses that `found` leaves open. Returns why it can go no further."""
     network, clauses, share = bounds.network, judge.problems.conditions[found.clause[~found.closed]], 0.0
+
+    plain = sum(2 * network.nodes[at].size * entry_work(network, at) for at in network.read)
 
     def settle() -> None:
         for problem in trees.pile.finished():
@@ -37,16 +41,12 @@ def search(judge: Judge, bounds: Bounds, found: Margins) -> Steps[str]:
         cost = full_work(bounds, trees.by_node(worth))
         if share >= 1 or not cost:
             break
-        count = (
-            max(share * cost, FIRST / 64)
-            / (BRANCH.steps + 6)
-            / pass_work(network, network.last, trees.batch)
-            * trees.batch
-        )
-        for domains in trees.pile.turn(count, trees.batch) if share else ():
+        # Branching gets as much work as the ranges that it starts from took.
+        each = (BRANCH.steps + 6) * pass_work(network, network.last, trees.batch) / trees.batch
+        for domains in trees.pile.turn(count, trees.batch) if (count := (plain + share * cost) / each) > FEWEST else ():
             yield from trees.expand(domains, BRANCH)
             settle()
-        share = max(GROWTH * share, FIRST / cost)
+        share = max(GROWTH * share, max(FIRST, plain) / cost)
         share = 1.0 if share > 0.6 else share
         if not len(clauses := clauses[trees.pile.unfinished & judge.open[clauses.owner]]):
             break

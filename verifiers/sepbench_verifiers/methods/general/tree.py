@@ -1,7 +1,7 @@
 """Branch and bound that cuts the range of any nonlinear node's input (Shi et al. 2025).
 
-A narrower range gives a tighter relaxation. It is also a constraint, which enters the bound with a multiplier β: above 0
-for the low end, and below 0 for the high end (Wang et al. 2021).
+A narrower range gives a tighter relaxation. It is also a constraint, which enters the bound with a multiplier β:
+above 0 for the low end, and below 0 for the high end (Wang et al. 2021).
 """
 
 from dataclasses import dataclass, fields, replace
@@ -143,7 +143,7 @@ class Trees:
     def _scores(
         self, domains: Domains, whole: Range, slopes: tuple[Tensor, ...], sizes: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Where to cut each range, and what the halves should gain together, to first order. 0 where it cannot be cut."""
+        """Where to cut each range, and what the halves should gain together, to first order. 0 if it cannot be cut."""
         lows, highs = self.by_node(domains.low), self.by_node(domains.high)
         points = {at: torch.full_like(each, torch.nan) for at, each in lows.items()}
         for node in self.bounds.network.nonlinear.values():
