@@ -1,6 +1,6 @@
 """What is tried before any work: that the original answers, and that its translation is true to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from sepbench.adapters.translating import COPY, Comparison, network_of
 from sepbench.contracts.cost import Cost
 from sepbench.contracts.errors import Unfaithful
 from sepbench.contracts.model import VOID, rows_for
+from sepbench.contracts.own_rows import OwnRows
 from sepbench.contracts.task import Split
 
 COMPARED = 16
@@ -31,15 +32,35 @@ class Checked:
 
 
 def check_answers(read: Candidate, original: Answering, test: Split) -> None:
-    """Refuse a model that has no answer at a test point, or near one."""
+    """Refuse a model that has no answer at a test point or near one, or whose answers no feature can carry."""
     probe = read.trial.probe
+    _check_gaps(original, test, probe)
+    if (read.labels == VOID).any():
+        raise probe.refusal("returns NaN scores at test points. Check its weights, and the range of inputs it expects.")
+    _check_twins(original, probe)
+    _check_moves(original, probe)
+
+
+def _check_gaps(original: Answering, test: Split, probe: Probe) -> None:
     markers = [column.marker for column in probe.schema.columns if column.marker is not None]
     if markers and len(gapped := test.x[test.x[:, markers].any(1)][:64]):
         with refusing(f"{probe.who} does not take missing cells. Fill them as in its training."):
             if (original(gapped) == VOID).any():
                 raise ValueError("its scores are NaN.")
-    if (read.labels == VOID).any():
-        raise probe.refusal("returns NaN scores at test points. Check its weights, and the range of inputs it expects.")
+
+
+def _check_twins(original: Answering, probe: Probe) -> None:
+    """Rows with the same features are one point to sepbench, so the first and the last of them must be to the model."""
+    feed, own = original.call.feed, original.call.feed.units.own
+    if own is None or not len(twins := own.twins()[: len(probe.rows)]):
+        return
+    backward = replace(feed.units, own=OwnRows(own.x.flip(0), own.values, own.rows[::-1]))
+    other = replace(original, call=replace(original.call, feed=replace(feed, units=backward)))
+    if not torch.equal(original(twins.to(probe.rows.x)), other(twins.to(probe.rows.x))):
+        raise probe.refusal("tells apart rows that differ only beyond float32's seven digits. Centre such columns.")
+
+
+def _check_moves(original: Answering, probe: Probe) -> None:
     x = probe.batch(8)
     moved = probe.between(x, probe.between(x, probe.between(x, x.roll(3, 0))))
     if (error := _failure(original, moved)) is None:

@@ -172,7 +172,7 @@ def layouts(probe: Probe, layout: str | None, *, flat: bool) -> Iterator[Layers]
 def _stored_layout(shape: tuple[int, ...]) -> str | None:
     if len(shape) != 3 or min(shape) == 1:
         return None
-    return LAYOUTS[1] if shape[2] in CHANNELS and shape[0] not in CHANNELS else LAYOUTS[0]
+    return LAYOUTS[1] if shape[2] in CHANNELS and shape[2] < shape[0] else LAYOUTS[0]
 
 
 def _as_feature(column: Column) -> Column:

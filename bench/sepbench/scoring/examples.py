@@ -53,7 +53,7 @@ def _deepened(who: Contestant, points: Split, moved: Tensor, found: Tensor, clim
         nonlocal moved, found
         candidates = moves.shrink(candidates, room).where(real, candidates)
         valid = moves.distance(candidates) <= threat.reach
-        wrong = valid & who.judge.wrong(candidates, points.y)
+        wrong = valid & who.judge.wrong(candidates, points.y, x)
         moved, found = candidates.where((wrong | (valid & ~found & regardless))[:, None], moved), found | wrong
 
     take(moved)

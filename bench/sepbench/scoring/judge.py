@@ -1,9 +1,11 @@
 """Asks the defense itself whether an input is misclassified."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from sepbench.contracts.own_rows import moved_from
 from sepbench.contracts.protocols import ABSTAIN, Classifier, Resolvable
 from sepbench.contracts.target import ask, is_wrong
 
@@ -29,20 +31,22 @@ class Judge:
         """Whether it has a mean error, and no fixed answers."""
         return not (self.repeatable or self.sampled)
 
-    def labels(self, x: Tensor) -> Tensor:
-        return ask(self.classifier, x, self.classes)
+    def labels(self, x: Tensor, origins: Tensor | None = None) -> Tensor:
+        """`origins` are the points that the rows of `x` were made from."""
+        with moved_from(x, origins) if origins is not None else nullcontext():
+            return ask(self.classifier, x, self.classes)
 
     def breaks(self, labels: Tensor, y: Tensor) -> Tensor:
         """Whether each answer at a moved input is the attacker's success."""
         return is_wrong(labels, y, sampled=self.sampled or self.rejection, target=self.target)
 
-    def wrong(self, x: Tensor, y: Tensor) -> Tensor:
+    def wrong(self, x: Tensor, y: Tensor, origins: Tensor | None = None) -> Tensor:
         """Whether each row of `x` is a witness against its `y`."""
-        return self.verdict(x, y)[0]
+        return self.verdict(x, y, origins)[0]
 
-    def verdict(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def verdict(self, x: Tensor, y: Tensor, origins: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Which rows are witnesses, and which others got an abstention that may hide an error."""
-        labels = self.labels(x)
+        labels = self.labels(x, origins)
         unsure = (labels == ABSTAIN) & self.sampled
         if unsure.any() and isinstance(self.classifier, Resolvable):
             labels[unsure] = ask(self.classifier.resolve, x[unsure], self.classes)

@@ -77,14 +77,14 @@ class Ledger:
         rows = ((self.finder >= 0) & (self.upper > 0)).nonzero()[:, 0]
         if self.judge.sampled:
             return  # Near a boundary its answers cost the most, and are mostly abstentions.
-        slack = self.judge.wrong(scaled(self.moves[rows], self.witness[rows], 0.99), self.points.y[rows])
+        slack = self._wrong(rows, scaled(self.moves[rows], self.witness[rows], 0.99))
         rows = rows[slack]
-        points, moves, witness = self.points[rows], self.moves[rows], self.witness[rows]
+        moves, witness = self.moves[rows], self.witness[rows]
         low = (self.proofs.lower[rows] / self.upper[rows])[:, None]
         high = torch.full_like(low, 0.99)
         for _ in range(_HALVINGS):
             middle = (low + high) / 2
-            wrong = self.judge.wrong(scaled(moves, witness, middle), points.y)[:, None]
+            wrong = self._wrong(rows, scaled(moves, witness, middle))[:, None]
             low, high = low.where(wrong, middle), middle.where(wrong, high)
         finders = self.finder.clone()
         self._try(Finder("bisection", 0), rows, scaled(moves, witness, high * _DEEPER), self.upper.clone())
@@ -97,7 +97,7 @@ class Ledger:
     def close(self) -> dict[str, Tensor]:
         """The chunk's arrays. Each witness holds when all are asked together, as `sepbench verify` will ask."""
         rows = (self.finder >= 0).nonzero()[:, 0]
-        while self.judge.repeatable and len(lost := rows[~self.judge.wrong(self.witness[rows], self.points.y[rows])]):
+        while self.judge.repeatable and len(lost := rows[~self._wrong(rows, self.witness[rows])]):
             self.flags.add("witness-lost")
             for row in lost.tolist():
                 self._fall_back(row)
@@ -116,7 +116,10 @@ class Ledger:
         }
         if self.judge.sampled:
             return arrays | {"abstention": self.abstention}
-        return arrays | {"witness_label": self.judge.labels(self.witness[rows])}
+        return arrays | {"witness_label": self.judge.labels(self.witness[rows], self.points.x[rows])}
+
+    def _wrong(self, rows: Tensor, x: Tensor) -> Tensor:
+        return self.judge.wrong(x, self.points.y[rows], self.points.x[rows])
 
     def _try(self, source: Finder, rows: Tensor, candidates: Tensor, tally: Tensor) -> None:
         """Ask about the candidates that would improve on `tally`: by a level or, where asking is cheap, in distance."""
@@ -127,14 +130,14 @@ class Ledger:
         rows, candidates, gap = rows[better], candidates[better], gap[better]
         if not len(rows):
             return
-        wrong, unsure = self.judge.verdict(candidates, self.points.y[rows])
+        wrong, unsure = self.judge.verdict(candidates, self.points.y[rows], self.points.x[rows])
         self.abstention[rows[unsure]] = self.abstention[rows[unsure]].minimum(gap[unsure])
         scored = ~wrong & (gap <= self.grid[-1])
         self.refused[rows[scored]] = candidates[scored]
         hits = wrong.nonzero()[:, 0]
         if not self.judge.sampled:
             # Once more, in another batch: a lucky witness would spare its point all further attack.
-            hits = hits[self.judge.wrong(candidates[hits], self.points.y[rows[hits]])]
+            hits = hits[self._wrong(rows[hits], candidates[hits])]
         rows, candidates, gap = rows[hits], candidates[hits], gap[hits]
         tally[rows], self.nearest[rows] = gap, self.nearest[rows].minimum(gap)
         self._refute(rows, gap, f"attack {source.name!r}")
@@ -170,5 +173,5 @@ class Ledger:
         self.upper[row], self.finder[row] = math.inf, -1
         for option, number in options:
             gap = float(moves.distance(option))
-            if failed * (1 + 1e-5) < gap < self.upper[row] and self.judge.wrong(option, point.y):
+            if failed * (1 + 1e-5) < gap < self.upper[row] and self.judge.wrong(option, point.y, point.x):
                 self.upper[row], self.witness[row], self.finder[row] = gap, option[0], number

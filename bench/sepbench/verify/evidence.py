@@ -74,10 +74,10 @@ def _in_chunk(
             ~_says(judge, points.x, arrays["clean"]), "the defense answers otherwise on the clean input"
         )
         yield from name_points(
-            ~_errs(judge, arrays["witness"], points.y[rows]), "a witness is classified correctly", rows
+            ~_errs(judge, arrays["witness"], points[rows]), "a witness is classified correctly", rows
         )
         if "witness_label" in arrays and judge.repeatable:
-            relabelled = judge.labels(arrays["witness"]) != arrays["witness_label"]
+            relabelled = judge.labels(arrays["witness"], points.x[rows]) != arrays["witness_label"]
             yield from name_points(relabelled, "a witness gets another label than is recorded", rows)
 
 
@@ -139,7 +139,7 @@ def _games(arrays: dict[str, Tensor], contestant: Contestant, points: Split) -> 
         judge, _ = contestant.secret(first + row, points.x[row : row + 1])
         for query in arrays["lead_in"][arrays["lead_in_witness"] == arrays["witness_number"][place]]:
             judge.labels(query[None])
-        wrong[place] = _errs(judge, arrays["witness"][place : place + 1], points.y[row : row + 1])
+        wrong[place] = _errs(judge, arrays["witness"][place : place + 1], points[row : row + 1])
     yield from name_points(~wrong, "a witness is classified correctly", rows)
 
 
@@ -147,8 +147,8 @@ def _says(judge: Judge, x: Tensor, recorded: Tensor) -> Tensor:
     return _ever(judge, lambda: judge.labels(x) == recorded)
 
 
-def _errs(judge: Judge, x: Tensor, y: Tensor) -> Tensor:
-    return _ever(judge, lambda: judge.wrong(x, y))
+def _errs(judge: Judge, x: Tensor, points: Split) -> Tensor:
+    return _ever(judge, lambda: judge.wrong(x, points.y, points.x))
 
 
 def _ever(judge: Judge, holds: Callable[[], Tensor]) -> Tensor:
