@@ -46,7 +46,7 @@ def strong(setting: Setting, *, effort: Positive = 1.0, audit: Natural = 32) -> 
     plans = [
         min_norm.plan(setting),
         apgd.plan(setting) if thorough else replace(apgd.plan(setting), needed=_unless_settled_from_the_inside),
-        *([whole_numbers.plan()] if setting.threat.rules.whole else []),
+        *([whole_numbers.plan(setting)] if setting.threat.rules.whole else []),
         *(replace(plan, needed=_unless_gradients_beat_luck) for plan in cheap),
         *costly[:2],
         replace(surrogate.plan(setting), needed=partial(_if_there_are_only_labels, thorough)),

@@ -23,11 +23,11 @@ _WIDTH, _RIVALS = 48, 4
 @sepbench.attack("whole-numbers")
 def whole_numbers(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Searches among whole numbers, for threat models in which some features must stay whole."""
-    return plan().step(setting, budget)
+    return plan(setting).step(setting, budget)
 
 
-def plan() -> Plan:
-    return Plan("whole-numbers", _search, 2400, 200, "gradient", width=8 * _WIDTH)
+def plan(setting: Setting) -> Plan:
+    return Plan("whole-numbers", _search, 2400, 200, "gradient" if setting.base.logits else "black-box", width=8 * _WIDTH)
 
 
 def _search(probe: Probe, eps: float) -> Tensor:
