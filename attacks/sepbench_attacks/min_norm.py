@@ -101,7 +101,7 @@ def _approach(guide: Guide, probe: Probe, runs: _Runs, steps: int, softness: flo
         wrong = lead > _MARGIN
         if probe.target.rejection:
             wrong &= probe[runs.point].wrong(probe[runs.point].valid(z))
-        size = sepbench.length(runs.move, norm)
+        size = norm.length(runs.move)
         better = wrong & (size < runs.least)
         runs.best, runs.least = runs.move.where(better[:, None], runs.best), size.where(better, runs.least)
 
@@ -110,7 +110,7 @@ def _approach(guide: Guide, probe: Probe, runs: _Runs, steps: int, softness: flo
         runs.radius = (size.minimum(runs.least) * (1 - rate * left)).where(wrong, grown.minimum(1.2 * runs.least))
         runs.radius = runs.radius.clamp(max=100 * probe.setting.threat.reach)
         stepped = torch.add(runs.move, _STEPS[norm](runs, slope.mul_(runs.unit)), alpha=left)
-        runs.move = sepbench.project(stepped, runs.below, runs.above, runs.radius, norm)
+        runs.move = norm.project(stepped, runs.below, runs.above, runs.radius)
 
 
 def _along(runs: _Runs, slope: Tensor, length: Tensor) -> Tensor:

@@ -27,7 +27,9 @@ def whole_numbers(setting: Setting, *, budget: Budget = "auto") -> Method:
 
 
 def plan(setting: Setting) -> Plan:
-    return Plan("whole-numbers", _search, 2400, 200, "gradient" if setting.base.logits else "black-box", width=8 * _WIDTH)
+    return Plan(
+        "whole-numbers", _search, 2400, 200, "gradient" if setting.base.logits else "black-box", width=8 * _WIDTH
+    )
 
 
 def _search(probe: Probe, eps: float) -> Tensor:

@@ -90,7 +90,7 @@ def test_no_valid_move_is_nearer_than_the_projection(norm, eps, dtype, tolerance
     x, move = problems(200, 30)
     box = sepbench.Box([0] * 29 + [-math.inf], [1] * 29 + [math.inf], fixed=[3])
     below, above = (end - x for end in sepbench.limits(x, box))
-    nearest = sepbench.project(move.to(dtype), below.to(dtype), above.to(dtype), eps, norm).double()
+    nearest = Norm(norm).project(move.to(dtype), below.to(dtype), above.to(dtype), eps).double()
     away = move - nearest
     assert (away * (steepest(x, away, eps, norm, box) - nearest)).sum(1).max() <= tolerance * (1 + eps)
     assert sepbench.length(nearest, norm).max() <= eps * (1 + 1e-6)

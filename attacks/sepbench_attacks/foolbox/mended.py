@@ -17,7 +17,6 @@ from foolbox.attacks.gradient_descent_base import (
 from foolbox.attacks.hop_skip_jump import HopSkipJumpAttack
 from torch import Tensor
 
-from sepbench import project
 from sepbench_attacks.foolbox.adapter import Labels, Scores
 from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm
 
@@ -35,7 +34,7 @@ def _unit(v: Tensor) -> Tensor:
 def _projected(model: Scores, z: Eager, origin: Eager, radius: Tensor | float) -> Eager:
     """The nearest point in both the ball and the box. Foolbox projects and then clips, which wastes some of ε."""
     x = origin.raw
-    result: Eager = astensor(x + project(z.raw - x, model.low - x, model.high - x, radius, model.probe.norm))
+    result: Eager = astensor(x + model.probe.norm.project(z.raw - x, model.low - x, model.high - x, radius))
     return result
 
 

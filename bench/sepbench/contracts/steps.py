@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sepbench.contracts.box import Box, limits
+from sepbench.contracts.geometry import shrink
 from sepbench_verifiers.problems.norms import Norm
 
 
@@ -27,9 +28,9 @@ def steepest_within(w: Tensor, room: Tensor, eps: float | Tensor, norm: float) -
     return Norm(norm).steepest(w, room, eps)
 
 
-def project(delta: Tensor, below: Tensor, above: Tensor, eps: float | Tensor, norm: float) -> Tensor:
-    """The move nearest in ℓ2 to `delta` (..., d) with ‖δ‖p ≤ ε (...) and `below` ≤ δ ≤ `above`, up to rounding.
-
-    For points `x`, `below` ≤ 0 and `above` ≥ 0 are their `limits` less `x`.
-    """
-    return Norm(norm).project(delta, below, above, eps)
+def project(x: Tensor, z: Tensor, eps: float | Tensor, norm: float, box: Box | None) -> Tensor:
+    """The point of the ball and the box around `x` that is nearest in ℓ2 to `z` (..., n, d), in the dtype of `x`."""
+    origin = x.double()
+    low, high = limits(origin, box)
+    move = Norm(norm).project(z.double() - origin, low - origin, high - origin, eps)
+    return shrink(x, origin + move, eps, norm, box)

@@ -15,11 +15,11 @@ from sepbench_defenses.partition.arrays import Floats, Ints
 from sepbench_defenses.partition.classifier import Family, PartitionSmoothing, Recipe, Voters
 from sepbench_defenses.partition.criteria import certified_risk, oblivious_risk
 from sepbench_defenses.partition.frame import Frame
-from sepbench_defenses.partition.tuning import choose_diameter
+from sepbench_defenses.partition.tuning import choose_diameter, descend
 from sepbench_defenses.partition.votes import Ballot
 
 _TUNING_WORK = 2 * 10**10
-"""Tuning uses so few unlabeled points that their number squared, times the dimension, stays below this."""
+"""Tuning begins with so few unlabeled points that their number squared, times the dimension, stays below this."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,8 @@ def assemble(
         size = min(len(voters.points), isqrt(_TUNING_WORK // frame.dimension))
         objective = Objective.of(setting, "diameter")
         laps = (oblivious_risk if setting.threat.oblivious else certified_risk)(setting, objective, seed)
-        diameter = choose_diameter(lambda trial: laps(recipe(trial, size)), voters.points, p, objective)
+        diameter, clear = choose_diameter(lambda trial: laps(recipe(trial, size)), voters.points, p, objective)
+        if size < len(voters.points) and not clear:
+            diameter = descend(lambda trial: laps(recipe(trial, len(voters.points))), diameter, objective)
         chosen["diameter"] = diameter
     return PartitionSmoothing(replace(recipe(diameter, len(voters.points)), chosen=chosen), seed)

@@ -15,8 +15,11 @@ Laps: TypeAlias = Iterator[tuple[Floats, float]]
 """One more group of validation points' `Objective.losses`, and the effort so far, 1 being a fair share."""
 
 _MAX_RUNGS = 10
-_DEAR = 2.5
+_COSTLY = 2.5
 _FEW = 8
+_CLEAR = 0.8
+"""A score below this share of a constant answer's is clearly better."""
+_DESCENT = 6
 
 
 @dataclass(frozen=True)
@@ -26,8 +29,10 @@ class _Trial:
     effort: float
 
 
-def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float, objective: Objective) -> float:
-    """The best of a falling geometric ladder of diameters, refined twice around its best rung.
+def choose_diameter(
+    laps_for: Callable[[float], Laps], points: Floats, p: float, objective: Objective
+) -> tuple[float, bool]:
+    """The best of a falling ladder of diameters, refined twice, and whether it clearly beats a constant answer.
 
     The ladder runs from four times the typical ℓp distance between `points` down to twice the smallest ε, or to
     the first diameter whose cells take too much effort to label. In many dimensions it also ends past a clear dip.
@@ -44,7 +49,7 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
 
     def attempt(diameter: float) -> None:
         diameter = float(f"{diameter:.3g}")  # Short enough to be typed back in.
-        if any(trial.score == 0 or (trial.effort > _DEAR and diameter < tried) for tried, trial in trials.items()):
+        if any(trial.score == 0 or (trial.effort > _COSTLY and diameter < tried) for tried, trial in trials.items()):
             return
         try:
             trials[diameter] = _race(laps_for(diameter), trials[best()] if trials else None, objective)
@@ -57,13 +62,38 @@ def choose_diameter(laps_for: Callable[[float], Laps], points: Floats, p: float,
         attempt(top / ratio**rung)
         scores = [trial.score for trial in trials.values()]
         # In few dimensions, a dip among huge cells is luck, and the lower rungs are cheap enough to try.
-        if points.shape[1] > _FEW and min(scores) < 0.8 * objective.constant and min(scores[-2:]) > min(scores) + 0.02:
+        if (
+            points.shape[1] > _FEW
+            and min(scores) < _CLEAR * objective.constant
+            and min(scores[-2:]) > min(scores) + 0.02
+        ):
             break
     for factor in (ratio ** (1 / 2), ratio ** (1 / 4)):
         middle = best()
         attempt(middle * factor)
         attempt(middle / factor)
-    return best()
+    return best(), trials[best()].score < _CLEAR * objective.constant
+
+
+def descend(laps_for: Callable[[float], Laps], start: float, objective: Objective) -> float:
+    """The best of `start` and smaller diameters, now with all the data: a sample leaves small cells without voters.
+
+    It ends where a diameter that beats a constant answer is followed by a worse one, or labelling grows costly.
+    """
+    best, leader = start, _race(laps_for(start), None, objective)
+    for rung in range(1, _DESCENT + 1):
+        diameter = float(f"{start / 2 ** (rung / 2):.3g}")
+        try:
+            trial = _race(laps_for(diameter), leader, objective)
+        except sepbench.NotApplicable:
+            break
+        if trial.score < leader.score:
+            best, leader = diameter, trial
+        elif leader.score < 0.95 * objective.constant:
+            break
+        if trial.effort > _COSTLY:
+            break
+    return best
 
 
 def _race(laps: Laps, leader: _Trial | None, objective: Objective) -> _Trial:
@@ -76,7 +106,7 @@ def _race(laps: Laps, leader: _Trial | None, objective: Objective) -> _Trial:
             theirs = leader.losses[: len(losses)]
             behind = objective.score(losses) - objective.score(theirs)
             doubt = (losses - theirs)[:, 1:].mean(1).std() / math.sqrt(len(losses))
-            if behind > 2 * doubt + 0.01 or (effort > 1 and behind > -1e-9) or effort > 2 * _DEAR:
+            if behind > 2 * doubt + 0.01 or (effort > 1 and behind > -1e-9) or effort > 2 * _COSTLY:
                 # It would have cost more had it gone on.
                 effort *= math.sqrt(len(leader.losses) / len(losses))
                 return _Trial(leader.score + max(behind, 1e-9), losses, effort)
