@@ -9,8 +9,10 @@ import pandas as pd
 import pytest
 import torch
 from scipy.optimize import brentq
+from sklearn.compose import make_column_transformer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 
 import sepbench
 from sepbench.contracts.declarations import declare
@@ -91,8 +93,7 @@ def closed_form(model, rows, y, given, norm):
 def test_a_linear_model_has_its_closed_form(name, norm):
     given = arguments(name, ROWS) | {"integers": (), "reals": "*"}
     given |= {"target": 1} if "target" in given else {}
-    model, y = LogisticRegression().fit(TRAIN[0], TRAIN[1] == 1 * 1), (Y == 1).astype(int)
-    model.classes_ = np.array([0, 1])
+    model, y = LogisticRegression().fit(TRAIN[0], (TRAIN[1] == 1) * 1), (Y == 1) * 1
     results = sepbench.evaluate(model, ROWS, y, eps=EPS, norm=norm, attacks="midpoints", **given)
     assert_between(results.assign(adv_risk=results.adv_risk_certified), closed_form(model, ROWS, y, given, norm))
 
@@ -245,10 +246,11 @@ FRAME = ROWS.assign(job=["clerk", "chef"] * 15)
     ],
 )
 def test_a_bad_declaration_gets_a_short_error(given, message):
+    model = make_pipeline(make_column_transformer(("passthrough", COLUMNS)), LogisticRegression(max_iter=999)).fit(
+        FRAME, Y
+    )
     with pytest.raises(sepbench.InputError, match=message):
-        sepbench.evaluate(
-            lambda rows: np.asarray(trained("linear").predict(rows[COLUMNS])), FRAME, Y, **{"eps": 1} | given
-        )
+        sepbench.evaluate(model, FRAME, Y, **{"eps": 1} | given)
 
 
 def test_a_fixed_timestamp_does_not_swallow_eps():

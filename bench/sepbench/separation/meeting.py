@@ -27,20 +27,34 @@ def meeting(a: Moves, b: Moves, eps: float) -> tuple[Tensor, Tensor]:
         low, high = (one.x + one.low).maximum(two.x + two.low), (one.x + one.high).minimum(two.x + two.high)
         z = _allowed(a, b, low / 2 + high / 2)
         return z, _within(a, b, z, *reach)
-    z = _allowed(a, b, _between(a, b, torch.zeros_like(reach[0])))
-    met = _within(a, b, z, *reach)
-    rows = (~met).nonzero()[:, 0]
-    tilt, step = torch.zeros_like(reach[0])[rows], 32.0
+    z, met, close = _balanced(a, b, reach)
+    whole = a.rules.mask("whole", z)
+    for tipped in close if a.rules.whole else ():
+        # A whole feature tips all at once, so the real ones try to make up for it on either side.
+        rows = (~met & tipped[:, 0].isfinite() & ((a.x != b.x) & ~whole).any(1)).nonzero()[:, 0]
+        z[rows], met[rows], _ = _balanced(a[rows], b[rows], (reach[0][rows], reach[1][rows]), tipped[rows])
+    return z, met
+
+
+def _balanced(
+    a: Moves, b: Moves, reach: tuple[Tensor, Tensor], settled: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `meeting`, with the whole features of `settled`; and (2, m, d) the last inputs too far from a, or from b."""
+    z = a.x.double().clone()
+    met, close = torch.zeros_like(reach[0], dtype=torch.bool), torch.full_like(z, torch.nan).repeat(2, 1, 1)
+    rows, tilt, step = torch.arange(len(z), device=z.device), torch.zeros_like(reach[0]), 32.0
     for _ in range(_HALVINGS):
         if not len(rows):
             break
         one, two, far = a[rows], b[rows], (reach[0][rows], reach[1][rows])
-        tried = _allowed(one, two, _between(one, two, tilt))
+        tried = _between(one, two, tilt)
+        tried = _allowed(one, two, tried if settled is None else settled[rows].where(a.rules.mask("whole", z), tried))
         over = one.distance(tried) > far[0], two.distance(tried) > far[1]
         z[rows], met[rows] = tried, _within(one, two, tried, *far)
         going, step = over[0] != over[1], step / 2  # If it is too far from both, so is every other input from one.
+        close[over[1][going].long(), rows[going]] = tried[going]
         rows, tilt = rows[going], (tilt + step * (over[1].double() - over[0].double()))[going]
-    return z, met
+    return z, met, close
 
 
 def _between(a: Moves, b: Moves, tilt: Tensor) -> Tensor:

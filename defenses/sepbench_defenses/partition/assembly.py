@@ -89,6 +89,11 @@ def assemble(
         )
         return Recipe(frame, family_for(diameter, fewer.points), fewer, setting.box)
 
+    def deserted(diameter: float) -> bool:
+        """Whether most validation points lie in no cell or, with nobody else to vote, in one without data."""
+        figures = PartitionSmoothing(recipe(diameter, len(voters.points)), seed).statistics(objective.points.x)
+        return figures["outside"] + (figures["empty"] if voters.ask is None else 0) > 0.5
+
     chosen = {**chosen, **electorate.chosen}
     diameter = options.diameter
     if diameter == "auto":
@@ -97,6 +102,6 @@ def assemble(
         laps = (oblivious_risk if setting.threat.oblivious else certified_risk)(setting, objective, seed)
         diameter, clear = choose_diameter(lambda trial: laps(recipe(trial, size)), voters.points, p, objective)
         if size < len(voters.points) and not clear:
-            diameter = descend(lambda trial: laps(recipe(trial, len(voters.points))), diameter, objective)
+            diameter = descend(lambda trial: laps(recipe(trial, len(voters.points))), deserted, diameter, objective)
         chosen["diameter"] = diameter
     return PartitionSmoothing(replace(recipe(diameter, len(voters.points)), chosen=chosen), seed)

@@ -19,7 +19,7 @@ _COSTLY = 2.5
 _FEW = 8
 _CLEAR = 0.8
 """A score below this share of a constant answer's is clearly better."""
-_DESCENT = 6
+_DESCENT = 16
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,13 @@ def choose_diameter(
     return best(), trials[best()].score < _CLEAR * objective.constant
 
 
-def descend(laps_for: Callable[[float], Laps], start: float, objective: Objective) -> float:
+def descend(
+    laps_for: Callable[[float], Laps], deserted: Callable[[float], bool], start: float, objective: Objective
+) -> float:
     """The best of `start` and smaller diameters, now with all the data: a sample leaves small cells without voters.
 
-    It ends where a diameter that beats a constant answer is followed by a worse one, or labelling grows costly.
+    It ends where a diameter that beats a constant answer is followed by a worse one, where labelling grows costly, or
+    where the cells are `deserted`.
     """
     best, leader = start, _race(laps_for(start), None, objective)
     for rung in range(1, _DESCENT + 1):
@@ -91,7 +94,7 @@ def descend(laps_for: Callable[[float], Laps], start: float, objective: Objectiv
             best, leader = diameter, trial
         elif leader.score < 0.95 * objective.constant:
             break
-        if trial.effort > _COSTLY:
+        if trial.effort > _COSTLY or deserted(diameter):
             break
     return best
 
