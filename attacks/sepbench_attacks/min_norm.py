@@ -14,7 +14,7 @@ from torch import Tensor
 import sepbench
 from sepbench import Method, Setting
 from sepbench_attacks.apgd.ascent import Rows, fading, normalised
-from sepbench_attacks.apgd.losses import Aim, Kind, leads_of
+from sepbench_attacks.losses import Aim, Kind, leads_of
 from sepbench_attacks.gradients import likeliest
 from sepbench_attacks.guides.choice import Source, guides
 from sepbench_attacks.guides.guide import Guide

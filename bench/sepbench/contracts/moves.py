@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,12 +14,18 @@ from sepbench.contracts.rules import PLAIN, Rules
 from sepbench_verifiers.problems.norms import Norm
 from sepbench_verifiers.problems.regions import Regions
 
-if TYPE_CHECKING:
-    from sepbench.contracts.task import Split
-
 _TIE = 1e-9
 _RUNGS = 4
 """How many values `widest` takes between a unit and its double, where units differ between points."""
+
+
+class _Points(Protocol):
+    """A `Split`."""
+
+    @property
+    def x(self) -> Tensor: ...
+    @property
+    def bounds(self) -> Tensor | None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +43,7 @@ class Moves:
     """(n, 2, d): the ends of each point's own box."""
 
     @classmethod
-    def of(cls, points: "Split", threat: Threat, box: Box | None) -> "Moves":
+    def of(cls, points: _Points, threat: Threat, box: Box | None) -> "Moves":
         if threat.rules.own_boxes and points.bounds is None:
             raise ValueError("The threat has a box for each point, and these points come without theirs.")
         return cls(points.x, threat.norm, box, threat.rules, points.bounds)

@@ -22,7 +22,7 @@ from sepbench_verifiers.problems.regions import Regions
 STEPS = 200
 SHARPNESS = 8.0
 RIVALS = 32
-"""A point with more rivals left by the bound from single bisectors is not certified."""
+"""A point with more rivals left by the bound from single bisectors is not certified. Units loosen that bound."""
 
 
 def search_sites(sites: Sites, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
@@ -55,11 +55,12 @@ class Bisectors:
         gaps = (squares[:, :, None] - squares[:, None, own]) / 2 - rounding[:, None, None]
         bounds = (gaps / self._apart[:, own]).amax(2).index_fill_(1, own, math.inf)
         radius, candidate = bounds.amin(1).clamp(0, threat.reach), Bracket.empty(x).candidate
+        most = RIVALS if self.unit is None else max(RIVALS, 2048 // x.shape[1])
         for eps in filter(None, threat.eps):
             open_ = (bounds <= eps) & candidate[:, :1].isnan()
-            failed = ~candidate[:, 0].isnan() | (open_.sum(1) > RIVALS)
+            failed = ~candidate[:, 0].isnan() | (open_.sum(1) > most)
             # The likeliest rival goes first, because an error there spares the others.
-            for ranks in bounds.argsort(dim=1, stable=True)[:, :RIVALS].tensor_split([1, 4], 1):
+            for ranks in bounds.argsort(dim=1, stable=True)[:, :most].tensor_split([1, 4], 1):
                 rows, place = (open_.gather(1, ranks) & candidate[:, :1].isnan()).nonzero().T
                 for part, rivals in zip(
                     *(t.split(max(1, BLOCK // x.shape[1])) for t in (rows, ranks[rows, place])), strict=True

@@ -80,7 +80,7 @@ def descend(
 ) -> float:
     """The best of `start` and smaller diameters, now with all the data: a sample leaves small cells without voters.
 
-    It ends where a diameter that beats a constant answer is followed by a worse one, where labelling grows costly, or
+    It ends where a diameter that beats a constant answer is followed by a clearly worse one, where labelling grows costly, or
     where the cells are `deserted`.
     """
     best, leader = start, _race(laps_for(start), None, objective)
@@ -92,7 +92,7 @@ def descend(
             break
         if trial.score < leader.score:
             best, leader = diameter, trial
-        elif leader.score < 0.95 * objective.constant:
+        elif leader.score < 0.95 * objective.constant and trial.score > leader.score + 0.05:
             break
         if trial.effort > _COSTLY or deserted(diameter):
             break

@@ -122,11 +122,15 @@ def test_one_feature_and_few_rows_are_enough(spec):
 @pytest.mark.parametrize("spec", ["ball-carving", "cube"])
 def test_tuning_looks_again_at_all_the_data_where_a_sample_finds_nothing(spec, monkeypatch):
     """A checkerboard needs a voter in each of its 64 squares, and the sample has 20."""
-    monkeypatch.setattr("sepbench_defenses.partition.assembly._TUNING_WORK", 2 * 20**2)
     x = torch.rand(3000, 2, generator=torch.Generator().manual_seed(0))
 
     def board(x):
         return (8 * x).floor().sum(1).long() % 2
 
-    built = sepbench.build(sepbench.Task.from_arrays(x, board(x)), spec, model=sepbench.Model(board, 2), eps=0.002)
-    assert (built.classifier(built.task.test.x) != built.task.test.y).float().mean() < 0.3
+    def risk():
+        built = sepbench.build(sepbench.Task.from_arrays(x, board(x)), spec, model=sepbench.Model(board, 2), eps=0.002)
+        return float((built.classifier(built.task.test.x) != built.task.test.y).float().mean())
+
+    with_all = risk()
+    monkeypatch.setattr("sepbench_defenses.partition.assembly._TUNING_WORK", 2 * 20**2)
+    assert risk() < min(0.35, with_all + 0.1)
