@@ -14,10 +14,10 @@ from torch import Tensor
 import sepbench
 from sepbench import Method, Setting
 from sepbench_attacks.apgd.ascent import Rows, fading, normalised
-from sepbench_attacks.losses import Aim, Kind, leads_of
 from sepbench_attacks.gradients import likeliest
 from sepbench_attacks.guides.choice import Source, guides
 from sepbench_attacks.guides.guide import Guide
+from sepbench_attacks.losses import Aim, Kind, leads_of
 from sepbench_attacks.plan import Budget, Plan, by_dimension, only_if_steady
 from sepbench_attacks.probe import Probe, found
 from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm

@@ -14,8 +14,8 @@ from torch import Tensor
 import sepbench
 from sepbench import Method, NotApplicable, Setting
 from sepbench_attacks.apgd.ascent import ASK_EVERY
-from sepbench_attacks.losses import leads_of
 from sepbench_attacks.guides.choice import scorer
+from sepbench_attacks.losses import leads_of
 from sepbench_attacks.plan import Budget, Plan, by_dimension, only_if_steady
 from sepbench_attacks.probe import Probe, found
 from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm

@@ -11,9 +11,9 @@ from torch import Tensor
 
 import sepbench
 from sepbench import Method, NotApplicable, Setting
-from sepbench_attacks.losses import leads_of
 from sepbench_attacks.gradients import first_steps, linearise
 from sepbench_attacks.guides.choice import own_guide, scorer
+from sepbench_attacks.losses import leads_of
 from sepbench_attacks.plan import Budget, Plan, only_if_steady
 from sepbench_attacks.probe import Probe, found, pick
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import sepbench
 from sepbench_attacks import normals
-from sepbench_attacks.losses import Aim
 from sepbench_attacks.guides.guide import View
+from sepbench_attacks.losses import Aim
 from sepbench_attacks.probe import Probe
 from support.arena import NORMS, Arena, WithLogits, at_distance, labels_of, registry
 from support.traps import Linear, trap

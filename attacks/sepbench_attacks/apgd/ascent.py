@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_attacks.losses import Aim, leads_of
 from sepbench_attacks.guides.guide import Guide
+from sepbench_attacks.losses import Aim, leads_of
 from sepbench_attacks.probe import Probe, first_of_each
 from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from sepbench_attacks.apgd.ascent import Ascent
-from sepbench_attacks.losses import Aim, Kind, leads_of
 from sepbench_attacks.gradients import MAX_RIVALS, first_steps, unit_of
 from sepbench_attacks.guides.guide import Guide
+from sepbench_attacks.losses import Aim, Kind, leads_of
 from sepbench_attacks.probe import Probe
 from sepbench_attacks.random_search import scatter
 
