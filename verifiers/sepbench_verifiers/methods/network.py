@@ -65,6 +65,11 @@ class Network:
         return all(node.operator.hinge for node in self.nonlinear.values())
 
     @cached_property
+    def has_neurons(self) -> bool:
+        """Whether each nonlinear node is a function of one variable, as a proof needs."""
+        return all(node.operator.entrywise and len(node.sources) == 1 for node in self.nonlinear.values())
+
+    @cached_property
     def widest(self) -> int:
         return max(node.size for node in self.nodes)
 

@@ -1,6 +1,6 @@
-"""What a proof holds, as plain arrays. Only networks of affine maps and ReLUs have proofs.
+"""What a proof holds, as plain arrays. Only networks of affine maps and functions of one variable have proofs.
 
-*Neurons* are the entries of the ReLU nodes, in order. z is a neuron's input. Clauses are numbered within their problem.
+*Neurons* are the entries of the nonlinear nodes, in order. z is a neuron's input. Clauses are numbered within their problem.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 Layers: TypeAlias = tuple[tuple[str | None, int], ...]
-"""The name and the size of each ReLU node."""
+"""The name and the size of each nonlinear node."""
 
 SLOPE_STEPS = 128
 AIM_STEPS = 64
@@ -24,7 +24,8 @@ class Boxes:
     lower half `child[i]` and the upper half after it; both numbers are −1 if it is not cut.
 
     Closing t shows that no input in the box of `node[t]` meets `clause[t]`: linear bounds put the sum of its rows, with
-    the multipliers `rows[t]`, above 0. `slopes[t]` packs the slope, 0 or 1, of each neuron's lower line.
+    the multipliers `rows[t]`, above 0. `slopes[t]` packs the slope, 0 or 1, of each ReLU's lower line. Where not all
+    neurons are ReLUs, it is (2, neurons): the slopes of the lines below and above.
     """
 
     layers: Layers
@@ -75,6 +76,22 @@ class Leaves:
 
 
 @dataclass(frozen=True)
+class Passes:
+    """`Leaves` for any functions of one variable, on the whole network. `nu` is the coefficient that each bound passes on
+    to the z of each neuron, in the first layers. Each of the `splits` is assumed, and is at the point `at`."""
+
+    case: int
+    objective: Array
+    sign: Array
+    clause: Array
+    rows: Array
+    nu: Array
+    splits: Array
+    at: Array
+    reduction: int = 0
+
+
+@dataclass(frozen=True)
 class Case:
     """The ranges of the case `parent`, and for each t: `sign[t]`·z ≥ `value[t]` at `neuron[t]`, by the tree at `root[t]`.
 
@@ -110,7 +127,11 @@ class Branches:
     leaf: Array
     cases: tuple[Case, ...] = ()
     reductions: tuple[Reduction, ...] = ()
-    leaves: tuple[Leaves, ...] = ()
+    leaves: tuple[Leaves | Passes, ...] = ()
+    slopes: Array | None = None
+    """Where not all neurons are ReLUs: (2, neurons), as in `Boxes`."""
+    point: Array | None = None
+    """Where the nodes are split, if not at 0."""
 
 
 Proof: TypeAlias = Boxes | Branches

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sepbench_verifiers.methods.backward import Part, pull, units
+from sepbench_verifiers.methods.hinges.record import default_slopes
 from sepbench_verifiers.methods.judge import Judge
 from sepbench_verifiers.methods.margins import Margins, first_least, margins
 from sepbench_verifiers.methods.pile import STUCK, Pile
@@ -83,7 +84,7 @@ def split_inputs(judge: Judge) -> Steps[str]:
     clauses, first = torch.arange(int(counts.max())).to(owner) < counts[:, None], counts.cumsum(0) - counts
     pile: Pile[Pieces] = Pile(judge, owner)
     pile.push(Pieces(owner, owner, regions.low, regions.high, clauses))
-    record = _Record(judge.proofs and network.is_piecewise_linear, len(problems))
+    record = _Record(judge.proofs and network.has_neurons, len(problems))
     size = max(8, min(1024, 4 * block(owner.device) // sum(node.size for node in network.nodes)))
     for pieces in pile.turns(size):
         boxes = replace(regions[pieces.goal], low=pieces.low, high=pieces.high)
@@ -93,8 +94,12 @@ def split_inputs(judge: Judge) -> Steps[str]:
         found = yield from margins(bounds, conditions)
         pieces.clauses[place, local] = ~(closed := found.closed)
         if record.kept:
-            low, high = (end[place[closed]] for end in bounds.neurons())
-            slopes, at = np.packbits((high > -low).cpu().numpy(), 1), place[closed]
+            at = place[closed]
+            if network.is_piecewise_linear:
+                low, high = (end[at] for end in bounds.neurons())
+                slopes = np.packbits((high > -low).cpu().numpy(), 1)
+            else:
+                slopes = default_slopes(bounds[at])
             record.add(record.closings, pieces.goal[at], pieces.node[at], local[closed], found.rows[closed], slopes)
         worst = found[~closed]
         worst = worst[first_least(worst.least, worst.owner, len(pieces))]

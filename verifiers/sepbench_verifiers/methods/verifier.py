@@ -134,7 +134,7 @@ def _decide(judge: Judge, searcher: Searcher | None) -> Steps[str]:
     found = yield from margins(bounds, problems.conditions)
     still = found[~found.closed]
     for problem in (still.owner.bincount(minlength=len(problems)) == 0).nonzero()[:, 0].tolist():
-        written = judge.proofs and network.is_piecewise_linear
+        written = judge.proofs and network.has_neurons
         judge.decide(problem, Proved(plain_proof(bounds, found, problem) if written else None))
     worst = still[first_least(still.least, still.owner, len(problems))]
     yield from judge.probe(worst.owner, problems.regions.x[worst.owner] + worst.step)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from sepbench_verifiers.methods.proofs import Array, Boxes, Branches, Leaves, Proof
+from sepbench_verifiers.methods.proofs import Array, Boxes, Branches, Leaves, Passes, Proof
 
 
 def part(proof: Proof, centre: Array) -> dict[str, Any]:
@@ -25,8 +25,14 @@ def _inputs(proof: Boxes, centre: Array) -> dict[str, Any]:
         "clause": _small(proof.clause[order]),
         "rows": proof.rows[order],
         "lines": _small(lines),
-        "alpha": proof.slopes[order[first]],
+        **_lines(proof.slopes[order[first]]),
     }
+
+
+def _lines(slopes: Array | None) -> dict[str, Array]:
+    if slopes is None or slopes.dtype == np.uint8:
+        return {} if slopes is None else {"alpha": slopes}
+    return {"below": slopes[..., 0, :], "above": slopes[..., 1, :]}
 
 
 def _neurons(proof: Branches) -> dict[str, Any]:
@@ -42,13 +48,14 @@ def _neurons(proof: Branches) -> dict[str, Any]:
         "clause": _small(proof.plain),
         "rows": proof.plain_rows,
         "variable": _small(proof.neuron),
-        "point": np.zeros(len(proof.neuron), np.float32),
+        "point": np.zeros(len(proof.neuron), np.float32) if proof.point is None else proof.point,
         "child": _small(proof.child),
         "leaf": _small(proof.leaf),
         "closed": _small(proof.clause),
         "root": _small(proof.root),
         "programs": [{"case": case, "roles": roles[reduction]} for reduction, case in programs],
         "steps": steps,
+        **_lines(proof.slopes),
     }
 
 
@@ -68,18 +75,22 @@ def _steps(proof: Branches, programs: dict[tuple[int, int], int]) -> Iterator[di
         yield {"case": batch.case, "program": program, **_leaves(batch, kept)}
 
 
-def _leaves(batch: Leaves, kept: Array) -> dict[str, Any]:
+def _leaves(batch: Leaves | Passes, kept: Array) -> dict[str, Any]:
     """The format has the neurons in the network's order."""
-    order = np.argsort(kept[: batch.slopes.shape[1]])
     step = {
         "clause": _small(batch.clause),
         "rows": batch.rows,
         "goal": _small(batch.objective),
         "sign": _small(np.where(batch.objective >= 0, batch.sign, 0)),
+        "assumed": _small(np.column_stack([batch.splits[:, 0], kept[batch.splits[:, 1]], batch.splits[:, 2]])),
+    }
+    if isinstance(batch, Passes):
+        return step | {"nu": batch.nu, "at": batch.at, "beta_at": np.zeros((0, 2), np.int16), "beta": batch.at[:0]}
+    order = np.argsort(kept[: batch.slopes.shape[1]])
+    step |= {
         "alpha": batch.slopes[:, order],
         "beta_at": _small(np.column_stack([batch.beta_at[:, 0], kept[batch.beta_at[:, 1]]])),
         "beta": batch.beta,
-        "assumed": _small(np.column_stack([batch.splits[:, 0], kept[batch.splits[:, 1]], batch.splits[:, 2]])),
         "at": np.zeros(len(batch.splits), np.int8),
     }
     if batch.shares.size:

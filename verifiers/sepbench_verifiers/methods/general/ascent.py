@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,16 @@ class Schedule:
     last: float
 
 
+class Least(NamedTuple):
+    """A lower `bound` (g, k), and the move `step` (d, g, k) that attains it. By each node that a nonlinear one reads, the
+    coefficients that are `passed` to it, and the `sizes` of those that its relaxation was charged with."""
+
+    bound: Tensor
+    step: Tensor
+    passed: dict[int, Tensor]
+    sizes: dict[int, Tensor]
+
+
 @dataclass(frozen=True)
 class Relaxed:
     """Some of a network's nonlinear nodes, relaxed in g domains, which lie in the regions `owner`."""
@@ -43,19 +54,16 @@ class Relaxed:
         starts = {at: each.start for at, each in self.relaxations.items()}
         return {at: p.detach().float()[..., None].repeat(1, 1, count) for at, p in starts.items() if p is not None}
 
-    def least(
-        self, parts: dict[int, Part], parameters: Mapping[int, Tensor]
-    ) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
-        """A lower bound (g, k) on the sum of `parts`, the move (d, g, k) that attains it, and the coefficients that it
-        puts on each input of a nonlinear node. In float64 it allows for rounding, and is a proof.
-        """
-        bounds, sizes = self.bounds, {}
+    def least(self, parts: dict[int, Part], parameters: Mapping[int, Tensor]) -> Least:
+        """Of the sum of `parts`. In float64 it allows for rounding, and is a proof."""
+        bounds, passed, sizes = self.bounds, {}, {}
 
         def cross(at: int, columns: Tensor, support: Support) -> tuple[list[Part], Tensor]:
             node = bounds.network.nodes[at]
             columns = filled(columns, support, node.size)
             pulled, added = self.relaxations[at].pull(columns, parameters.get(at))
             for source, each in zip(node.sources, pulled, strict=True):
+                passed[source] = each.detach()
                 sizes[source] = (columns if node.operator.entrywise else each).detach()
             return [(each, None) for each in pulled], added
 
@@ -65,11 +73,11 @@ class Relaxed:
         centre = bounds.moves.centre[:, self.owner, None].to(normal.dtype)
         if not exact:
             step = self._single.minimiser(normal.detach(), self.owner)
-            return (normal * (step + centre)).sum(0) + pulled.constant, step, sizes
+            return Least((normal * (step + centre)).sum(0) + pulled.constant, step, passed, sizes)
         least, step = bounds.moves.lowest(fixed := normal.detach(), None, self.owner)
         # The last term is 0, and carries the gradient.
         least = least + (fixed * centre).sum(0) + ((normal - fixed) * (step + centre)).sum(0)
-        return least + pulled.constant - pulled.rounding, step, sizes
+        return Least(least + pulled.constant - pulled.rounding, step, passed, sizes)
 
 
 def pass_work(network: Network, last: int, functions: int) -> float:

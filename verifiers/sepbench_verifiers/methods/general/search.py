@@ -3,8 +3,10 @@
 import torch
 
 from sepbench_verifiers.methods.general.ascent import Schedule, pass_work
+from sepbench_verifiers.methods.general.record import Record
 from sepbench_verifiers.methods.general.tightening import full_work, tightened
 from sepbench_verifiers.methods.general.tree import Trees
+from sepbench_verifiers.methods.hinges.record import plain_proof
 from sepbench_verifiers.methods.judge import Judge
 from sepbench_verifiers.methods.margins import Margins
 from sepbench_verifiers.methods.pile import STUCK
@@ -23,16 +25,20 @@ FEWEST = 64
 
 def search(judge: Judge, bounds: Bounds, found: Margins) -> Steps[str]:
     """Decides the clauses that `found` leaves open. Returns why it can go no further."""
-    network, clauses, share = bounds.network, judge.problems.conditions[found.clause[~found.closed]], 0.0
-
+    network, chosen, share = bounds.network, found.clause[~found.closed], 0.0
+    conditions, record = judge.problems.conditions, Record(network, judge.proofs and network.has_neurons)
+    numbers = chosen - torch.searchsorted(conditions.owner, conditions.owner[chosen])
+    clauses, first = conditions[chosen], bounds
     plain = sum(2 * network.nodes[at].size * entry_work(network, at) for at in network.read)
 
     def settle() -> None:
         for problem in trees.pile.finished():
-            judge.decide(problem, Proved())
+            judge.decide(
+                problem, Proved(record.proof(plain_proof(first, found, problem), problem) if record.kept else None)
+            )
 
     while True:
-        trees = Trees(judge, bounds, clauses)
+        trees = Trees(judge, bounds, clauses, numbers, record)
         worth = torch.zeros_like(trees.whole.low)
         for goal in torch.arange(len(clauses)).to(clauses.owner).split(trees.batch):
             bound, scores = yield from trees.expand(trees.roots(goal), ROOT)
@@ -48,9 +54,10 @@ def search(judge: Judge, bounds: Bounds, found: Margins) -> Steps[str]:
             settle()
         share = max(GROWTH * share, max(FIRST, plain) / cost)
         share = 1.0 if share > 0.6 else share
-        if not len(clauses := clauses[trees.pile.unfinished & judge.open[clauses.owner]]):
+        if not (left := trees.pile.unfinished & judge.open[clauses.owner]).any():
             break
-        narrower = yield from tightened(bounds, trees.by_node(worth), share)
+        clauses, numbers = clauses[left], numbers[left]
+        narrower = yield from tightened(bounds, trees.by_node(worth), share, record)
         bounds = narrower if narrower.valid.all() else bounds
     for domains in trees.pile.turns(trees.batch):
         yield from trees.expand(domains, BRANCH)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from sepbench_verifiers.methods.backward import Part, units
-from sepbench_verifiers.methods.general.ascent import Relaxed, Schedule, Variable, ascend, pass_work
+from sepbench_verifiers.methods.general.ascent import Least, Relaxed, Schedule, Variable, ascend, pass_work
+from sepbench_verifiers.methods.general.record import Record
 from sepbench_verifiers.methods.judge import Judge
 from sepbench_verifiers.methods.margins import TIE, first_least
 from sepbench_verifiers.methods.network import Network
@@ -29,6 +30,8 @@ class Domains:
     """One in each row. Ranges and `beta` cover the nodes that are `read`, and `parameters` the nonlinear nodes."""
 
     goal: Tensor
+    node: Tensor
+    """In the record."""
     low: Tensor
     high: Tensor
     beta: Tensor
@@ -48,20 +51,23 @@ class Domains:
 
 
 class Trees:
-    """A tree for each of the `clauses`."""
+    """A tree for each of the `clauses`, which have those `numbers` within their problems."""
 
-    def __init__(self, judge: Judge, bounds: Bounds, clauses: Conditions) -> None:
+    def __init__(self, judge: Judge, bounds: Bounds, clauses: Conditions, numbers: Tensor, record: Record) -> None:
         self.judge, self.bounds, self.clauses, network = judge, bounds, clauses, bounds.network
+        self.numbers, self.record = numbers, record
         self.pile: Pile[Domains] = Pile(judge, clauses.owner)
         self.sizes = [network.nodes[at].size for at in network.read]
         self.whole = Range(*(torch.cat([bounds.ranges[at][end] for at in network.read], 1) for end in (0, 1)))
         self.followers = _followers(network)
+        record.kept &= not self.followers
         self.batch = max(4, min(512, 2 * block(clauses.owner.device) // sum(node.size for node in network.nodes)))
 
     def roots(self, goal: Tensor) -> Domains:
         low, high = (end[self.clauses.owner[goal]] for end in self.whole)
-        rows = torch.zeros_like(self.clauses.limit[goal], dtype=torch.float32)
-        return Domains(goal, low, high, torch.zeros_like(low, dtype=torch.float32), rows, rows[:, :0])
+        rows, node = torch.zeros_like(self.clauses.limit[goal], dtype=torch.float32), self.record.numbers(goal)
+        self.record.planted(self.clauses.owner[goal], self.numbers[goal], node)
+        return Domains(goal, node, low, high, torch.zeros_like(low, dtype=torch.float32), rows, rows[:, :0])
 
     def by_node(self, values: Tensor) -> dict[int, Tensor]:
         return dict(zip(self.bounds.network.read, values.split(self.sizes, 1), strict=True))
@@ -82,7 +88,7 @@ class Trees:
             for dtype in (torch.float32, torch.float64)
         }
 
-        def least(relaxed: Relaxed, dtype: torch.dtype) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
+        def least(relaxed: Relaxed, dtype: torch.dtype) -> Least:
             shares, price, (low, high) = rows.to(dtype).softmax(1), beta.to(dtype), ends[dtype]
             weights = (clauses.weight.to(dtype) * shares[..., None]).flatten(1)[:, None]
             parts: dict[int, Part] = {
@@ -95,24 +101,27 @@ class Trees:
                 # At β = 0 the gradient is that for the end which was cut.
                 lower = (price > 0) | ((price == 0) & (domains.low > whole.low).T[..., None])
                 constant = constant + (price * low.where(lower, high)).sum(0)[:, 0]
-            bound, step, sizes = relaxed.least(parts, parameters)
-            return bound[:, 0] + constant, step[..., 0].T, sizes
+            found = relaxed.least(parts, parameters)
+            return found._replace(bound=found.bound[:, 0] + constant)
 
         variables = [Variable(each) for each in parameters.values()]
         variables += [Variable(rows, 4.0, None, None)] * (clauses.width > 1)
         work = pass_work(network, network.last, len(domains))
         if constrained:
-            variables.append(Variable(beta, self._sizes(least(relaxed, torch.float32)[2], beta) * cut, None, None))
-        yield from ascend(lambda: least(relaxed, torch.float32)[0], variables, schedule, work)
+            variables.append(Variable(beta, self._sizes(least(relaxed, torch.float32).sizes, beta) * cut, None, None))
+        yield from ascend(lambda: least(relaxed, torch.float32).bound, variables, schedule, work)
 
         with torch.enable_grad():
             low, high = (end.clone().requires_grad_() for end in (domains.low, domains.high))
-            bound, step, sizes = least(self._relaxed(clauses.owner, low, high), torch.float64)
-            slopes = torch.autograd.grad(bound.sum() + 0 * (low + high).sum(), (low, high))
-        bound, (point, scores) = (
-            bound.detach(),
-            self._scores(domains, whole, slopes, self._sizes(sizes, beta)[..., 0].T),
-        )
+            found = least(self._relaxed(clauses.owner, low, high), torch.float64)
+            slopes = torch.autograd.grad(found.bound.sum() + 0 * (low + high).sum(), (low, high))
+        bound, step = found.bound.detach(), found.step[..., 0].T
+        point, scores = self._scores(domains, whole, slopes, self._sizes(found.sizes, beta)[..., 0].T)
+        if self.record.kept:
+            nu = (torch.cat([found.passed[at] for at in network.read]) - beta)[..., 0].T
+            named = (clauses.owner, self.numbers[domains.goal], domains.node, rows.double().softmax(1), nu)
+            ranges = (Range(*(end[bound > TIE] for end in each)) for each in ((domains.low, domains.high), whole))
+            self.record.closed(*(each[bound > TIE] for each in named), *ranges)  # type: ignore[arg-type, call-arg]
         yield 5 * work
         (still,) = (~(bound > TIE)).nonzero().T
         worst = still[first_least(bound[still], domains.goal[still], len(self.clauses))]
@@ -166,7 +175,9 @@ class Trees:
             entry[chosen],
         )
         halves.high[rows, entry] = halves.low[rows + 1, entry] = point[chosen, entry]
-        self.pile.push(halves)
+        node = self.record.numbers(halves.node)
+        self.record.split(domains.node[chosen], entry, point[chosen, entry], node[::2])
+        self.pile.push(replace(halves, node=node))
 
 
 def _followers(network: Network) -> list[int]:

@@ -20,6 +20,7 @@ from sepbench_verifiers.methods.proofs import (
     Reduction,
 )
 from sepbench_verifiers.methods.propagation import Bounds
+from sepbench_verifiers.operators.planes import Planes
 
 
 def _array(values: Tensor) -> Array:
@@ -191,4 +192,14 @@ def plain_proof(bounds: Bounds, found: Margins, problem: int) -> Branches:
     own, none = found[found.owner == problem], np.zeros(0, dtype=np.int64)
     low, high = (_array(end[problem].float()) for end in bounds.neurons())
     plain = _array(own.closed.nonzero()[:, 0]), _array(own.rows[own.closed])
-    return Branches(bounds.network.layers, low, high, *plain, none, none, none, none, none)
+    slopes = (
+        None if bounds.network.is_piecewise_linear else default_slopes(bounds[found.owner.new_tensor([problem])])[0]
+    )
+    return Branches(bounds.network.layers, low, high, *plain, none, none, none, none, none, slopes=slopes)
+
+
+def default_slopes(bounds: Bounds) -> Array:
+    """(n, 2, neurons) in float32: of the line below each neuron and of the line above it."""
+    planes = [node.operator.relax(*bounds.inputs(at)) for at, node in bounds.network.nonlinear.items()]
+    slopes = [torch.cat([side.slopes[0] for side in each.at()], 2) for each in planes if isinstance(each, Planes)]
+    return _array(torch.cat(slopes).permute(1, 2, 0).float())
