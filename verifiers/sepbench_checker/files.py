@@ -6,11 +6,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors.numpy import load
 
 VERSION = 1
 MAX_BYTES = 2**30
 """Of any file, unpacked."""
+TABLES = ("above", "aim", "alpha", "assumed", "below", "beta_at", "nu", "rows", "share", "weights")
+"""The arrays of a proof that may have two axes. Every other has one."""
 
 
 class Rejected(Exception):
@@ -63,3 +66,16 @@ def document(data: bytes) -> dict[str, Any]:
     if not isinstance(version, int) or version != VERSION:
         raise Unreadable(f"the proof is in format {version}, and this checker reads format {VERSION}")
     return dict(found)
+
+
+def tidied(value: Any, name: str = "parts") -> Any:
+    """A proof's parts with their vectors in 64 bits, so that no index can broadcast, act as a mask or overflow."""
+    if isinstance(value, dict):
+        return {key: tidied(each, key) for key, each in value.items()}
+    if isinstance(value, list):
+        require(all(isinstance(each, dict) for each in value), f"its {name[:20]!r} is malformed")
+        return [tidied(each) for each in value]
+    if isinstance(value, np.ndarray):
+        require(value.dtype.kind in "biuf" and 0 < value.ndim < 2 + (name in TABLES), f"its {name[:20]!r} is malformed")
+        return value if name in TABLES else value.astype(float if value.dtype.kind == "f" else int)
+    return value

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from sepbench_checker.files import require
-from sepbench_checker.program import CURVES, Bounds, Layer, backward, blocks, chord, dot, finite, rows_of
+from sepbench_checker.program import CURVES, Bounds, Layer, backward, blocks, chord, dot, rows_of
 from sepbench_checker.regions import Region
 from sepbench_checker.rounding import SLACK, TINY, Array
 
@@ -29,10 +29,10 @@ class Reduced:
     @classmethod
     def of(cls, whole: Bounds, low: Array, high: Array, roles: Array) -> "Reduced":
         """Each neuron's role is 0 if it goes, 1 if it is kept, and −1 if it is kept turned."""
-        d, roles = len(whole.region.least), np.sign(roles.astype(int))
-        roles = np.concatenate([np.ones(d, int), roles, np.ones(len(low) - d - len(roles), int)])[:, None]
+        d, last = len(whole.region.least), whole.layers[-1]
+        require(d + len(roles) == last.own.start, "a program does not have a role for each neuron")
+        roles = np.pad(np.sign(roles.astype(int)), (d, len(last.bias)), constant_values=1)[:, None]
         passes, sizes = np.where(roles, roles < 0, low + high > 0), np.maximum(abs(low), abs(high))
-        require(not passes[whole.layers[-1].own].any(), "it names more neurons than the network has")
         for layer in whole.layers[:-1]:
             own, curved = layer.own, layer.function in CURVES
             require(not curved or (roles[own] == 1).all(), "it drops or turns a neuron that is no ReLU")
@@ -125,7 +125,7 @@ class Reduced:
             return nu + passed, rest - dot(abs(nu) + abs(added[own]) + abs(passed), error)
 
         constant = backward(self.layers, t := np.zeros((len(low), count)), choose)
-        return finite(constant + self.region.lowest(t[:d], self.region.least, self.region.most) - TINY)
+        return constant + self.region.lowest(t[:d], self.region.least, self.region.most) - TINY
 
 
 def _cut(layer: Layer, error: Array, middle: Array, half: Array, aim: Array) -> tuple[Array, Array, Array]:

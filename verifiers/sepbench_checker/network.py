@@ -12,9 +12,9 @@ import numpy as np
 
 from sepbench_checker.files import NotReplayable, require
 from sepbench_checker.leaves import Reduced
-from sepbench_checker.program import Bounds, Layer, blocks, dot
+from sepbench_checker.program import Bounds, Layer, blocks, dot, finite
 from sepbench_checker.regions import Region
-from sepbench_checker.rounding import SLACK, Array
+from sepbench_checker.rounding import MAX_TERMS, SLACK, Array
 
 BOXES = 256
 """Parts of the box that are bounded together."""
@@ -30,6 +30,7 @@ class Problem:
     def combined(self, clause: Array, multipliers: Array, bounds: Bounds, owner: Array) -> tuple[Array, Array]:
         """The weights on the outputs, and the constant, of each sum of excesses. Clause −1 is none."""
         multipliers = multipliers.astype(float).clip(0) * (clause >= 0)[:, None]
+        require(multipliers.shape[1] < MAX_TERMS, "a bound has too many multipliers")
         rows = self.clauses[clause][:, np.arange(multipliers.shape[1]).clip(max=self.clauses.shape[1] - 1)]
         total, size = np.einsum("kr,kro->ok", multipliers, rows), np.einsum("kr,kro->ok", multipliers, abs(rows))
         last = bounds.layers[-1].own
@@ -39,7 +40,7 @@ class Problem:
     def closes(self, clause: Array, multipliers: Array, bounds: Bounds, owner: Array) -> None:
         for part in blocks(len(clause), len(bounds.low)):
             weights, constant = self.combined(clause[part], multipliers[part], bounds, owner[part])
-            found = bounds.least_output(weights, owner[part]) + constant
+            found = finite(bounds.least_output(weights, owner[part]) + constant)
             require((found > 0).all(), f"a bound that should be above 0 is {found.min():.3g}")
 
 
@@ -121,15 +122,18 @@ def _split_neurons(layers: list[Layer], problem: Problem, proof: dict[str, Any])
 
     def lowest(start: int, clause: int, goal: int, sign: int) -> float:
         """What the tree from node `start` proves of sign·z[goal]: infinity if `clause` has no counterexample."""
-        least, stack = np.inf, [(start, frozenset[tuple[int, float, int]]())]
+        least, path, stack = np.inf, list[Any](), [(start, 0, (-1, 0.0, 0))]
         while stack:
-            node, path = stack.pop()
+            node, depth, split = stack.pop()
+            path[depth:] = [split]
             if variable[node] >= 0:
-                stack += [(child[node] + (side > 0), path | {(variable[node], point[node], side)}) for side in (-1, 1)]
+                stack += [
+                    (child[node] + (side > 0), depth + 1, (variable[node], point[node], side)) for side in (-1, 1)
+                ]
                 continue
             require(leaf := leaves.get(ends[node]), "its leaves do not cover the input set")
             assert leaf
-            require(leaf.clause in (-1, clause) and leaf.splits <= path, "a leaf assumes more than its branch does")
+            require(leaf.clause in (-1, clause) and leaf.splits <= {*path}, "a leaf assumes more than its branch does")
             if leaf.sign:
                 require((leaf.goal, leaf.sign) == (goal, sign), "a leaf bounds another neuron than its tree")
                 least = min(least, leaf.bound)
@@ -162,7 +166,7 @@ def _split_neurons(layers: list[Layer], problem: Problem, proof: dict[str, Any])
             "a range is used for another clause than its own",
         )
         weights, constant = problem.combined(clause, step["rows"], root, 0 * clause)
-        bounds = program.lowest(case.low, case.high, weights, step | {"goal": goal, "sign": sign}) + constant
+        bounds = finite(program.lowest(case.low, case.high, weights, step | {"goal": goal, "sign": sign}) + constant)
         found = [
             Leaf(*each, set()) for each in zip(*(each.tolist() for each in (clause, goal, sign, bounds)), strict=True)
         ]

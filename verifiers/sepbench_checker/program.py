@@ -186,5 +186,5 @@ class Bounds:
 
 
 def finite(bounds: Array) -> Array:
-    """What overflowed proves nothing."""
+    """What overflowed, or is NaN, proves nothing."""
     return np.where(np.isfinite(bounds), bounds, -np.inf)

@@ -72,6 +72,8 @@ def _sum(term: Any) -> Sum:
             return {"": Fraction(term)}
         return {term.removeprefix("-"): Fraction(-1 if term[0] == "-" else 1)}
     word, (first, *others) = term[0], map(_sum, term[1:])
+    if word not in ("+", "-", "*") and not (word == "/" and others):
+        raise ValueError(f"{word} is not linear")
     for other in others or ([{"": Fraction(-1)}] if word == "-" else []):
         if word in ("+", "-") and others:
             first = first | {
@@ -79,7 +81,7 @@ def _sum(term: Any) -> Sum:
             }
             continue
         first, other = (other, first) if word == "*" and other.keys() - {""} else (first, other)
-        if other.keys() - {""} or word not in ("*", "/", "-"):
+        if other.keys() - {""}:
             raise ValueError(f"{word} is not linear")
         factor = other.get("", Fraction(0)) ** (-1 if word == "/" else 1)
         first = {key: weight * factor for key, weight in first.items()}

@@ -18,19 +18,9 @@ from sepbench_checker.files import NotReplayable, Unreadable
 from sepbench_checker.program import Layer
 from sepbench_checker.rounding import MAX_TERMS, Array
 
-MOVES = (
-    "Expand",
-    "Flatten",
-    "Gather",
-    "Identity",
-    "Reshape",
-    "Slice",
-    "Split",
-    "Squeeze",
-    "Tile",
-    "Transpose",
-    "Unsqueeze",
-)
+MOVES = "Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze".split()  # noqa: SIM905
+REFUSED = ("If", "Loop", "Scan", "Bernoulli", "Multinomial")
+FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
 @dataclass(frozen=True)
@@ -43,9 +33,11 @@ class Form:
 
 
 class Reader:
-    """The `layers` of a model. Each method `_Name` reads that operator, and
-    its keyword arguments are the attributes that it knows. The last layer holds the outputs, and the input again if
-    `echo` is set. If only the `order` of the outputs matters, a last softmax is left out."""
+    """The `layers` of a model. Each method `_Name` reads that operator, and its keywords are the attributes it knows.
+
+    The last layer holds the outputs, and the input again if `echo` is set. If only the `order` of the outputs matters,
+    a last softmax is left out.
+    """
 
     def __init__(self, model: Any, *, echo: bool = False, order: bool = False) -> None:
         graph, self.opsets = model.graph, {each.domain: each.version for each in model.opset_import}
@@ -53,6 +45,8 @@ class Reader:
             each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer
         }
         (source,) = (each for each in graph.input if each.name not in values)
+        if source.type.tensor_type.elem_type not in FLOATS:
+            raise NotReplayable("the checker has no rule for an input that is neither float32 nor float64")
         shape = [max(side.dim_value, 1) for side in source.type.tensor_type.shape.dim]
         self.layers: list[Layer] = []
         self.width = self.terms = 1
@@ -70,8 +64,10 @@ class Reader:
     def _read(self, node: Any, inputs: list[Any]) -> list[Any]:
         kind, varies = node.op_type, [isinstance(each, Form) for each in inputs]
         options = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-        if node.domain not in ("", "ai.onnx") or "Random" in kind or kind in ("If", "Loop", "Scan", "Bernoulli"):
+        if node.domain not in ("", "ai.onnx") or "Random" in kind or kind in REFUSED:
             raise NotReplayable(f"the checker has no rule for {kind}")
+        if kind == "BatchNormalization" and any(node.output[1:]):
+            raise NotReplayable("the checker has no rule for a batch norm that is training")
         if not any(varies) or kind in ("Shape", "Size"):
             return self._run(node, [each.ids if isinstance(each, Form) else each for each in inputs])
         if kind == "Concat":
@@ -203,7 +199,7 @@ class Reader:
         return self._mixed((1 / b.astype(float), a))
 
     def _Cast(self, x: Form, *, to: int, saturate: int = 1) -> Form:
-        self._only(to in (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE))
+        self._only(to in FLOATS)
         return x
 
     def _Dropout(self, x: Form, ratio: Any = 0, training: Any = None, *, seed: int = 0) -> Form:
@@ -340,7 +336,8 @@ class Reader:
 def read(data: bytes, *, echo: bool = False, order: bool = False) -> Reader:
     try:
         model = onnx.load_from_string(data)
-        if any(each.data_location == each.EXTERNAL for each in model.graph.initializer):
+        tensors = [*model.graph.initializer, *(each.t for node in model.graph.node for each in node.attribute)]
+        if any(each.data_location == each.EXTERNAL for each in tensors):
             raise NotReplayable("the network keeps weights in other files, which its digest does not cover")
         return Reader(model, echo=echo, order=order)
     except NotReplayable:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from sepbench_checker import cells, network, reader, trees
-from sepbench_checker.files import NotReplayable, Rejected, Unreadable, document, require, unpacked
+from sepbench_checker.files import NotReplayable, Rejected, Unreadable, document, require, tidied, unpacked
 from sepbench_checker.property import problems
 from sepbench_checker.regions import Region
 
@@ -34,7 +34,7 @@ def replay_property(proof: bytes, model: bytes, stated: bytes) -> None:
         if read.dimension != inputs or (boxes and len(read.layers[-1].bias) != outputs):
             raise Unreadable("the property has other numbers of inputs and outputs than the network")
         require(len(found["parts"]) == len(boxes), "its parts do not cover the property's boxes")
-        for problem, part in zip(boxes, found["parts"], strict=True):
+        for problem, part in zip(boxes, tidied(found["parts"]), strict=True):
             network.check(read.layers, problem, part)
 
 
@@ -52,7 +52,7 @@ class Model:
         found = document(proof)
         with _strictly():
             require(found["model"] == self.digest, "it is about another model")
-            (part,), target = found["parts"], claim.get("target")
+            (part,), target = tidied(found["parts"]), claim.get("target")
             self.check(Region.claimed(claim), int(claim["label"]), None if target is None else int(target), part)
 
 
@@ -87,5 +87,5 @@ def _strictly() -> Iterator[None]:
     try:
         with np.errstate(over="raise", invalid="raise", divide="raise", under="ignore"):
             yield
-    except (ArithmeticError, AttributeError, LookupError, MemoryError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, MemoryError, RecursionError, TypeError, ValueError) as error:
         raise Rejected(f"it is malformed ({type(error).__name__}: {str(error)[:100]})") from None

@@ -40,9 +40,12 @@ def stored_network(model: Model | None, x: Tensor) -> StoredModel:
     if model is None or not isinstance(model.source, nn.Module):
         raise NotApplicable("the model is not a network")
     if model not in _exported:
+        from sepbench_verifiers.graph.tracing import trace
+
         file = io.BytesIO()
         try:
             with warnings.catch_warnings(action="ignore"), torch.no_grad():
+                trace(model.source, x.shape[1:], x.dtype, x.device)  # The exporter would keep one branch of an `if`.
                 # Folding constants would round the weights of a batch norm into its convolution.
                 torch.onnx.export(model.source, (x[:1].clone(),), file, dynamo=False, do_constant_folding=False)  # type: ignore[arg-type]
                 _compare(file.getvalue(), model.source, x[:32])
