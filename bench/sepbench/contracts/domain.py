@@ -79,8 +79,8 @@ class Domain:
         if low >= 0 and (high <= 1 or (high <= 255 and all(is_whole(values[rows]) for rows in blocks(values)))):
             top = 1 if high <= 1 else 255
             note = f"The inputs are images, and attacks keep their pixels in [0, {top}]; box=none lifts that."
-            ends = (schema.scale(np.full(values.shape[1], float(end))) if schema.scales else end for end in (0, top))
-            return cls(shape, schema, Box(*ends), notes=(note,))
+            black, white = (schema.scale(np.array(float(end))) for end in (0, top))
+            return cls(shape, schema, Box(black, white), notes=(note,))
         if not bounded and (_has_channels(shape) or _has_levels(values)):
             raise InputError(
                 f"the images span [{low:.4g}, {high:.4g}], so their pixels' range is unknown. If they are normalised, "

@@ -55,7 +55,7 @@ class Column:
         absent = cells.isna().to_numpy()
         if absent.any() and not self.gaps:
             raise InputError(
-                f"column {self.name!r}: row {cells.index[absent.argmax()]} is missing, and no cell of the data was."
+                f"column {self.name!r}: row {cells.index[absent][0]} is missing, and no cell of the data was."
             )
         if self.kind == "category":
             codes, held = pd.factorize(cells)

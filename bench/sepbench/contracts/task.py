@@ -291,7 +291,7 @@ class Task:
             "test_split": "drawn" if division.drawn else "given",
             "split_seed": division.seed,
         }
-        return cls(train, rows[first:second], rows[second:], **(fields | details))  # type: ignore[arg-type]
+        return cls(train, rows[first:second], rows[second:], **(fields | details))
 
 
 def _schema_of_tables(parts: list[Any]) -> Schema | None:

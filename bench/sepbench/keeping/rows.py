@@ -148,4 +148,4 @@ def as_labels(numbers: Tensor, task: Task, names: Sequence[str]) -> NDArray[Any]
     if (numbers == ABSTAIN).any():
         labels.append(ABSTAIN if numbered and ABSTAIN not in labels else None)
     table = np.array(labels, dtype=object if len(set(map(type, labels))) > 1 else None)
-    return table[numbers.cpu().numpy()]
+    return table.take(numbers.cpu().numpy())

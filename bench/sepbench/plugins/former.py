@@ -45,7 +45,8 @@ def _readings(registry: Registry, spec: Spec) -> Iterator[Task]:
     if registry.find("dataset", spec.name).name != "table":
         yield build_task(registry.bind("dataset", spec))
         return
-    pending, tried, faults = [{"keep": "*"} | spec.params], [], []
+    pending, faults = [{"keep": "*"} | spec.params], []
+    tried: list[dict[str, str]] = []
     while pending and len(tried) < _MOST_READINGS:
         if (params := pending.pop(0)) in tried:
             continue

@@ -18,7 +18,7 @@ Where: TypeAlias = Callable[[Cells, object], str]
 
 NO_NUMBER = ("", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
 _LARGEST = float(np.finfo(np.float32).max)
-_NOTATIONS: dict[Decimal, re.Pattern[str]] = {
+_NOTATIONS: dict[str, re.Pattern[str]] = {
     decimal: re.compile(rf"[-+−]?(?={mark}?\d)(\d*|[1-9]\d{{0,2}}([{group}'’\s]\d{{3}})+)({mark}\d*)?([eE][-+]?\d+)?")
     for decimal, mark, group in (("point", r"\.", ","), ("comma", ",", "."))
 }
@@ -45,7 +45,8 @@ def as_numbers(cells: Cells, decimal: Decimal, where: Where, *, told: bool) -> C
     """A column of text as numbers, if most of it is. `told` says that the user named the decimal mark."""
     if not any(_FORMATTED.fullmatch(plain(text)) for text in (cells.dropna() if cells.hasnans else cells).head(1000)):
         return cells
-    codes, written = pd.factorize(cells)
+    codes, distinct = pd.factorize(cells)
+    written = distinct.tolist()
     texts, counts = [plain(text).replace("−", "-") for text in written], np.bincount(codes + 1)[1:]
     absent = np.array([text in NO_NUMBER for text in texts])
     if 2 * counts[[bool(_FORMATTED.fullmatch(text)) for text in texts]].sum() < max(1, counts[~absent].sum()):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -44,9 +45,9 @@ class Part:
     table: pd.DataFrame
     prefix: str = ""
 
-    def where(self, cells: Cells, value: object) -> str:
-        row = (cells.isna() if pd.isna(value) else cells == value).idxmax()  # type: ignore[call-overload]
-        return f"{self.prefix}{self.source.place(int(row))}, column {cells.name!r}"
+    def where(self, cells: Cells, value: Any) -> str:
+        row = cells.index[cells.isna() if pd.isna(value) else cells.isin([value])][0]
+        return f"{self.prefix}{self.source.place(row)}, column {cells.name!r}"
 
 
 def read_task(request: TableOptions) -> Task:
@@ -63,7 +64,7 @@ def read_task(request: TableOptions) -> Task:
         _type_column(parts, name, request.decimal != "auto", text=name == label or name in categories)
     label = label or only_label(main.table)
     classes, codes = _labels(parts, label, least=1 if request.test == "all" else 2)
-    if len(parts) > 1:
+    if isinstance(request.test, Path):
         division = Division.of(codes[: len(main.table)], codes[len(main.table) :], seed=request.seed)
     else:
         division = Division.of(codes, seed=request.seed, test_share=share_of(request.test))
