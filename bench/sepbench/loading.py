@@ -85,7 +85,8 @@ def _from_run(folder: Path, wanted: dict[str, Any], plugins: list[Path], *, trus
 def _columns(job: Any) -> dict[str, Any]:
     who = job.identity
     named = {"defense": who.label, "model": who.model, "dataset": who.dataset, "norm": parse_norm(who.norm)}
-    return named | {"seed": who.seed, "record": job.slot, "name": who.defense, "key": job.defense_key or job.slot}
+    key = (*named.values(), who.seed, job.eps, who.oblivious, who.rejection, who.threat)
+    return named | {"seed": who.seed, "record": job.slot, "name": who.defense, "key": key}
 
 
 def _pick(rows: list[dict[str, Any]], wanted: dict[str, Any]) -> int:

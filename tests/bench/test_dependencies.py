@@ -24,10 +24,12 @@ def test_a_wrong_flag_is_named():
 def test_from_files_to_a_leaderboard(tmp_path):
     x = np.random.default_rng(0).normal(size=(60, 3)).round(3)
     lines = [f"{a},{b},{c},{'thé' if a + b > 0 else 'café'}" for a, b, c in x]
-    (tmp_path / "data.csv").write_text("\n".join(["a,b,c,label", *lines]), "cp1252")
+    for name, part in (("data.csv", lines[:45]), ("test.csv", lines[45:])):
+        (tmp_path / name).write_text("\n".join(["a,b,c,label", *part]), "cp1252")
+    x, lines, data = x[:45], lines[:45], f"{tmp_path / 'data.csv'}:test={tmp_path / 'test.csv'}"
     trees = GradientBoostingClassifier(n_estimators=20, random_state=0).fit(x, [line.split(",")[3] for line in lines])
     joblib.dump(trees, tmp_path / "trees.joblib")
-    flags = ["--dataset", tmp_path / "data.csv", "--model", tmp_path / "trees.joblib", "--model", "linear"]
+    flags = ["--dataset", data, "--model", tmp_path / "trees.joblib", "--model", "linear"]
     flags += ["--defense", "undefended", "--defense", "ball-carving:diameter=3", "--eps", 0.3, "--points", 10]
     outcome = sepbench("run", *flags, "--attack", "strong:effort=0.1", "--jobs", 1, "--out", tmp_path / "run")
     assert outcome.code == 0 and len(results(tmp_path / "run")) == 4, outcome.err

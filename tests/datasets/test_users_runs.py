@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
+from sepbench import InputError, benchmark
 from support.command import results, sepbench
 
 REDNESS = """
@@ -74,3 +75,25 @@ def test_a_trained_network_is_scored_on_all_the_images(tmp_path, dataset):
     row, points, _ = run(tmp_path / "out", "--dataset", dataset, "--model", "redness.py", "--eps", "4/255")
     assert (row.n, row.risk, row.adv_risk) == (8, 1 / 8, 4 / 8)  # An attack closes a lead of up to 8 grey levels.
     assert sorted(points["index"][points.upper <= 4.001 / 255]) == [2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("model", ["linear:epochs=30", "forest:trees=5"])
+def test_a_model_that_is_trained_here_meets_the_pixels_in_the_order_that_it_learnt(model):
+    y, images = np.arange(60) % 2, np.random.default_rng(0).random((60, 4, 5, 3)) / 5
+    images[:, :2, :, 2] += 0.8 * y[:, None, None]
+    images[:, 2:, :, :2] += 0.8 * (1 - y[:, None, None, None])
+    np.savez("images.npz", x=images, y=y)
+    assert benchmark("images.npz", model=model, eps=0, attacks="known-errors", verifiers="none").risk[0] == 0
+
+
+def test_a_pipeline_may_drop_an_identifier_and_a_model_that_reads_one_is_told_how_to_keep_it():
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 2)), columns=["a", "b"])
+    table, y = table.reset_index(names="CaseId"), table.a > table.b
+    table.assign(label=y).to_csv("cases.csv", index=False)
+    model = make_pipeline(make_column_transformer(("passthrough", ["a", "b"])), LogisticRegression()).fit(table, y)
+    with pytest.warns(UserWarning, match="'CaseId' is an identifier"):
+        row = benchmark("cases.csv:test=all", model=model, eps=0.3, attacks="none").iloc[0]
+        with pytest.raises(InputError, match="keep=CaseId"):
+            benchmark("cases.csv:test=all", model=LogisticRegression().fit(table, y), eps=0.3)
+    margin = (2 * y - 1) * model.decision_function(table) / np.linalg.norm(model[-1].coef_)
+    assert row.adv_risk_certified == (margin <= 0.3).mean()

@@ -36,8 +36,15 @@ def feeds(original: Original, probe: Probe, reading: Reading, *, flat: bool) -> 
         options = [*every, *options]
     fitting = [feed for feed in options if original.columns or original.width in (None, len(feed.features))]
     if not fitting:
-        raise probe.refusal(f"was fitted on {original.width} features, and the data has {len(options[-1].features)}.")
+        width = len(options[-1].features)
+        raise probe.refusal(f"was fitted on {original.width} features, and the data has {width}.{left_out(schema)}")
     yield from fitting
+
+
+def left_out(schema: Schema) -> str:
+    """A further sentence for a model that lacks columns, if the file has dates or identifiers."""
+    names = "+".join(str(name).strip() for name in schema.left_out)
+    return f" Dates and identifiers are left out, unless you ask: keep={names}." if names else ""
 
 
 def missing_columns(original: Original, schema: Schema) -> list[str]:

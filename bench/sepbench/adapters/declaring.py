@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sepbench.adapters.calls import Call, first_that_runs, joined
-from sepbench.adapters.columns import feeds, missing_columns
+from sepbench.adapters.columns import feeds, left_out, missing_columns
 from sepbench.adapters.feeds import Units, own_layout, white_of
 from sepbench.adapters.original import Original
 from sepbench.adapters.outputs import Output
@@ -167,8 +167,8 @@ def _trials(original: Original, probe: Probe, declared: Reading, *, flat: bool) 
         yield Trial(reading, call, probe, cost)
     if cost is None:
         if (absent := missing_columns(original, probe.schema)) and not declared.columns and "fails" in str(faults[0]):
-            known = list(probe.schema.names[:12])
-            raise probe.refusal(f"was fitted on the columns {absent[:6]}, which the data lacks: it has {known}.")
+            known, hint = list(probe.schema.names[:12]), left_out(probe.schema)
+            raise probe.refusal(f"was fitted on the columns {absent[:6]}, which the data lacks: it has {known}.{hint}")
         raise faults[0]
 
 

@@ -51,7 +51,8 @@ def adapt(
         return model  # type: ignore[no-any-return]
     unfitted = is_unfitted(model, probe)
     native = native or unfitted
-    probe = replace(probe, own=None) if native else probe
+    if native:  # It knows the features, and not the user's own values or layout.
+        probe = replace(probe, own=None, schema=replace(probe.schema, channels_last=False))
     if unfitted:
         original = fitted(model, task, probe)
     else:

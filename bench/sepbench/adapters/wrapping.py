@@ -120,6 +120,7 @@ def _module(model: Original, original: Answering, network: nn.Sequential, adapte
         adapted = replace(adapted, original=None)  # It is the original.
         if len(network) == 1 and not isinstance(layers[0], torch.jit.ScriptModule):
             module = layers[0]  # type: ignore[assignment]
+    module.training = False  # torch's exporter ends by giving every layer the mode of the outermost.
     module.adapted = adapted  # type: ignore[assignment]
     return module
 

@@ -65,7 +65,7 @@ def save(recipe: Recipe, built: Contestant, folder: Path, *, model: bool) -> Non
     try:
         for form, content in forms(recipe, built.setting.base, keep=model):
             files = _sealed(manifest, form, common | ({form.file: content} if form.file else {}))
-            if form.kind == "absent" or not (fault := _fault_in(files, recipe.registry)):
+            if form.kind == "absent" or not (fault := _fault_in(files, recipe, built)):
                 break
             faults.append(fault)
         else:
@@ -122,14 +122,17 @@ def _sealed(manifest: dict[str, Any], form: Form, files: dict[str, bytes]) -> di
     return files | {MANIFEST: text.encode()}
 
 
-def _fault_in(files: dict[str, bytes], registry: Registry) -> str:
+def _fault_in(files: dict[str, bytes], recipe: Recipe, built: Contestant) -> str:
     with tempfile.TemporaryDirectory(prefix="sepbench-") as trial:
         for name, content in files.items():
             Path(trial, name).write_bytes(content)
         try:
-            read(Path(trial), registry)
+            copy = read(Path(trial), recipe.registry)[1].setting.base
         except InputError as error:
             return str(error).removeprefix(f"{trial}: ")
+        base, x = built.setting.base, recipe.task.test.x[:8]
+        if base.scores and copy.scores and not torch.allclose(base.scores(x), copy.scores(x), 1e-3, 1e-3):
+            return "its copy gives other scores."
     return ""
 
 

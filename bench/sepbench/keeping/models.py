@@ -105,7 +105,6 @@ def _estimator(path: Path) -> Any:
 def _exported(module: nn.Module, x: torch.Tensor) -> bytes:
     """The module from flat features to scores, as ONNX."""
     file: Any = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(module, (x,), file, input_names=["x"], dynamic_axes={"x": {0: "n"}}, dynamo=False)
     return bytes(file.getvalue())

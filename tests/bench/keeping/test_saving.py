@@ -93,6 +93,16 @@ def test_a_users_module_is_saved_as_onnx_and_can_be_saved_again():
     same(built, sepbench.load(sepbench.load(built.save("kept")).save("again")), X, tolerance=0.02)
 
 
+def test_a_network_keeps_its_layout_and_its_mode():
+    images = RNG.random((40, 5, 6, 3), dtype=np.float32)
+    np.savez("images.npz", x=images, y=np.arange(40) % 2)
+    net = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(90), nn.Linear(90, 2)).eval()
+    net[2].bias.data -= net(torch.from_numpy(images)).mean(0).detach()
+    built = sepbench.build("images.npz", model=net)
+    for each in (sepbench.load(built.save("kept")), built):
+        assert each.predict(images).tolist() == net(torch.from_numpy(images)).argmax(1).tolist()
+
+
 def test_a_model_that_is_code_is_left_out_and_checked_when_it_is_given_again(tmp_path):
     def rule(x):
         return 3 + 2 * (x[:, 0] > 0)

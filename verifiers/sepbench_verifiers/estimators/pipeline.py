@@ -139,7 +139,10 @@ class Fitted:
         parts = []
         for name, part, _ in step.transformers_:
             if count := (place := step.output_indices_[name]).stop - place.start:
-                after = self._after(links(part), before[np.array(step._transformer_to_input_indices[name])])
+                columns = np.array(step._transformer_to_input_indices[name])
+                if len(before.bias) != step.n_features_in_:  # The table lacks columns that the step drops.
+                    columns = self.sample.columns.get_indexer(step.feature_names_in_[columns])
+                after = self._after(links(part), before[columns])
                 parts.append(after or Slopes.constant(count, len(self.numeric)))
         return Slopes(
             sparse.csr_array(sparse.vstack([part.weight for part in parts])),
