@@ -74,12 +74,6 @@ class Estimator(BlackBox):
         single = self.feed.dtype == torch.float32 or any(column.dtype == np.float32 for column in columns)
         return np.float32 if single else np.float64
 
-    @property
-    def columns(self) -> tuple[int | None, ...] | None:
-        gaps = any(column.gaps for column in self.feed.units.schema.columns) and getattr(self.feed, "blanks", True)
-        scales = (self.spread != 1).any() or self.shift.any()
-        return None if scales or gaps or None in self.features else self.features
-
     def _by_column(self, part: int, neutral: float) -> NDArray[np.float64]:
         values = self.feed.units.affine(self.feed.dimension)[part].tolist()
         return np.array([neutral if feature is None else values[feature] for feature in self.features])

@@ -1,5 +1,6 @@
 """The translation is held against onnxruntime, on other inputs than those that the reader tried."""
 
+import math
 import sys
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import sepbench
+from sepbench_verifiers.graph.onnx.operators import OPERATORS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 X = torch.rand(9, 3, 6, 6, generator=torch.Generator().manual_seed(0))
@@ -88,22 +90,73 @@ def test_channels_last_with_uneven_padding_as_tensorflow_writes_it(tmp_path):
     )
 
 
+def test_what_is_not_translated_runs_as_a_black_box_and_says_so(tmp_path):
+    nodes = [
+        helper.make_node("Atan", ["x"], ["a"]),
+        helper.make_node("ReduceMean", ["a"], ["y"], axes=[2, 3], keepdims=0),
+    ]
+    base = base_of(path := written(tmp_path / "net.onnx", nodes, [1, 3, 6, 6]))
+    assert base.logits is None and base.flags == ("black-box",) and "operators Atan" in base.warnings[0]
+    assert np.array_equal(base(X.flatten(1)), by_runtime(path, X).argmax(1))
+
+
+SIDES = np.tile([[-1.5], [1.5]], (10, 2)).astype("f4")
+"""Two clusters, far from the boundary at 0."""
+LABELS = np.arange(20) % 2
+
+
 @pytest.mark.parametrize(
-    ("node", "reason"),
+    "wrong", [lambda x: (1.01 * x).abs(), lambda x: x.abs() + ((x > 1.6) & (x < 2))], ids=["everywhere", "in the balls"]
+)
+def test_a_mistranslation_behind_a_saturated_softmax_proves_nothing(tmp_path, monkeypatch, wrong):
+    nodes = [
+        helper.make_node("Abs", ["x"], ["a"]),
+        helper.make_node("Add", ["a", "x"], ["b"]),
+        helper.make_node("Gemm", ["b", "w", "c"], ["z"]),
+        helper.make_node("Softmax", ["z"], ["y"]),
+    ]
+    weights = {"w": np.array([[-90, 90], [0, 0]], "f4"), "c": np.array([99, -99], "f4")}
+    path = written(tmp_path / "net.onnx", nodes, [None, 2], **weights)
+    options = {"eps": 0.3, "norm": "inf", "attacks": "none"}
+    assert sepbench.evaluate(path, SIDES, LABELS, **options).adv_risk_certified[0] == 0
+    monkeypatch.setitem(OPERATORS, "Abs", wrong)
+    row = sepbench.evaluate(path, SIDES, LABELS, **options).iloc[0]
+    assert row.risk == 0 and np.isnan(row.adv_risk_certified) and "translation-disagrees" in row["flags"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "kind", "names", "boundary"),
     [
-        (helper.make_node("Atan", ["x"], ["a"]), "operators Atan"),
+        ([("Greater", ["p", "level"], {}), ("Cast", [], {"to": 7})], TensorProto.INT64, [0, 1], math.log(0.25)),
+        ([("Less", ["level", "p"], {})], TensorProto.BOOL, [False, True], None),
         (
-            helper.make_node("Resize", ["x", "", "half"], ["a"], coordinate_transformation_mode="half_pixel_symmetric"),
-            "half_pixel_symmetric is not implemented",
+            [("Concat", ["half", "z"], {"axis": 1}), ("ArgMax", [], {"axis": 1}), ("Gather", ["names"], {})],
+            TensorProto.INT64,
+            [7, 3],
+            0,
         ),
     ],
 )
-def test_what_is_not_translated_exactly_runs_as_a_black_box_and_says_so(tmp_path, node, reason):
-    nodes = [node, helper.make_node("ReduceMean", ["a"], ["y"], axes=[2, 3], keepdims=0)]
-    path = written(tmp_path / "net.onnx", nodes, [1, 3, 6, 6], half=np.array([1, 1, 0.5, 0.5], "f4"))
-    base = base_of(path)
-    assert base.logits is None and base.flags == ("black-box",) and reason in base.warnings[0]
-    assert np.array_equal(base(X.flatten(1)), by_runtime(path, X).argmax(1))
+def test_the_label_output_decides_and_is_what_is_certified(tmp_path, ending, kind, names, boundary):
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["z"]),
+        helper.make_node("Sigmoid", ["z"], ["p"]),
+        helper.make_node("Neg", ["z"], ["half"]),
+    ]
+    for place, (operator, inputs, options) in enumerate(ending):
+        result = "label" if place == len(ending) - 1 else f"step{place}"
+        nodes.append(helper.make_node(operator, inputs + [f"step{place - 1}"] * (place > 0), [result], **options))
+    outputs = [helper.make_tensor_value_info(*each, ["n", 1]) for each in (("p", 1), ("label", kind))]
+    constants = {"w": np.array([[1], [0]], "f4"), "level": np.array(0.2, "f4"), "names": np.array([7, 3])}
+    path, x = written(tmp_path / "net.onnx", nodes, ["n", 2], outputs, **constants), np.linspace(-3, 3, 80, dtype="f4")
+    x, y = x.reshape(40, 2), np.repeat(names, 20)
+    own = onnxruntime.InferenceSession(path).run(["label"], {"x": x})[0][:, 0]
+    row = sepbench.evaluate(path, x, y, eps=0.5, norm="inf", attacks="none").iloc[0]
+    assert row.risk == pytest.approx(np.mean(own != y))
+    if boundary is None:
+        assert np.isnan(row.adv_risk_certified)
+    else:
+        assert row.adv_risk_certified == pytest.approx(np.mean((own != y) | (abs(x[:, 0] - boundary) <= 0.5)))
 
 
 def test_a_converted_estimator_answers_with_its_own_labels(tmp_path):
