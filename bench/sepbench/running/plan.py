@@ -94,7 +94,7 @@ class Plan:
             self.datasets[dataset.label] = spec, dataset
         task = self.tasks[dataset.label]
         threats = [
-            Threat(norm, experiment.eps or natural_grid(task, norm), rejection=experiment.rejection)
+            Threat.of(norm, experiment.eps or natural_grid(task, norm), rejection=experiment.rejection)
             for norm in experiment.norms
         ]
         if (asked := (dataset.label, experiment.points, *threats)) not in self._checked:

@@ -87,7 +87,7 @@ class Runner:
             self.observer.planned(len(self._models) + len(self._untrained(jobs)), len(jobs), len(done))
             for record in done.values():
                 self.observer.finished(record, cached=True)
-            self._earlier = {job.key: record for job in jobs if (record := _lesser(job, records))}
+            self._earlier = {job.key: lesser for job in jobs if (lesser := _lesser(job, records))}
             del contents, records, done
             self._train_for(jobs)
             while jobs:

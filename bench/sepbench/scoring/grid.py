@@ -1,6 +1,7 @@
 """The grid of ε for a job that names none, and the least ε that float32 inputs can bear."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -21,7 +22,8 @@ def natural_grid(task: Task, norm: float) -> tuple[float, ...]:
     It depends on the data alone, so that all the rows of a dataset share a table.
     """
     others = task.test[: max(2, min(_OTHERS, _VALUES // (_POINTS * task.dimension)))]
-    moves = Moves.of(others[:_POINTS], Threat(norm, (0.0,), rules=task.rules), task.box)
+    threat = replace(Threat.of(norm, 0), rules=task.rules)
+    moves = Moves.of(others[:_POINTS], threat, task.box)
     apart = torch.stack([moves.distance(moves.valid(x.expand_as(moves.x))) for x in others.x], 1)
     rivals = others.y[:_POINTS, None] != others.y
     sizes = (each[each > 0] for each in (apart[rivals], apart, moves.length(moves.x.double())))
@@ -29,7 +31,7 @@ def natural_grid(task: Task, norm: float) -> tuple[float, ...]:
     decade = math.floor(math.log10(scale))
     values = [float(f"{digit}e{power}") for power in range(decade - _LEVELS, decade + 1) for digit in (1, 3)]
     *lesser, top = [eps for eps in values if eps <= scale][-_LEVELS:]
-    least = least_eps(Moves.of(task.test, Threat(norm, (0.0,), rules=task.rules), task.box))[0]
+    least = least_eps(Moves.of(task.test, threat, task.box))[0]
     return (*(eps for eps in lesser if eps >= least), top)
 
 

@@ -87,7 +87,9 @@ def examined(contestant: Contestant, points: Split) -> Timing:
 
 
 def statistics_of(classifier: Classifier, points: Split) -> str:
-    figures = classifier.statistics(points.x.clone()) if isinstance(classifier, Measured) else {}
+    if not isinstance(classifier, Measured):
+        return ""
+    figures = classifier.statistics(points.x.clone())
     return format_params({name: float(f"{value:.6g}") for name, value in figures.items()})
 
 

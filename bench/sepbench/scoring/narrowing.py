@@ -85,4 +85,4 @@ def _aims(ledger: Ledger, ceiling: Tensor, asked: Tensor) -> Tensor:
 
 def _just_under(ledger: Ledger) -> Tensor:
     """(n,) a radius that closes the bracket if it is proved."""
-    return (ledger.nearest / CLOSED**0.8).clamp(max=_FARTHEST * ledger.threat.reach)
+    return ledger.nearest.div(CLOSED**0.8).clamp(max=_FARTHEST * ledger.threat.reach)

@@ -81,7 +81,7 @@ class Chunk(Generic[_Book]):
         """The tensor kept under `name`, which starts as `initial`. Change it in place."""
         return self.marks.setdefault(name, initial)
 
-    def finished(self, entrant: Entrant, task: object) -> Tensor:
+    def finished(self, entrant: Entrant, task: int | str) -> Tensor:
         """(n,) the points at which the stage has done this `task`."""
         return self.mark(f"{entrant.source.number}.finished.{task}", torch.zeros_like(self.ledger.correct))
 
@@ -184,7 +184,12 @@ def _query(entrant: Entrant, ledger: Ledger | Chances, lower: Tensor, upper: Ten
 
 
 def _ask(
-    entrant: Entrant, chunk: Chunk[Ledger | Chances], query: Query, among: Tensor, tally: Tensor, task: object = None
+    entrant: Entrant,
+    chunk: Chunk[Ledger | Chances],
+    query: Query,
+    among: Tensor,
+    tally: Tensor,
+    task: int | str | None = None,
 ) -> bool:
     """Put the points `among` (n,) to the stage, a few at a time. Returns False once it says that it does not apply.
 

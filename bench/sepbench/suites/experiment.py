@@ -59,7 +59,7 @@ def _each(
 
 
 def _ascending(eps: list[float]) -> tuple[float, ...]:
-    return Threat(2, tuple(eps)).eps if eps else ()
+    return Threat.of(2, eps).eps if eps else ()
 
 
 _Count = Annotated[int, Field(ge=1, strict=True)]

@@ -48,7 +48,7 @@ def unearned(
         for arrays in (stated, found)
     )
     proved = stated.get("certified", np.zeros_like(broken))
-    yield from name_points((proved & broken_again).any(0), "its certificate is false: an attack breaks it")
+    yield from name_points(np.asarray((proved & broken_again).any(0)), "its certificate is false: an attack breaks it")
     if not current:
         return
     if [(step.name, step.budget) for step in again.steps] != [(step.name, step.budget) for step in score.steps]:

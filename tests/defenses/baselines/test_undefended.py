@@ -19,10 +19,17 @@ def trained(model, d, classes=3, **options):
     return built.task, built.setting.base
 
 
-def brackets(built, points):
+def brackets(built, points, effort=1):
     """What the verifiers alone prove and find at the threat's ε: each point's radius, and its nearest error."""
     threat, task = built.setting.threat, replace(built.task, test=points, index=None, rows=None)
-    rows = sepbench.benchmark(task, model=built.setting.base, eps=threat.eps, norm=threat.norm, attacks="none")
+    rows = sepbench.benchmark(
+        task,
+        model=built.setting.base,
+        eps=threat.eps,
+        norm=threat.norm,
+        attacks="none",
+        verifiers=f"auto:effort={effort}",
+    )
     return torch.tensor(rows.attrs["details"].points[["lower", "upper"]].to_numpy()).unbind(1)
 
 
@@ -87,7 +94,7 @@ def test_relu_bound_survives_attack_and_is_not_vacuous(norm, model):
     unit = {1: 0.4, 2: 0.15, math.inf: 0.025}[norm]
     built = sepbench.build(task, model=base, eps=(unit, 2 * unit, 3 * unit), norm=norm)
     points = correct_points(built, 40)
-    radius = radii(built, points)
+    radius, _ = brackets(built, points, effort=0.05)
     assert (radius >= unit).double().mean() > 0.6
     broken = [attack(base, points, eps, norm, task.box) for eps in built.setting.threat.eps]
     assert broken[-1].any()
