@@ -15,7 +15,7 @@ from sepbench.verify import sharing
 from support.command import sepbench
 
 PLUGIN = """
-import pathlib, torch, sepbench
+import pathlib, numpy, torch, sepbench
 pathlib.Path(__file__).with_name("ran").touch()
 
 @sepbench.defense("noisy")
@@ -35,6 +35,16 @@ class Boastful:
 @sepbench.defense("boastful")
 def boastful(setting):
     return Boastful(setting.base)
+
+class Sampling(Boastful):
+    def certify(self, x, y, threat):
+        noise = torch.from_numpy(numpy.random.default_rng().normal(0, 1e-3, len(x)))
+        lead = self.base.logits(x).detach().topk(2).values.diff().abs()[:, 0]
+        return sepbench.Certificate((1e-3 * lead + noise).clamp(min=0) / 10, 1e-4)
+
+@sepbench.defense("sampling")
+def sampling(setting):
+    return Sampling(setting.base)
 
 @sepbench.defense("plain")
 def plain(setting):
@@ -177,6 +187,24 @@ def rename_the_proofs(header, arrays):
     return changed(header, "score", provers=tuple(changed(p, "", name="exact") for p in header.score.provers))
 
 
+def edit_an_array(name, value):
+    return lambda header, arrays: arrays[name].__setitem__(..., value(arrays[name]))
+
+
+def edit_the_header(path, **fields):
+    return lambda header, arrays: changed(header, path, **fields)
+
+
+def withhold_one_witness(header, arrays):
+    gone = np.flatnonzero(arrays["witness_level"] == 1)[0]
+    arrays["upper"][arrays["witness_point"][gone]] = np.inf
+    arrays.update({name: np.delete(array, gone, 0) for name, array in arrays.items() if name.startswith("witness")})
+
+
+def credit_an_attack(header, arrays):
+    return changed(header, "score", steps=(changed(header.score.steps[0], "", queries=7), *header.score.steps[1:]))
+
+
 def pass_for_random(header, arrays):
     return changed(header, "score", repeatable=False)
 
@@ -204,6 +232,16 @@ def pass_for_random(header, arrays):
         (blame_a_missing_attack, "budgets"),
         (rename_the_proofs, "other proofs"),
         (pass_for_random, "wrong rule"),
+        (edit_an_array("witness_label", lambda labels: labels + 1), "another label"),
+        (edit_an_array("witness_step", lambda steps: 0), "credited to another stage"),
+        (edit_an_array("prover", lambda provers: np.where(provers < 0, -1, provers.max() + 1)), "another proof"),
+        (withhold_one_witness, "1 more points"),
+        (credit_an_attack, "does other work"),
+        (edit_the_header("score", statistics="cells=1"), "statistics"),
+        (edit_the_header("score.timing", base_evals=0.0), "base_evals"),
+        (edit_the_header("score.timing", query_us=1e-6), "as fast"),
+        (edit_the_header("about", description="Unbreakable."), "describes another"),
+        (edit_the_header("job.identity", threat="Anything goes."), "another threat model"),
     ],
 )
 def test_a_forged_record(folder, edit, complaint):
@@ -211,6 +249,11 @@ def test_a_forged_record(folder, edit, complaint):
     outcome = sepbench("verify", folder)
     assert outcome.code == 1
     assert complaint in outcome.out and "iris / linear / undefended / strong" in outcome.out
+
+
+def test_a_forged_padding(folder):
+    forge(folder, edit_an_array("padding", lambda padding: 9), defense="lipschitz")
+    assert "`padding` is not" in sepbench("verify", folder).out
 
 
 def invent_mean_errors(header, arrays):
@@ -257,7 +300,7 @@ def outsiders(tmp_path_factory):
     (out / "mine.py").write_text(PLUGIN)
     flags = ["--dataset", "iris", "--model", "linear", "--eps", 0.05, "--eps", 0.2, "--attack", "pgd", "--jobs", 1]
     flags += ["--defense", "noisy", "--defense", "boastful", "--defense", "plain", "--defense", "opaque"]
-    flags += ["--defense", "overreaching", "--defense", "gaussian:sigma=0.5,n=100"]
+    flags += ["--defense", "sampling", "--defense", "overreaching", "--defense", "gaussian:sigma=0.5,n=100"]
     outcome = sepbench("run", "--plugin", out / "mine.py", *flags, "--out", out / "run")
     assert outcome.code == 1 and "'overreaching' has a false certificate" in outcome.out + outcome.err
     return out
@@ -290,6 +333,11 @@ def certify_a_few_more_as_if_by_chance(header, arrays):
     return pass_for_random(header, arrays)
 
 
+def certify_one_more(header, arrays):
+    row = np.flatnonzero((arrays["radius"] > 0) & (arrays["upper"] > 0.2))[0]
+    arrays["radius"][row], arrays["certified"][0, row] = 0.05, True
+
+
 def halve_the_errors(header, arrays):
     arrays["errors"] //= 2
 
@@ -313,6 +361,7 @@ def withhold_some_witnesses(header, arrays):
         ("overreaching", unflag, "its certificate is false"),
         ("gaussian", forget_the_abstentions, "lacks the flag abstention-hides-errors"),
         ("gaussian", certify_a_few_more_as_if_by_chance, "cannot be proven again"),
+        ("sampling", certify_one_more, "cannot be proven again"),
         ("noisy", halve_the_errors, "mean error"),
         ("plain", withhold_some_witnesses, "more points than it records"),
     ],

@@ -160,7 +160,7 @@ class _Case:
         with global_seed(seed_of("harness", who.seed)):
             findings = face(who, named, stages(self.registry, "verifier", verifiers), points, course)
         who.flags |= findings.flags
-        for flag in sorted(AGAINST_PROOF & who.flags):
+        for flag in sorted(who.flags & {*AGAINST_PROOF, "translation-disagrees"}):
             warnings.warn(f"{flag}: {MEANINGS[flag]}", stacklevel=5)
         return findings
 

@@ -49,7 +49,7 @@ class Cascade:
 
     Every step also attacks the first `audit` correctly classified points, whatever is known about them, and
     half as many of the certified points nearest to another class. That tests the certificate, and shows what
-    each step finds on its own. On a dear model the harness audits fewer points.
+    each step finds on its own. On a costly model the harness audits fewer points.
     """
 
     steps: tuple[Step | Method, ...]

@@ -1,6 +1,6 @@
 """Attacks and verifiers are stages of one kind: each is shown undecided points, and answers with evidence.
 
-The harness runs cheap proofs, then attacks, then dear proofs, each on the points that are still undecided.
+The harness runs quick bounds, then attacks, then searches for proofs, each on the points that are still undecided.
 """
 
 from collections.abc import Callable

@@ -130,6 +130,8 @@ class About(Frozen):
     points_digest: str
     facts: dict[str, float]
     class_names: tuple[Brief, ...] = ()
+    reading: Brief = ""
+    """How a user's model was read, as the arguments that would declare it."""
 
 
 class Level(Frozen):

@@ -88,7 +88,7 @@ def result_rows(record: Record) -> Iterator[Row]:
     n = len(arrays["y"])
     shared = {
         **header.job.identity.model_dump(),
-        **about.model_dump(exclude={"facts", "class_names"}),
+        **about.model_dump(exclude={"facts", "class_names", "reading"}),
         **score.timing.model_dump(),
         **_rate("risk", _errors(record, score, None), n),
         **proof_of(record, score),

@@ -42,6 +42,7 @@ def record_job(
         points_digest=digest_of(points.x, points.y),
         facts=dict(task.facts),
         class_names=task.class_names,
+        reading=base.adapted.reading,
     )
     try:
         found, arrays = score(job, task, base, defense, attacks, verifiers, weights, history)

@@ -42,6 +42,8 @@ def misdescribed(
     names = (about.classes, about.class_names) == (task.classes, tuple(map(shortened, task.class_names)))
     if not (data and (names or not current)):
         yield "it describes other data than it was made with"
+    if current and about.reading != shortened(contestant.setting.base.adapted.reading):
+        yield "it says that its model was read in another way"
     for flag in sorted(flags.AGAINST_PROOF & contestant.flags - set(score.flags)):
         yield f"it lacks the flag {flag}: {flags.MEANINGS[flag]}"
     if not rules.described:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 
+from sepbench.contracts.declarations import in_words
 from sepbench.contracts.errors import FalseCertificate, InputError, NotApplicable
 from sepbench.contracts.model import Model
 from sepbench.contracts.randomness import global_seed, seed_of
@@ -98,6 +99,8 @@ class Rebuilder:
             shortened(dataset.description),
         ):
             yield "it describes another defense or dataset than it was made with"
+        if job.identity.threat != (in_words(task) if current else ""):
+            yield "its row names another threat model than it was made with"
         if not current:
             defense = as_tuned(defense, score.chosen, registry)
         base = self._load_model(job, registry, task, header.written_as)
