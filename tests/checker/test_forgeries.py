@@ -11,6 +11,7 @@ import sepbench
 from sepbench_checker import reader
 from sepbench_checker.files import NotReplayable, Rejected, Unreadable
 from sepbench_checker.property import problems
+from sepbench_checker.regions import Region
 from sepbench_checker.replay import Model, replay_property
 from sepbench_verifiers.proofs.files import digest, packed, proof_file
 from support.instances import network, outputs_at, stated
@@ -92,3 +93,8 @@ def test_a_module_that_branches_on_its_input_is_not_stored_as_one_branch():
 
     with pytest.raises(sepbench.NotApplicable, match="unsupported operator: gt"):
         sepbench.stored_network(sepbench.Model(Guarded().eval(), 2), torch.eye(2))
+
+
+def test_a_fraction_in_a_whole_feature_is_no_empty_region():
+    with pytest.raises(Rejected, match="outside its box"):
+        Region.claimed({"x": [0.5], "eps": 0.1, "norm": "inf", "whole": [True]})

@@ -150,6 +150,7 @@ NOISE = torch.Generator()
         (lambda f, x: f[0](x.clamp(max=3) if len(x) > 1 else x), "outputs differ"),
         (lambda f, x: f[0](x - (x.amax() - 3).relu()), "outputs differ"),
         (into_a_copy, "outputs differ"),
+        (lambda f, x: f[0](torch.where((x + 1e4).sqrt().isnan(), -x, x)), "steered by NaN"),
         (lambda f, x: f[0](x) - math.inf, "not finite"),
         (lambda f, x: f[0](x[:, None].expand(-1, 2**18, -1).relu()[:, 0]), "too large"),
     ],
@@ -157,3 +158,8 @@ NOISE = torch.Generator()
 def test_what_cannot_be_read_is_refused_with_its_reason(function, reason):
     with pytest.raises(Unsupported, match=reason):
         read(Net(function, nn.Linear(16, 3)), inputs(4), batches=(1, 24))
+
+
+def test_half_precision_is_not_given_the_rounding_of_float32():
+    with pytest.raises(Unsupported, match="float16"):
+        capture(lambda x: 3 * x, points(2).half())

@@ -13,6 +13,7 @@ from sepbench_verifiers.graph.aten.operands import FLOATS, NoRule, Rule, Traced
 from sepbench_verifiers.graph.builder import Builder
 from sepbench_verifiers.graph.graph import Graph, Unsupported
 from sepbench_verifiers.operators.base import FINE_UNIT, UNIT
+from sepbench_verifiers.operators.curves import Curve
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 FAMILIES = (activations, arithmetic, attention, layers, normalisation, pooling, recurrent)
@@ -89,6 +90,7 @@ def _follow(builder: Builder, func: Any, args: tuple[Any, ...], kwargs: dict[str
         return wrapped(builder.constant(values), values.dtype) if values.dtype in FLOATS else values
     if name == "isnan":
         # Nothing is proved where a value may be NaN.
+        builder.asked_for_nan = True
         return torch.zeros_like(first.ids, dtype=torch.bool)
     if name == "copy" and in_place:
         first.ids.copy_(arithmetic.converted(builder, args[1], first.dtype))
@@ -139,6 +141,8 @@ def trace(module: Callable[[Tensor], Tensor], shape: Sequence[int], dtype: torch
 
     Below autograd, torch hands over a layer such as an LSTM whole, before it picks a kernel for the device.
     """
+    if dtype not in FLOATS:
+        raise Unsupported(f"the model takes {dtype}, whose rounding proofs do not allow for")
     with (
         torch.inference_mode(False),
         torch.no_grad(),
@@ -156,4 +160,8 @@ def trace(module: Callable[[Tensor], Tensor], shape: Sequence[int], dtype: torch
             raise builder.refusal
         if not isinstance(output, Traced):
             raise Unsupported("the model's outputs are not computed from its input by torch")
-        return Graph.ending_at(builder.node(output.ids), builder.nodes)
+        graph = Graph.ending_at(builder.node(output.ids), builder.nodes)
+        unused = {node.operator for node in builder.nodes} - {node.operator for node in graph.nodes}
+        if builder.asked_for_nan and any(isinstance(each, Curve) and each.function.domain for each in unused):
+            raise Unsupported("the model may be steered by NaN in a value that it does not otherwise use")
+        return graph
