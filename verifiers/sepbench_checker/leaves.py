@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from sepbench_checker.files import require
-from sepbench_checker.program import CURVES, Bounds, Layer, backward, blocks, chord, dot, rows_of
+from sepbench_checker.program import CURVES, Bounds, Layer, backward, blocks, chord, rows_of
 from sepbench_checker.regions import Region
-from sepbench_checker.rounding import SLACK, TINY, Array
+from sepbench_checker.rounding import SLACK, TINY, Array, dot
 
 
 @dataclass(frozen=True)

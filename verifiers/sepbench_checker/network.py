@@ -12,9 +12,9 @@ import numpy as np
 
 from sepbench_checker.files import NotReplayable, require
 from sepbench_checker.leaves import Reduced
-from sepbench_checker.program import Bounds, Layer, blocks, dot, finite
+from sepbench_checker.program import Bounds, Layer, blocks, finite
 from sepbench_checker.regions import Region
-from sepbench_checker.rounding import MAX_TERMS, SLACK, Array
+from sepbench_checker.rounding import MAX_TERMS, SLACK, Array, dot
 
 BOXES = 256
 """Parts of the box that are bounded together."""

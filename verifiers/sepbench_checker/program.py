@@ -19,7 +19,7 @@ from scipy import sparse
 
 from sepbench_checker.files import require
 from sepbench_checker.regions import Region
-from sepbench_checker.rounding import LARGEST, SLACK, TINY, Array
+from sepbench_checker.rounding import LARGEST, SLACK, TINY, Array, dot
 
 BLOCK = 2**19
 """Coefficients that are held at once."""
@@ -103,11 +103,6 @@ def chord(low: Array, high: Array) -> Array:
     return high.clip(0) / (high.clip(0) - low.clip(None, 0)).clip(TINY)  # type: ignore[no-any-return]
 
 
-def dot(a: Array, b: Array) -> Array:
-    """Of matching columns. `b` may have just one."""
-    return b[:, 0] @ a if b.shape[1] == 1 else np.einsum("ij,ij->j", a, b)  # type: ignore[no-any-return]
-
-
 def blocks(count: int, variables: int) -> Iterator[slice]:
     step = max(64, BLOCK // variables)
     return (slice(start, start + step) for start in range(0, count, step))
@@ -179,7 +174,10 @@ class Bounds:
         def choose(layer: Layer, t: Array) -> tuple[Array, Array]:
             below, above, drop, lift = map(own, self.lines[layer])
             positive, negative = np.maximum(t[layer.own], 0), np.minimum(t[layer.own], 0)
-            return positive * below + negative * above, dot(positive, drop) + dot(negative, lift)
+            rest = dot(positive, drop) + dot(negative, lift)
+            positive *= below
+            negative *= above
+            return np.add(positive, negative, out=positive), rest
 
         d, constant = len(self.region.least), backward(self.layers[:depth], t, choose)
         return finite(constant + self.region.lowest(t[:d], own(self.low[:d]), own(self.high[:d])) - TINY)

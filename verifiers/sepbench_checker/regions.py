@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sepbench_checker.files import require
-from sepbench_checker.rounding import SLACK, Array
+from sepbench_checker.rounding import SLACK, Array, dot
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class Region:
 
 
 def _at_corner(normal: Array, least: Array, most: Array) -> Array:
-    terms = np.minimum(normal * least, normal * most)
-    return terms.sum(0) - SLACK * abs(terms).sum(0)  # type: ignore[no-any-return]
+    half = most / 2 - least / 2 + SLACK * np.maximum(abs(least), abs(most))
+    return dot(normal, least / 2 + most / 2) - dot(abs(normal), half)  # type: ignore[no-any-return]
 
 
 # Any g is sound. These are the best ones, in closed form.

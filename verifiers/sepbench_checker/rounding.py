@@ -7,6 +7,7 @@ operation and no value may pass `LARGEST`, so `TINY` covers all of that. An over
 
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -15,3 +16,8 @@ SLACK = 2.0**-30
 MAX_TERMS = 2**20
 TINY = 1e-150
 LARGEST = 1e50
+
+
+def dot(a: Array, b: Array) -> Array:
+    """Of matching columns. `b` may have just one."""
+    return b[:, 0] @ a if b.shape[1] == 1 else np.einsum("ij,ij->j", a, b)  # type: ignore[no-any-return]
