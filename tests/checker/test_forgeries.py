@@ -1,5 +1,7 @@
 """Hand-made proofs of false claims, and files whose meaning is easy to mistake."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -84,6 +86,27 @@ def test_whole_numbers_and_the_statistics_of_a_batch_are_not_read_as_real_arithm
     for data in (halved.SerializeToString(), training.read_bytes()):
         with pytest.raises(NotReplayable):
             reader.read(data)
+
+
+def test_an_old_opsets_attributes_are_read(tmp_path):
+    """Squeezing every axis, as the latest opset would, turns the outer sum into a plain one."""
+    nodes = [
+        helper.make_node("Squeeze", ["x"], ["column"], axes=[0]),
+        helper.make_node("Unsqueeze", ["c"], ["row"], axes=[0]),
+        helper.make_node("ReduceSum", ["row"], ["sums"], axes=[0]),
+        helper.make_node("Add", ["column", "sums"], ["y"]),
+    ]
+    model = onnx.load(network(tmp_path / "a.onnx", nodes, [1, 2, 1], c=np.float32([1, 2])))
+    model.opset_import[0].version = 11
+    assert reader.read(model.SerializeToString()).layers[-1].bias[:, 0].tolist() == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("scale", [2, 7 / 3, 1 / 3])
+def test_a_resizing_is_read_only_where_it_repeats_entries(tmp_path, scale):
+    node = helper.make_node("Resize", ["x", "", "c"], ["y"], coordinate_transformation_mode="asymmetric")
+    data = network(tmp_path / "a.onnx", [node], [1, 3], c=np.float32([1, scale])).read_bytes()
+    with pytest.raises(NotReplayable) if scale % 1 else contextlib.nullcontext():
+        assert (reader.read(data).layers[-1].weight @ np.arange(3)).tolist() == [0, 0, 1, 1, 2, 2]
 
 
 def test_a_module_that_branches_on_its_input_is_not_stored_as_one_branch():

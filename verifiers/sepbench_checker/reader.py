@@ -19,7 +19,8 @@ from sepbench_checker.program import Layer
 from sepbench_checker.rounding import MAX_TERMS, Array
 
 MOVES = "Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze".split()  # noqa: SIM905
-REFUSED = ("If", "Loop", "Scan", "Bernoulli", "Multinomial")
+UNFOLDED = ("If", "Loop", "Scan", "Random", "Bernoulli", "Multinomial", "Dropout", "Softmax", "LogSoftmax", "Hardmax")
+"""Not run on constants: they may read other tensors, draw at random, or mean something else in an older opset."""
 FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 
 
@@ -62,36 +63,39 @@ class Reader:
         self._layer("", replace(whole, ids=np.concatenate([each.ravel() for each in outputs])))
 
     def _read(self, node: Any, inputs: list[Any]) -> list[Any]:
-        kind, varies = node.op_type, [isinstance(each, Form) for each in inputs]
+        self.kind = kind = node.op_type
         options = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
-        if node.domain not in ("", "ai.onnx") or "Random" in kind or kind in REFUSED:
-            raise NotReplayable(f"the checker has no rule for {kind}")
-        if kind == "BatchNormalization" and any(node.output[1:]):
-            raise NotReplayable("the checker has no rule for a batch norm that is training")
+        varies, training = [isinstance(each, Form) for each in inputs], "Norm" in kind and any(node.output[1:])
+        self._only(node.domain in ("", "ai.onnx") and not training)
         if not any(varies) or kind in ("Shape", "Size"):
-            return self._run(node, [each.ids if isinstance(each, Form) else each for each in inputs])
+            self._only(not kind.startswith(UNFOLDED))
+            return self._run(node, [each.ids if isinstance(each, Form) else each for each in inputs], options)
         if kind == "Concat":
             ids, whole = self._joined(*inputs)
-            return [replace(whole, ids=self._run(node, ids)[0])]
+            return [replace(whole, ids=self._run(node, ids, options)[0])]
         zero_pad = kind == "Pad" and not options.get("value") and not np.any(inputs[2:3])
-        nearest = (
-            kind in ("Resize", "Upsample")
-            and options.get("mode", b"nearest") == b"nearest"
-            and not options.get("extrapolation_value")
-        )
+        nearest = kind in ("Resize", "Upsample") and options.get("mode", b"nearest") == b"nearest"
         if (kind in MOVES or zero_pad or nearest) and not any(varies[1:]):
-            moved = self._run(node, [inputs[0].ids.astype(float), *inputs[1:]])
+            moved = self._run(node, [(ids := inputs[0].ids).astype(float), *inputs[1:]], options)
+            self._only(not nearest or _repeats(ids, moved[0], [*inputs[1:], options.get("scales")]))
             return [replace(inputs[0], ids=each.astype(int)) for each in moved]
         try:
             inspect.signature(rule := getattr(self, f"_{kind}")).bind(*inputs, **options)
         except (AttributeError, TypeError):
             raise NotReplayable(f"the checker has no rule for {kind}, with the attributes {sorted(options)}") from None
-        self.kind = kind
         return [rule(*inputs, **options)]
 
-    def _run(self, node: Any, inputs: list[Any]) -> list[Array]:
+    def _run(self, node: Any, inputs: list[Any], options: dict[str, Any]) -> list[Array]:
+        """The reference takes a node outside a graph for one of the latest opset, and old axes one at a time."""
+        if self.kind in ("Squeeze", "Unsqueeze") and options.get("axes"):
+            return [(np.squeeze if self.kind == "Squeeze" else np.expand_dims)(inputs[0], tuple(options["axes"]))]
         feeds = {name: each for name, each in zip(node.input, inputs, strict=True) if name}
-        return [np.asarray(each) for each in ReferenceEvaluator(node, opsets=self.opsets).run(None, feeds)]
+        graph = onnx.GraphProto(node=[node], output=[onnx.ValueInfoProto(name=name) for name in node.output])
+        found = [np.asarray(each) for each in ReferenceEvaluator(graph, opsets=self.opsets).run(None, feeds)]
+        self._only(
+            self.kind != "Slice" or found[0].size or np.all(np.greater(inputs[4:], 0))
+        )  # It clamps as NumPy does.
+        return found
 
     def _only(self, implemented: object) -> None:
         if not implemented:
@@ -331,6 +335,13 @@ class Reader:
 
     def _GlobalMaxPool(self, x: Form) -> Form:
         return self._ReduceMax(x, range(2, x.ids.ndim))
+
+
+def _repeats(ids: Array, resized: Array, settings: list[Any]) -> bool:
+    """Whether a resizing only repeats entries. In any other, rounding decides which it takes."""
+    for axis, side in enumerate(resized.shape):
+        ids = ids.repeat(side // ids.shape[axis], axis)
+    return np.array_equal(ids, resized) and not any(np.mod(each, 1).any() for each in settings if each is not None)
 
 
 def read(data: bytes, *, echo: bool = False, order: bool = False) -> Reader:
