@@ -49,6 +49,12 @@ class Planes:
             below, above = (self._mixed(parameters.to(dtype), side) for side in (False, True))
         return Plane(tuple(below[:-1]), below[-1]), Plane(tuple(above[:-1]), above[-1])
 
+    def gap(self, *inputs: Tensor) -> Tensor:
+        """(n, size): how far the default plane above is from the one below, at the `inputs`."""
+        below, above = self._default
+        *slopes, intercept = (above - below)[..., 0].mT
+        return sum((slope * z for slope, z in zip(slopes, inputs, strict=True)), intercept)
+
     def pull(self, columns: Tensor, parameters: Tensor | None = None) -> tuple[tuple[Tensor, ...], Tensor]:
         if parameters is not None:
             *pulled, constant = self._mixed(parameters.to(columns.dtype), columns < 0) * columns

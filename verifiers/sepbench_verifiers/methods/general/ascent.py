@@ -1,5 +1,6 @@
 """Linear bounds through any relaxations, whose parameters are improved by Adam (Xu et al. 2021)."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,11 +26,15 @@ class Schedule:
     steps: int
     first: float
     last: float
+    reach: float | None = None
 
 
 class Least(NamedTuple):
-    """A lower `bound` (g, k), and the move `step` (d, g, k) that attains it. By each node that a nonlinear one reads, the
-    coefficients that are `passed` to it, and the `sizes` of those that its relaxation was charged with."""
+    """A lower `bound` (g, k), and the move `step` (d, g, k) that attains it.
+
+    For each node that a nonlinear one reads: the coefficients that are `passed` to it, and the `sizes` of those that
+    its reader's relaxation was charged with.
+    """
 
     bound: Tensor
     step: Tensor
@@ -87,33 +92,53 @@ def pass_work(network: Network, last: int, functions: int) -> float:
 
 @dataclass(frozen=True)
 class Variable:
-    """Its `value` moves in steps of the rate times `unit`, between `low` and `high`."""
+    """Its `value` (p, g, k) moves in steps of the rate times `unit`, between `low` and `high`."""
 
     value: Tensor
     unit: Tensor | float = 1.0
-    low: float | None = 0.0
-    high: float | None = 1.0
+    low: Tensor | float = 0.0
+    high: Tensor | float = 1.0
 
 
 def ascend(
     objective: Callable[[], Tensor], variables: Sequence[Variable], schedule: Schedule, work: float
 ) -> Steps[None]:
-    """Raise the sum of `objective()`, by changing the `variables` in place."""
+    """Raise each bound of `objective()` (g, k), by changing the `variables` in place.
+
+    A schedule with a `reach` aims at 0: a step is shortened so that it promises no more than that many times what is
+    missing (Polyak 1969), and the best values are kept.
+    """
     values = [each.value.requires_grad_() for each in variables]
     moments = [(torch.zeros_like(each), torch.zeros_like(each)) for each in values]
+    best, kept = (
+        values[0].new_tensor(-math.inf) if values else None,
+        [each.detach().clone() for each in values if schedule.reach],
+    )
     for step in range(schedule.steps if values else 0):
-        rate = schedule.first * (schedule.last / schedule.first) ** (step / max(1, schedule.steps - 1))
+        rate: Tensor | float = schedule.first * (schedule.last / schedule.first) ** (step / max(1, schedule.steps - 1))
         with torch.enable_grad():
-            total = objective().sum()
-            gradients = torch.autograd.grad(total, values, allow_unused=True) if total.requires_grad else ()
+            bound = objective()
+            gradients = torch.autograd.grad(bound.sum(), values, materialize_grads=True) if bound.requires_grad else ()
+        moves, promise = [], 0
+        for each, gradient, (mean, square) in zip(variables, gradients, moments, strict=False):
+            mean.lerp_(gradient := gradient.nan_to_num(0, 0, 0), (1 - MOMENTUM) / (1 - MOMENTUM ** (step + 1)))
+            square.lerp_(gradient.square().add_(1e-30).clamp_(max=1e30), 1 / (step + 1))
+            moves.append(square.rsqrt().mul_(mean).mul_(each.unit))
+            if schedule.reach:
+                room = (each.value.detach() + rate * moves[-1]).clamp_(each.low, each.high) - each.value.detach()
+                promise = promise + (room * gradient).abs_().sum(0)
         with torch.no_grad():
-            for each, gradient, (mean, square) in zip(variables, gradients, moments, strict=False):
-                if gradient is not None:
-                    mean.lerp_(gradient := gradient.nan_to_num(0, 0, 0), (1 - MOMENTUM) / (1 - MOMENTUM ** (step + 1)))
-                    square.lerp_(gradient.square_().add_(1e-30).clamp_(max=1e30), 1 / (step + 1))
-                    each.value.add_(square.rsqrt().mul_(mean).mul_(each.unit), alpha=rate)
-                    if each.low is not None or each.high is not None:
-                        each.value.clamp_(each.low, each.high)
+            if schedule.reach:
+                for old, new in zip(kept, values, strict=True):
+                    torch.where(bound > best, new, old, out=old)
+                best = best.fmax(bound)
+                rate = rate * (schedule.reach * bound.abs() / promise).nan_to_num(1).clamp(max=1)
+            for each, move in zip(variables, moves, strict=False):
+                each.value.add_(move.mul_(rate)).clamp_(each.low, each.high)
         yield work
     for each in values:
         each.requires_grad_(False)
+    if kept:
+        better = objective() > best
+        for old, new in zip(kept, values, strict=True):
+            torch.where(better, new, old, out=new)

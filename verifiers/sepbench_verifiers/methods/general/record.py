@@ -55,7 +55,7 @@ class Record:
     def closed(
         self, owner: Tensor, clause: Tensor, node: Tensor, rows: Tensor, nu: Tensor, ranges: Range, whole: Range
     ) -> None:
-        """Leaves, whose `ranges` were cut from the `whole`. These and `nu` (k, entries) cover the nodes that are read."""
+        """Leaves, whose `ranges` were cut from the `whole`. These and `nu` cover the nodes that are read."""
         neurons = self._neurons()
         for problem in owner.unique().tolist():
             own = owner == problem

@@ -15,7 +15,7 @@ from sepbench_verifiers.methods.work import SECOND, Steps
 from sepbench_verifiers.problems.problems import Proved
 
 ROOT = Schedule(20, 0.25, 0.03)
-BRANCH = Schedule(6, 0.1, 0.03)
+BRANCH = Schedule(12, 0.3, 0.05, reach=3)
 FIRST = SECOND
 """The most that the first narrowing may cost, for one problem."""
 GROWTH = 4

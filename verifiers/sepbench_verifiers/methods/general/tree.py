@@ -4,6 +4,7 @@ A narrower range gives a tighter relaxation. It is also a constraint, which ente
 above 0 for the low end, and below 0 for the high end (Wang et al. 2021).
 """
 
+import math
 from dataclasses import dataclass, fields, replace
 
 import torch
@@ -19,8 +20,12 @@ from sepbench_verifiers.methods.pile import Pile
 from sepbench_verifiers.methods.propagation import Bounds
 from sepbench_verifiers.methods.work import Steps, block
 from sepbench_verifiers.operators.base import Range
+from sepbench_verifiers.operators.planes import Planes
 from sepbench_verifiers.problems.conditions import Conditions
 
+JOINT_GAP = 0.02
+"""Stands for the gap of an operator that mixes its entries, as a share of an input's range."""
+ONE_SIDED = 0.1
 NARROWEST = 1e-6
 """A range is not cut once it is this share of the root's."""
 
@@ -76,7 +81,7 @@ class Trees:
         """Bound some domains, and pile up the halves of those that stay open. Returns the bounds and `_scores`."""
         network, clauses = self.bounds.network, self.clauses[domains.goal]
         relaxed = self._relaxed(clauses.owner, domains.low, domains.high)
-        parameters, beta, rows = relaxed.start(1), domains.beta.T[..., None].clone(), domains.rows.clone()
+        parameters, beta, rows = relaxed.start(1), domains.beta.T[..., None].clone(), domains.rows.T[..., None].clone()
         if domains.parameters.shape[1]:
             stored = domains.parameters.T[..., None].split([len(each) for each in parameters.values()])
             parameters = {at: each.contiguous() for at, each in zip(parameters, stored, strict=True)}
@@ -89,7 +94,7 @@ class Trees:
         }
 
         def least(relaxed: Relaxed, dtype: torch.dtype) -> Least:
-            shares, price, (low, high) = rows.to(dtype).softmax(1), beta.to(dtype), ends[dtype]
+            shares, price, (low, high) = rows[..., 0].T.to(dtype).softmax(1), beta.to(dtype), ends[dtype]
             weights = (clauses.weight.to(dtype) * shares[..., None]).flatten(1)[:, None]
             parts: dict[int, Part] = {
                 network.last: units(clauses.index.flatten(1)[:, None], weights, network.graph.outputs)
@@ -102,24 +107,28 @@ class Trees:
                 lower = (price > 0) | ((price == 0) & (domains.low > whole.low).T[..., None])
                 constant = constant + (price * low.where(lower, high)).sum(0)[:, 0]
             found = relaxed.least(parts, parameters)
-            return found._replace(bound=found.bound[:, 0] + constant)
+            return found._replace(bound=found.bound + constant[:, None])
 
         variables = [Variable(each) for each in parameters.values()]
-        variables += [Variable(rows, 4.0, None, None)] * (clauses.width > 1)
+        variables += [Variable(rows, 4.0, -math.inf, math.inf)] * (clauses.width > 1)
         work = pass_work(network, network.last, len(domains))
         if constrained:
-            variables.append(Variable(beta, self._sizes(least(relaxed, torch.float32).sizes, beta) * cut, None, None))
+            limits = [
+                torch.where(side.T[..., None], end, 0.0)
+                for side, end in ((domains.high < whole.high, -math.inf), (domains.low > whole.low, math.inf))
+            ]
+            variables.append(Variable(beta, self._sizes(least(relaxed, torch.float32).sizes, beta) * cut, *limits))
         yield from ascend(lambda: least(relaxed, torch.float32).bound, variables, schedule, work)
 
         with torch.enable_grad():
             low, high = (end.clone().requires_grad_() for end in (domains.low, domains.high))
-            found = least(self._relaxed(clauses.owner, low, high), torch.float64)
+            found = least(relaxed := self._relaxed(clauses.owner, low, high), torch.float64)
             slopes = torch.autograd.grad(found.bound.sum() + 0 * (low + high).sum(), (low, high))
-        bound, step = found.bound.detach(), found.step[..., 0].T
-        point, scores = self._scores(domains, whole, slopes, self._sizes(found.sizes, beta)[..., 0].T)
+        bound, step = found.bound.detach()[:, 0], found.step[..., 0].T
+        point, scores = self._scores(domains, whole, relaxed, slopes, self._sizes(found.sizes, beta)[..., 0].T)
         if self.record.kept:
             nu = (torch.cat([found.passed[at] for at in network.read]) - beta)[..., 0].T
-            named = (clauses.owner, self.numbers[domains.goal], domains.node, rows.double().softmax(1), nu)
+            named = (clauses.owner, self.numbers[domains.goal], domains.node, rows[..., 0].T.double().softmax(1), nu)
             ranges = (Range(*(end[bound > TIE] for end in each)) for each in ((domains.low, domains.high), whole))
             self.record.closed(*(each[bound > TIE] for each in named), *ranges)  # type: ignore[arg-type, call-arg]
         yield 5 * work
@@ -128,7 +137,9 @@ class Trees:
         yield from self.judge.probe(clauses.owner[worst], self.bounds.regions.x[clauses.owner[worst]] + step[worst])
         stored_now = torch.cat([beta[:0], *parameters.values()])[..., 0].T
         self._branch(
-            replace(domains, beta=beta[..., 0].T, rows=rows, parameters=stored_now)[still], point[still], scores[still]
+            replace(domains, beta=beta[..., 0].T, rows=rows[..., 0].T, parameters=stored_now)[still],
+            point[still],
+            scores[still],
         )
         return bound, scores
 
@@ -150,20 +161,27 @@ class Trees:
         return torch.cat([(each + each.mean(0)) / 2 for each in parts]).to(like.dtype)
 
     def _scores(
-        self, domains: Domains, whole: Range, slopes: tuple[Tensor, ...], sizes: Tensor
+        self, domains: Domains, whole: Range, relaxed: Relaxed, slopes: tuple[Tensor, ...], sizes: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Where to cut each range, and what the halves should gain together, to first order. 0 if it cannot be cut."""
+        """Where to cut each range, and how much that promises. 0 if it cannot be cut.
+
+        The `slopes` of the bound by the ranges' ends tell what each half gains, to first order. A cut is worth little
+        unless both do. Where the slopes are 0, what decides is the gap between the planes, times its coefficient.
+        """
         lows, highs = self.by_node(domains.low), self.by_node(domains.high)
         points = {at: torch.full_like(each, torch.nan) for at, each in lows.items()}
-        for node in self.bounds.network.nonlinear.values():
-            own = node.operator.split(*(Range(lows[at], highs[at]) for at in node.sources))
-            for at, point in zip(node.sources, own, strict=True):
-                points[at] = point.where(points[at].isnan(), points[at])
-        point = torch.cat([*points.values()], 1)
+        gaps = {at: (highs[at] - each) * JOINT_GAP for at, each in lows.items()}
+        for at, node in self.bounds.network.nonlinear.items():
+            ranges = [Range(lows[source], highs[source]) for source in node.sources]
+            for source, point in zip(node.sources, node.operator.split(*ranges), strict=True):
+                points[source] = point.where(points[source].isnan(), points[source])
+            if isinstance(planes := relaxed.relaxations[at], Planes):
+                gaps |= dict.fromkeys(node.sources, planes.gap(*(each.middle for each in ranges)).detach())
+        point, gap = (torch.cat([*each.values()], 1) for each in (points, gaps))
         left, right = point - domains.low, domains.high - point
-        gain = slopes[0].nan_to_num(0, 0, 0).clamp(min=0) * left - slopes[1].nan_to_num(0, 0, 0).clamp(max=0) * right
-        scores = gain + 0.02 * sizes.nan_to_num() * left * right / (left + right) + 1e-300
-        return point, scores.where((left > 0) & (right > 0) & (left + right > NARROWEST * whole.width), 0)
+        upper, lower = (each.nan_to_num(0, 0, 0).clamp(min=0) for each in (slopes[0] * left, -slopes[1] * right))
+        scores = 2 * (upper * lower).sqrt() + ONE_SIDED * (upper + lower) + (0.3 * sizes * gap).nan_to_num(0, 0, 0)
+        return point, (scores + 1e-300).where((left > 0) & (right > 0) & (left + right > NARROWEST * whole.width), 0)
 
     def _branch(self, domains: Domains, point: Tensor, scores: Tensor) -> None:
         score, entry = scores.max(1)
