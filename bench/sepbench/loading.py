@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sepbench.contracts.errors import InputError, ambiguous
 from sepbench.contracts.geometry import Threat, parse_norm
@@ -11,6 +11,9 @@ from sepbench.keeping.built import Built
 from sepbench.keeping.recipes import Recipe
 from sepbench.plugins.building import as_tuned
 from sepbench.plugins.registry import Registry
+
+if TYPE_CHECKING:
+    from sepbench.results.header import Job
 
 _SHOWN = 12
 
@@ -82,18 +85,20 @@ def _from_run(folder: Path, wanted: dict[str, Any], plugins: list[Path], *, trus
     return Built(recipe, built)
 
 
-def _columns(job: Any) -> dict[str, Any]:
+def _columns(job: "Job") -> dict[str, Any]:
     who = job.identity
     named = {"defense": who.label, "model": who.model, "dataset": who.dataset, "norm": parse_norm(who.norm)}
     key = (*named.values(), who.seed, job.eps, who.oblivious, who.rejection, who.threat)
-    return named | {"seed": who.seed, "record": job.slot, "name": who.defense, "key": key}
+    return named | {"seed": who.seed, "record": job.slot, "name": who.defense, "oblivious": who.oblivious, "key": key}
 
 
 def _pick(rows: list[dict[str, Any]], wanted: dict[str, Any]) -> int:
     """The place of the one defense that has the `wanted` columns. Rows of other adversaries share it."""
     if wanted.get("defense") not in (row["defense"] for row in rows):
         wanted = {"name" if name == "defense" else name: value for name, value in wanted.items()}
-    found = {row["key"]: place for place, row in enumerate(rows) if wanted.items() <= row.items()}
+    fitting = [place for place, row in enumerate(rows) if wanted.items() <= row.items()]
+    # Against an oblivious adversary there is no one draw to keep.
+    found = {rows[place]["key"]: place for place in [p for p in fitting if not rows[p]["oblivious"]] or fitting}
     if len(found) == 1:
         return next(iter(found.values()))
     among = [rows[place] for place in found.values()] or rows

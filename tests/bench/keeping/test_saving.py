@@ -165,3 +165,12 @@ def test_the_guides_example_runs():
     guide = (Path(__file__).parents[3] / "docs" / "keep-a-defense.md").read_text("utf-8")
     exec(guide.split("```python\n")[1].split("```")[0], names := {})
     assert names["kept"].predict(names["rows"]).tolist() == names["rows"].target.tolist()
+
+
+@pytest.mark.parametrize("stored", ["format-1", "format-2"])
+def test_an_earlier_releases_run_gives_its_defense(stored):
+    run = Path(__file__).parents[1] / "stored" / stored
+    built, rows = sepbench.load(run, "cube"), pd.read_csv(run / "results.csv")
+    row = rows[(rows.defense == "cube") & (rows.adversary == "strong")].iloc[0]
+    test = built.task.test[: row.n]
+    assert (built.predict(test.x) != np.take(built.task.class_names, test.y)).mean() == pytest.approx(row.risk)
