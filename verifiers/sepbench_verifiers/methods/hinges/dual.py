@@ -134,11 +134,10 @@ class Dual:
     def take_aim(self) -> None:
         """Work out each cut for the present `aim`, as the change that it makes to the chord."""
         aimed = self.aim.clamp_(-1, 1) * self.half
-        shift = torch.cat([layer.weight @ aimed[layer.inputs] for layer in self.program.layers])
-        self.kappa = (self.balance / (self.spread - shift)).minimum(
-            (self.spread - self.balance) / (self.spread + shift)
-        )
-        theta = shift.mul_(self.kappa).add_(self.balance).div_(self.spread)
+        self.shift = shift = torch.cat([layer.weight @ aimed[layer.inputs] for layer in self.program.layers])
+        lower, upper = self.balance / (self.spread - shift), (self.spread - self.balance) / (self.spread + shift)
+        self.kappa, self.limit = lower.minimum(upper), upper.sub_(lower).sign_()
+        theta = torch.addcmul(self.balance, shift, self.kappa).div_(self.spread)
         self.cut_lift = torch.addcmul(self.peak, theta, self.centre, value=-1).sub_(self.lift)
         self.cut_slope = theta.sub_(self.slope)
 
@@ -151,7 +150,7 @@ class Dual:
             total.addcmul_(weight, row)
         self.negative, self.dual = torch.empty_like(self.below), (self.multiplier * self.side).neg_()
         if self.cuts:
-            self.pressure, tilt = torch.zeros_like(total), (self.share * self.kappa).neg_()
+            self.pressure, self.tilt = torch.zeros_like(total), (self.share * self.kappa).neg_()
         for layer in reversed(self.program.layers):
             own, coefficient = layer.neurons, total[layer.outputs]
             if self.cuts:
@@ -161,7 +160,9 @@ class Dual:
             dual.addcmul_(coefficient.sub_(negative), self.below[own])
             layer.weight.transposed.add_product(dual, total[layer.inputs])
             if self.cuts:
-                layer.weight.transposed.magnitude.add_product(tilt[own].mul_(negative), self.pressure[layer.inputs])
+                layer.weight.transposed.magnitude.add_product(
+                    self.tilt[own].mul_(negative), self.pressure[layer.inputs]
+                )
         inputs = slice(self.program.dimension)
         if self.cuts:
             total[inputs].addcmul_(self.pressure[inputs], self.aim[inputs])
@@ -185,7 +186,7 @@ class Dual:
         torch.add(step, self.offset, out=values[: self.program.dimension])
         z = self.z = torch.empty_like(self.dual)
         gain, uses_upper = torch.empty_like(self.share), self.negative.sign().neg_()
-        self.moved, aimed, done = torch.empty_like(self.aim), torch.empty_like(self.aim), 0
+        self.moved, aimed, done, leans = torch.empty_like(self.aim), torch.empty_like(self.aim), 0, []
         for layer in self.program.layers:
             own = layer.neurons
             here = torch.add(layer.weight @ values[layer.inputs], self.bias[own], out=z[own])
@@ -194,13 +195,28 @@ class Dual:
                 new, done = slice(done, layer.inputs.stop), layer.inputs.stop
                 torch.mul(torch.sub(values[new], self.middle[new], out=self.moved[new]), self.aim[new], out=aimed[new])
                 gained = torch.addcmul(self.cut_lift[own], self.cut_slope[own], here, out=gain[own])
-                gained.addcmul_(self.kappa[own], layer.weight.magnitude @ aimed[layer.inputs], value=-1)
+                leans.append(layer.weight.magnitude @ aimed[layer.inputs])
+                gained.addcmul_(self.kappa[own], leans[-1], value=-1)
                 upper.addcmul_(self.share[own], gained)
             torch.lerp(self.below[own] * here, upper, uses_upper[own], out=values[layer.outputs])
         if self.cuts:
-            self.moved[done:] = 0
+            self.moved[done:], self.lean = 0, torch.cat(leans)
             gain.mul_(self.negative)
         return torch.addcmul(self.edge, (self.positive * self.free).sub_(self.side), z), gain
+
+    def aim_gradient(self) -> Tensor:
+        """After `forward`, in units in which a variable at a corner of its box pulls with 1.
+
+        A change of the aim tilts each cut toward the variable's value, and also moves the cut's θ and κ.
+        """
+        away = (self.z - self.centre).div_(self.spread)
+        # κ is the less of two quotients, and this is its relative change with the shift.
+        turning = self.limit / torch.addcmul(self.spread, self.limit, self.shift, value=-1)
+        through = torch.addcmul(self.lean, self.shift, away, value=-1).mul_(turning).sub_(away).mul_(self.tilt)
+        total = torch.zeros_like(self.aim)
+        for layer in self.program.layers:
+            layer.weight.transposed.add_product(through[layer.neurons], total[layer.inputs])
+        return total.div_(self.pressure + 1e-20).clamp_(-2, 2).addcdiv_(self.moved, self.half + 1e-20)
 
     def excesses(self, values: Tensor) -> Tensor:
         """(rows, k): each row of the goal, at the variables `values`."""

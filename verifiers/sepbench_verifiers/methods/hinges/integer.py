@@ -32,7 +32,7 @@ def solve_integer(budget: float, judge: Judge, bounds: Bounds, found: Margins) -
     if len(rows := (((low < 0) & (high > 0)).sum(1) <= FEW).nonzero()[:, 0]):
         search = Search(judge[rows], bounds[rows], found.of(judge.problems.conditions, rows))
         yield from search.start()
-        yield from search.tighten()
+        yield from search.narrow()
         program, goals, pile, judge = search.program, search.goals, search.trees.pile, search.judge
         work = NODE_WORK * (1000 + sum(len(layer.weight.value) for layer in program.layers))
         for problem in judge.open.nonzero()[:, 0].tolist():

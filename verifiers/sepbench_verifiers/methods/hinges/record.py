@@ -159,7 +159,9 @@ def _leaves(program: Program, goals: Goals, domains: Domains, side: Tensor, redu
         inputs = aims.new_zeros(len(program.origin), len(domains))
         aims = torch.cat([inputs.index_copy_(0, program.moving, aims[: program.dimension]), aims[program.dimension :]])
     beta = -domains.multiplier.clamp(max=0)
-    beta_at, (neuron, leaf) = beta.nonzero(), domains.side.nonzero().T
+    # A split no longer counts once a narrower range has fixed its neuron's sign.
+    low, high = (end[:, goals.case[domains.goal[:1]]] for end in program.ends)
+    beta_at, (neuron, leaf) = beta.nonzero(), (domains.side * ((low < 0) & (high > 0))).nonzero().T
     sides = (2 * domains.side - side)[neuron, leaf] * (1 - 2 * program.flipped[neuron].long())
     arrays = (
         *(each[domains.goal] for each in (goals.neuron, goals.sign, goals.clause)),

@@ -1,84 +1,99 @@
 """Narrows the ranges of neurons, which makes every later line and cut tighter.
 
-Each end is a bound of its own: with optimised multipliers, with the case's clause as a constraint if it has one, and by
-a small branch and bound if that is asked for.
+Each end is a bound of its own, with optimised multipliers and, if there is work to spare, a small branch and bound.
+The clause that is to be closed may serve as a constraint: a range need only hold at its counterexamples.
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
 
-from sepbench_verifiers.methods.hinges.ascent import Schedule, Solved, ascend, batch_size, batches, step_work
-from sepbench_verifiers.methods.hinges.dual import Domains, Dual
+from sepbench_verifiers.methods.hinges.ascent import (
+    Schedule,
+    Solved,
+    ascend,
+    batch_size,
+    batches,
+    domain_work,
+    step_work,
+)
+from sepbench_verifiers.methods.hinges.dual import Domains, Dual, columns
 from sepbench_verifiers.methods.hinges.program import Goals, Program
 from sepbench_verifiers.methods.hinges.record import Record
 from sepbench_verifiers.methods.propagation import outward
 from sepbench_verifiers.methods.work import Steps
 from sepbench_verifiers.operators.base import Range
 
-ALONE = Schedule(8, 0.4, 0.1)
-CONSTRAINED = Schedule(14, 0.25, 0.05, rows=3.0)
-BRANCH = Schedule(8, 0.2, 0.05)
-HELD = 2**24
-PRICE = 0.2
-"""Coefficients in the leaves of the trees that grow together."""
+ALONE = Schedule(6, 0.5, 0.12)
+CONSTRAINED = Schedule(12, 0.25, 0.05, beta=2, share=4, aim=1, rows=3)
+BRANCH = Schedule(5, 0.1, 0.03, beta=4, share=6, aim=2, rows=4)
+HELD = 2**23
+"""Variables in all the leaves of the trees that grow together."""
+PRICE = 0.15
+"""A constraint's first multiplier is this times the neuron's range, over the clause's shortfall."""
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """For each case in turn: the goal of its clause, good multipliers for that, and their bound."""
+
+    goals: Goals
+    domains: Domains
+    bound: Tensor
+
+
+def pass_work(program: Program, depth: int, used: Tensor, cuts: bool, constrained: bool) -> float:
+    """What `tighten` takes for each leaf that it is allowed."""
+    low, high = (end[program.layers[depth].neurons] for end in program.ends)
+    part = program if constrained else program.before(depth)
+    return 2 * int(((low < 0) & (high > 0) & used).sum()) * 2 * domain_work(part, cuts, BRANCH)
 
 
 def tighten(
     program: Program,
     record: Record,
     depth: int,
-    chosen: Tensor,
+    used: Tensor,
     cuts: bool,
-    leaves: int = 1,
-    given: tuple[Goals, Domains, Tensor] | None = None,
+    leaves: int,
+    given: Constraints | None = None,
 ) -> Steps[Program]:
-    """Narrow the `chosen` (size, cases) neurons of one layer, by trees of about so many `leaves`.
-
-    `given` holds, for each case in turn, the goal of its clause, good multipliers for that, and their bound.
-    """
+    """Narrow one layer in the cases that are `used`, by trees of about so many `leaves`."""
     layer, part = program.layers[depth], program if given else program.before(depth)
     low, high = (end.clone() for end in program.ends)
-    most = max(1, min(batch_size(part), HELD // leaves // (part.dimension + part.neurons)))
-    claims = []
-    for turn in (-1, 1):
-        ends = high if turn < 0 else low
-        todo = chosen & (low[layer.neurons] < 0) & (high[layer.neurons] > 0)
-        for pairs in todo.nonzero().tensor_split(math.ceil(int(todo.sum()) / most)) if todo.any() else ():
-            row, case = pairs.T
+    most, claims = max(1, min(batch_size(part), HELD // leaves // (part.dimension + part.neurons))), []
+    for turn, ends, other in ((-1, high, low), (1, low, high)):
+        pairs = (used & (low[layer.neurons] < 0) & (high[layer.neurons] > 0)).nonzero()
+        for row, case in (each.T for each in pairs.tensor_split(math.ceil(len(pairs) / most) or 1) if len(each)):
             neuron = row + layer.neurons.start
             weight, constant = turn * layer.weight.rows(row)[None], (turn * program.bias - program.error)[neuron].T
-            sign = turn * (1 - 2 * program.flipped[neuron].long())
+            sign, width = turn * (1 - 2 * program.flipped[neuron].long()), (high - low)[neuron, case]
             goals = Goals(weight.contiguous(), constant, case, case * 0 - 1, program.neuron[neuron], sign)
-            if given:
-                own, start = given[0][case], given[1][case]
-                weight = torch.nn.functional.pad(weight, (0, 0, 0, own.weight.shape[1] - weight.shape[1]))
-                goals = replace(
-                    goals,
-                    weight=torch.cat([weight, own.weight]),
-                    constant=torch.cat([constant, own.constant]),
-                    clause=own.clause,
-                )
-                price = (PRICE * (high - low)[neuron, case] / given[2][case].abs().clamp(min=1e-9)).float()
-                domains = replace(
-                    start,
-                    goal=torch.arange(len(case)).to(case),
-                    rows=torch.cat([torch.ones_like(price)[None], start.rows * price]),
-                    multiplier=start.multiplier.clamp(min=0) + start.multiplier.clamp(max=0) * price,
-                )
-            else:
-                domains = Domains.whole(part, goals, cuts)
-            domains = replace(domains, node=record.roots(case))
-            least = yield from _least(part, goals, domains, record, CONSTRAINED if given else ALONE, leaves)
-            # A claim leaves room for the checker's own rounding, and never passes the other end.
-            least = outward(Range(least - 1e-9 * (high - low)[neuron, case], least)).low
-            least = least.minimum(turn * (low if turn < 0 else high)[neuron, case])
+            goals, domains = _constrained(goals, given, width) if given else (goals, Domains.whole(part, goals, cuts))
+            roots = replace(domains, node=record.roots(case))
+            least = yield from _least(part, goals, roots, record, CONSTRAINED if given else ALONE, leaves)
+            # A claim leaves room for a checker's own rounding, and never passes the other end.
+            least = outward(Range(least - 1e-9 * width, least)).low.minimum(turn * other[neuron, case])
             better = least > turn * ends[neuron, case]
             ends[neuron[better], case[better]] = turn * least[better]
-            claims.append([each[better] for each in (case, goals.neuron, sign, least, domains.node)])
+            claims.append([each[better] for each in (case, goals.neuron, sign, least, roots.node)])
     return _narrowed(program, record, *map(torch.cat, zip(*claims, strict=True))) if claims else program
+
+
+def _constrained(goals: Goals, given: Constraints, width: Tensor) -> tuple[Goals, Domains]:
+    """`goals` with their clauses' rows, and multipliers to start from."""
+    own, start = given.goals[goals.case], given.domains[goals.case]
+    weight = torch.nn.functional.pad(goals.weight, (0, 0, 0, own.weight.shape[1] - goals.weight.shape[1]))
+    weight, constant = torch.cat([weight, own.weight]), torch.cat([goals.constant, own.constant])
+    price = (PRICE * width / given.bound[goals.case].abs().clamp(min=1e-9)).float()
+    return replace(goals, weight=weight, constant=constant, clause=own.clause), replace(
+        start,
+        goal=torch.arange(len(goals)).to(goals.case),
+        rows=torch.cat([torch.ones_like(price)[None], start.rows * price]),
+        multiplier=start.multiplier.clamp(min=0) + start.multiplier.clamp(max=0) * price,
+    )
 
 
 def _narrowed(program: Program, record: Record, case: Tensor, *claims: Tensor) -> Program:
@@ -91,55 +106,58 @@ def _narrowed(program: Program, record: Record, case: Tensor, *claims: Tensor) -
     return replace(program, cases=replace(cases, low=low, high=high, name=name))
 
 
+@dataclass(frozen=True)
+class _Leaves:
+    """Domains, their bounds, the `neuron` at which to split each, and that neuron's `positive` coefficient."""
+
+    domains: Domains
+    bound: Tensor
+    neuron: Tensor
+    positive: Tensor
+
+    @classmethod
+    def of(cls, solved: Solved) -> "_Leaves":
+        neuron = solved.best(torch.arange(len(solved.bound)).to(solved.domains.goal))
+        positive = columns(torch.nn.functional.pad(solved.positive, (0, 0, 1, 0)).T, neuron[:, None] + 1)[:, 0]
+        return cls(solved.domains, solved.bound, neuron, positive)
+
+    @classmethod
+    def joined(cls, parts: list["_Leaves"]) -> "_Leaves":
+        facts = (torch.cat([getattr(part, each.name) for part in parts]) for each in fields(cls)[1:])
+        return cls(Domains.joined([part.domains for part in parts]), *facts)
+
+    def __getitem__(self, chosen: Tensor) -> "_Leaves":
+        return _Leaves(*(getattr(self, each.name)[chosen] for each in fields(self)))
+
+
 def _least(
     program: Program, goals: Goals, roots: Domains, record: Record, schedule: Schedule, leaves: int
 ) -> Steps[Tensor]:
-    """A lower bound on each goal. In each round, the lowest of a goal's leaves are split, until one reaches 0."""
-    solved = yield from ascend(program, goals, roots, schedule)
-    pool, bound, neuron, positive = _leaves([solved], None)
-    first, count = (pool, bound), 1
-    while count < leaves and program.neurons:
-        more = min(leaves - count, max(1, count // 2))
-        order = bound.argsort()
-        order = order[pool.goal[order].argsort(stable=True)]
-        counts = pool.goal.bincount(minlength=len(goals))
-        rank = torch.arange(len(order)).to(order) - (counts.cumsum(0) - counts)[pool.goal[order]]
-        taken = (rank < more) & (bound[order] < 0) & (neuron[order] >= 0)
-        chosen, rest, count = order[taken], order[~taken], count + more
-        if not len(chosen):
-            break
-        halves = pool.halves(chosen, neuron[chosen], positive[chosen])
-        halves = replace(halves, node=record.split(program, pool.node[chosen], neuron[chosen]))
-        parts = []
+    """A lower bound on each goal. In each round, the lowest of a goal's leaves are split, until all are above 0."""
+    first = pool = _Leaves.of((yield from ascend(program, goals, roots, schedule)))
+    count = 1
+    while count < leaves:
+        more, goal, order = min(leaves - count, max(1, count // 2)), pool.domains.goal, pool.bound.argsort()
+        order, counts = order[goal[order].argsort(stable=True)], goal.bincount(minlength=len(goals))
+        rank = torch.arange(len(order)).to(order) - (counts.cumsum(0) - counts)[goal[order]]
+        taken = (rank < more) & (pool.bound[order] < 0) & (pool.neuron[order] >= 0)
+        chosen, parts, count = order[taken], [pool[order[~taken]]], count + more
+        halves = pool.domains.halves(chosen, pool.neuron[chosen], pool.positive[chosen])
+        halves = replace(halves, node=record.split(program, pool.domains.node[chosen], pool.neuron[chosen]))
         for rows in batches(program, len(halves)):
-            parts.append((yield from ascend(program, goals, halves[rows], BRANCH)))
-        new, *facts = _leaves(parts, None)
-        pool = Domains.joined([pool[rest], new])
-        bound, neuron, positive = (
-            torch.cat([old[rest], each]) for old, each in zip((bound, neuron, positive), facts, strict=True)
-        )
+            parts.append(_Leaves.of((yield from ascend(program, goals, halves[rows], BRANCH))))
+        pool = _Leaves.joined(parts)
     if count > 1:
         # Noise can leave a tree below its own root, which then stands alone.
-        alone = first[1] >= torch.full_like(first[1], math.inf).scatter_reduce(0, pool.goal, bound, "amin")
-        pool = Domains.joined([pool[(~alone[pool.goal]).nonzero()[:, 0]], first[0][alone.nonzero()[:, 0]]])
+        goal = pool.domains.goal
+        alone = first.bound >= torch.full_like(first.bound, math.inf).scatter_reduce(0, goal, pool.bound, "amin")
+        pool = _Leaves.joined([pool[(~alone[goal]).nonzero()[:, 0]], first[alone.nonzero()[:, 0]]])
     least = torch.full_like(goals.constant[0], math.inf)
-    for rows in batches(program, len(pool)):
-        domains = record.rounded(pool[rows])
+    for rows in batches(program, len(pool.domains)):
+        domains = record.rounded(pool.domains[rows])
         dual = Dual(program, goals, domains, torch.float64)
         dual.backward()
         least.scatter_reduce_(0, domains.goal, dual.bound().nan_to_num(-math.inf, -math.inf), "amin")
         record.close(domains.node, record.leaves_of(program, goals, domains, domains.side))
-        yield 3 * step_work(program, domains.has_cuts, len(rows))
+        yield 2 * step_work(program, domains.has_cuts, len(rows))
     return least
-
-
-def _leaves(parts: list[Solved], _) -> tuple[Domains, Tensor, Tensor, Tensor]:
-    """The domains, their bounds, the neuron at which to split each, and that neuron's positive coefficient."""
-    facts = []
-    for each in parts:
-        neuron = each.best(torch.arange(len(each.bound)).to(each.domains.goal))
-        facts.append(
-            (each.bound, neuron, torch.nn.functional.pad(each.positive, (0, 0, 1, 0)).gather(0, neuron[None] + 1)[0])
-        )
-    bound, neuron, positive = map(torch.cat, zip(*facts, strict=True))
-    return Domains.joined([each.domains for each in parts]), bound, neuron, positive

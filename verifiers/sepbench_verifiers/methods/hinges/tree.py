@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from sepbench_verifiers.methods.hinges.ascent import Schedule, Solved, ascend, step_work
+from sepbench_verifiers.methods.hinges.descent import descend
 from sepbench_verifiers.methods.hinges.dual import Domains, Dual, columns
 from sepbench_verifiers.methods.hinges.learning import Cuts, needed
 from sepbench_verifiers.methods.hinges.program import Goals, Program
@@ -15,8 +16,9 @@ from sepbench_verifiers.methods.margins import TIE, first_least
 from sepbench_verifiers.methods.pile import Pile
 from sepbench_verifiers.methods.work import Steps
 
-SCHEDULE = Schedule(10, 0.15, 0.03)
-LEARN = True
+SCHEDULE = Schedule(7, 0.07, 0.012, beta=5, share=8, aim=2.5, rows=6, paced=True)
+PROBING = 4
+"""Batches from one look for a counterexample to the next."""
 STALLS = 8
 """How often a domain with no neuron left to split is given more steps."""
 
@@ -28,25 +30,19 @@ class Trees:
         self.judge, self.record, self.program, self.goals = judge, record, program, goals
         self.pile: Pile[Domains] = Pile(judge, program.cases.owner[goals.case])
         self.cuts, self.stalls = Cuts.none(goals.case.device), torch.zeros_like(goals.case)
-        self.roots, self.bounded = record.roots(goals.case), torch.zeros_like(goals.case)
+        self.roots, self.batches, self.bounded, self.closed = record.roots(goals.case), 0, 0, 0
 
-    def volume(self) -> Tensor:
-        """(goals,): the share of each tree that is open, if every split halves it."""
-        total = torch.zeros_like(self.roots, dtype=torch.float64)
-        for each in self.pile.stack:
-            total.index_add_(0, each.goal, 0.5 ** each.side.abs().sum(0).double())
-        return total
-
-    def expand(self, domains: Domains, schedule: Schedule) -> Steps[Solved | None]:
+    def expand(self, domains: Domains, schedule: Schedule) -> Steps[None]:
         """Bound a batch of domains, and put the halves of those that stay open on the pile."""
         if len(self.cuts.goal):
             yield self.cuts.work(len(domains))
             if not len(domains := self.cuts.applied(self.program, domains, self.record)):
-                return None
-        self.bounded += domains.goal.bincount(minlength=len(self.goals))
+                return
         solved = yield from ascend(self.program, self.goals, domains, schedule)
-        self.branch(solved, (yield from self.unproved(solved)))
-        return solved
+        still = yield from self.unproved(solved)
+        self.bounded, self.closed = self.bounded + len(domains), self.closed + len(domains) - len(still)
+        self.batches += 1
+        self.branch(solved, still)
 
     def unproved(self, solved: Solved) -> Steps[Tensor]:
         """Close the domains of `solved` whose bound is positive in float64, and return the places of the others."""
@@ -58,18 +54,21 @@ class Trees:
             slack = dual.bound() - TIE
             still[hopeful] = ~(slack > 0)
             (closed,) = (slack > 0).nonzero().T
-            side = columns(needed(dual, domains.side, slack) if LEARN else domains.side, closed)
+            side = columns(needed(dual, domains.side, slack), closed)
             domains = domains if len(closed) == len(domains) else domains[closed]
             leaf = self.record.leaves_of(program, goals, domains, side)
             self.record.close(domains.node, leaf)
             if len(shorter := (side - domains.side).abs().amax(0).nonzero()[:, 0] if len(side) else closed[:0]):
                 self.cuts = self.cuts.learned(domains.goal[shorter], leaf[shorter], columns(side, shorter))
-            yield 3 * step_work(program, domains.has_cuts, len(hopeful))
+            yield 2 * step_work(program, domains.has_cuts, len(hopeful))
         (chosen,) = still.nonzero().T
-        goal = solved.domains.goal[chosen]
-        worst = first_least(solved.bound[chosen], goal, len(goals))
-        inputs = program.inputs(goals.case[goal[worst]], columns(solved.inputs, chosen[worst]))
-        yield from self.judge.probe(self.pile.owner[goal[worst]], inputs)
+        if len(chosen) and self.batches % PROBING == 0:
+            goal = solved.domains.goal[chosen]
+            least, inputs = yield from descend(program, goals[goal], columns(solved.inputs, chosen))
+            worst = first_least(least, goal, len(goals))
+            worst = worst[least[worst] <= 0]
+            inputs = program.inputs(goals.case[goal[worst]], columns(inputs, worst))
+            yield from self.judge.probe(self.pile.owner[goal[worst]], inputs)
         return chosen
 
     def branch(self, solved: Solved, chosen: Tensor) -> None:
