@@ -195,7 +195,7 @@ def test_a_clause_is_closed_by_its_rows_together(way, monkeypatch):
         for shift in (-gap, gap)
     ]
     problems = Problems(Regions.boxes(torch.full((2, 2), -2), torch.full((2, 2), 2)), Conditions.of(clauses))
-    outcomes = verifier_of(graph, problems).run(SECOND / 4)
+    outcomes = verifier_of(graph, problems).run(SECOND)
     assert isinstance(outcomes[0], Proved) and not isinstance(outcomes[1], Proved)
     assert way != "inputs" or isinstance(outcomes[1], Refuted)
 

@@ -21,6 +21,8 @@ from sepbench_verifiers.problems.problems import Proved
 FEW = 48
 """Unstable ReLUs."""
 SLACK = 1e-6
+MOST_STEPS = 100
+"""A whole feature with more steps counts as real: unscaled, the entries that HiGHS drops would add up."""
 NODE_WORK = 100
 """For one node of the solver's tree and each nonzero entry. The root costs as much as `ROOT` nodes."""
 ROOT = 100
@@ -69,6 +71,7 @@ def _solve(program: Program, goals: Goals, goal: int, nodes: int) -> tuple[bool,
     reach = float(region.eps) * (np.ones(d) if region.unit is None else array(region.unit[0]))
     centre = program.bounds.regions.x[program.cases.owner[case], program.moving]
     stepped = np.zeros(d, bool) if whole is None else array(whole[program.moving] & (centre % 1 == 0)) > 0
+    stepped &= reach <= MOST_STEPS
     scale = np.where(stepped, 1.0, np.maximum(reach, 1e-30))
     # The unknowns are the move's positive and negative parts, in units of `scale`; then h and z, in units of `width`;
     # then whether each neuron is on.

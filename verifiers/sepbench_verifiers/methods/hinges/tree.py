@@ -17,9 +17,10 @@ from sepbench_verifiers.methods.pile import Pile
 from sepbench_verifiers.methods.work import Steps
 
 SCHEDULE = Schedule(7, 0.07, 0.012, beta=5, share=8, aim=2.5, rows=6, paced=True)
+PATIENT = Schedule(40, 0.2, 0.004, beta=5, rows=6)
 PROBING = 4
 """Batches from one look for a counterexample to the next."""
-STALLS = 8
+STALLS = 4
 """How often a domain with no neuron left to split is given more steps."""
 
 
@@ -39,12 +40,19 @@ class Trees:
             if not len(domains := self.cuts.applied(self.program, domains, self.record)):
                 return
         solved = yield from ascend(self.program, self.goals, domains, schedule)
-        still = yield from self.unproved(solved)
+        still = yield from self.unproved(solved, probing=self.batches % PROBING == 0)
         self.bounded, self.closed = self.bounded + len(domains), self.closed + len(domains) - len(still)
         self.batches += 1
-        self.branch(solved, still)
+        if len(whole := self.branch(solved, still)):
+            # With every sign fixed the bound is exact, once the multipliers are good enough.
+            solved = yield from ascend(self.program, self.goals, solved.domains[whole], PATIENT)
+            still = yield from self.unproved(solved, probing=True)
+            goal = solved.domains.goal[still]
+            self.stalls[goal] += 1
+            self.pile.stuck |= self.stalls > STALLS
+            self.pile.push(solved.domains[still[~self.pile.stuck[goal]]])
 
-    def unproved(self, solved: Solved) -> Steps[Tensor]:
+    def unproved(self, solved: Solved, *, probing: bool) -> Steps[Tensor]:
         """Close the domains of `solved` whose bound is positive in float64, and return the places of the others."""
         program, goals, still = self.program, self.goals, ~(solved.bound > 0)
         if len(hopeful := (~still).nonzero()[:, 0]):
@@ -62,7 +70,7 @@ class Trees:
                 self.cuts = self.cuts.learned(domains.goal[shorter], leaf[shorter], columns(side, shorter))
             yield 2 * step_work(program, domains.has_cuts, len(hopeful))
         (chosen,) = still.nonzero().T
-        if len(chosen) and self.batches % PROBING == 0:
+        if len(chosen) and probing:
             goal = solved.domains.goal[chosen]
             least, inputs = yield from descend(program, goals[goal], columns(solved.inputs, chosen))
             worst = first_least(least, goal, len(goals))
@@ -71,15 +79,12 @@ class Trees:
             yield from self.judge.probe(self.pile.owner[goal[worst]], inputs)
         return chosen
 
-    def branch(self, solved: Solved, chosen: Tensor) -> None:
+    def branch(self, solved: Solved, chosen: Tensor) -> Tensor:
+        """Pile up the halves of the `chosen` domains. Returns those that have no neuron left to split."""
         neuron = solved.best(chosen)
         whole, chosen, neuron = chosen[neuron < 0], chosen[neuron >= 0], neuron[neuron >= 0]
-        if len(whole):
-            goal = solved.domains.goal[whole]
-            self.stalls[goal] += 1
-            self.pile.stuck |= self.stalls > STALLS
-            self.pile.push(solved.domains[whole[~self.pile.stuck[goal]]])
         if len(chosen):
             node = self.record.split(self.program, solved.domains.node[chosen], neuron)
             halves = solved.domains.halves(chosen, neuron, solved.positive[neuron, chosen])
             self.pile.push(replace(halves, node=node))
+        return whole
