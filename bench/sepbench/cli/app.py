@@ -257,13 +257,14 @@ def speed(
     networks: Annotated[Path | None, Option(metavar="DIR", help="The files of the published networks.")] = None,
     row: Annotated[list[str] | None, Option(metavar="NAME", help="Of networks or attacks, one row. Repeats.")] = None,
     points: Annotated[str | None, Option(metavar="N|A:B", help="Of those, the first N points, or a range.")] = None,
+    beside: Annotated[Path | None, Option(metavar="COMMAND", help="Of networks, another sepbench to time.")] = None,
 ) -> None:
     """Measure sepbench's speed beside its peers, and how it grows with the job."""
     from sepbench.cli.request import checked_device
     from sepbench.speed.networks import Choice
     from sepbench.speed.report import print_speed
 
-    print_speed(only or (), checked_device(device), Choice(networks, row or (), points))
+    print_speed(only or (), checked_device(device), Choice(networks, row or (), points, beside))
 
 
 @app.command("list")

@@ -1,6 +1,7 @@
 """The verifier on networks that others trained, beside their published figures. docs/verifiers.md names the files."""
 
 import re
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -64,26 +65,32 @@ class Published:
 
 _MNIST, _CIFAR = partial(_cnn, 1, 1568), partial(_cnn, 3, 2048, _Normalise())
 _spectral = partial(Published, "spectral MLP", "spectral_NOR_MLP_B.pth", _mlp, "mnist-200.npz", "2", "1.0", "41%")
+_adv = partial(Published, "MNIST CNN-A-Adv", "mnist_cnn_a_adv.model", _MNIST, "mnist-200.npz", "inf", "0.3", "76.0%")
+_mix = partial(Published, "CIFAR CNN-A-Mix", "cifar_cnn_a_mix.model", _CIFAR, "cifar-200.npz", "inf", "2/255", "48.0%")
 ROWS = {
     "wong-kolter": Published(
         "Wong–Kolter", "wong-kolter-mnist.pth", _MNIST, "mnist-test.npz", "inf", "0.1", "94.18%", block=2000
     ),
-    "mnist-cnn": Published("MNIST CNN-A-Adv", "mnist_cnn_a_adv.model", _MNIST, "mnist-200.npz", "inf", "0.3", "76.0%"),
-    "cifar-cnn": Published(
-        "CIFAR CNN-A-Mix", "cifar_cnn_a_mix.model", _CIFAR, "cifar-200.npz", "inf", "2/255", "48.0%"
-    ),
+    "mnist-cnn": _adv(effort=3),
+    "cifar-cnn": _mix(effort=3),
     "spectral-1": _spectral(effort=1),
     "spectral-10": _spectral(),
+    "mnist-cnn-long": _adv(effort=100),
+    "cifar-cnn-long": _mix(effort=20),
 }
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The `folder` of the files; the `rows` to measure, or all whose files are there; and `points`, as N or A:B."""
+    """The `folder` of the files; the `rows` to measure, or all whose files are there; and `points`, as N or A:B.
+
+    `beside` is the `sepbench` command of another installation, which measures each row too.
+    """
 
     folder: Path | None = None
     rows: Sequence[str] = ()
     points: str | None = None
+    beside: Path | None = None
 
     def span(self) -> slice:
         if not (ends := re.fullmatch(r"(?:([0-9]+):)?([0-9]*)", self.points or "")):
@@ -98,12 +105,33 @@ def networks(choice: Choice, device: str) -> Iterator[tuple[str, ...]]:
     for name in choice.rows:
         if name not in ROWS:
             raise InputError(f"row: there is no row {name!r}. {suggest(name, ROWS)}")
-    points, asked = choice.span(), [ROWS[name] for name in choice.rows or ROWS]
-    absent = [each for each in asked if not ((folder / each.weights).is_file() and (folder / each.points).is_file())]
-    if absent == asked or (absent and choice.rows):
+    if choice.beside and not choice.beside.is_file():
+        raise InputError(f"beside: there is no command {choice.beside}.")
+    points, asked = choice.span(), {name: ROWS[name] for name in choice.rows or ROWS}
+    absent = [
+        each for each in asked.values() if not ((folder / each.weights).is_file() and (folder / each.points).is_file())
+    ]
+    if len(absent) == len(asked) or (absent and choice.rows):
         pairs = "; ".join(dict.fromkeys(f"{each.weights} and {each.points}" for each in absent))
         raise InputError(f"networks: {folder} lacks these pairs of files: {pairs}.")
-    return (_measured(each, folder, points, device) for each in asked if each not in absent)
+    return (
+        row
+        for name, each in asked.items()
+        if each not in absent
+        for row in (_measured(each, folder, points, device), *_beside(choice, name, device))
+    )
+
+
+def _beside(choice: Choice, name: str, device: str) -> Iterator[tuple[str, ...]]:
+    """The other installation's own row of that name, with its version, if it has one."""
+    if choice.beside is None:
+        return
+    options = {"only": "networks", "networks": choice.folder, "row": name, "points": choice.points, "device": device}
+    command = [str(choice.beside.resolve()), "speed", *(f"--{key}={value}" for key, value in options.items() if value)]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
+    for line in [line for line in printed.splitlines() if line.startswith("| ")][2:]:
+        network, *cells = line.strip("| ").split(" | ")
+        yield f"{network}, by {printed.split(' on ')[0]}", *cells
 
 
 def _measured(each: Published, folder: Path, points: slice, device: str) -> tuple[str, ...]:
