@@ -1,12 +1,13 @@
-"""Each light dependency at work. `.ci/lowest-versions` runs this with the oldest that are allowed."""
+"""Each dependency at work. `.ci/lowest-versions` runs this with the oldest that are allowed."""
 
 import joblib
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from sklearn.ensemble import GradientBoostingClassifier
 
-from sepbench import load_task
+from sepbench import estimate_separation, evaluate, load_task
 from support.command import results, sepbench
 
 
@@ -35,6 +36,34 @@ def test_from_files_to_a_leaderboard(tmp_path):
     assert outcome.code == 0 and len(results(tmp_path / "run")) == 4, outcome.err
     assert sepbench("verify", tmp_path / "run").code == 0
     assert sepbench("leaderboard", tmp_path / "run", "--out", tmp_path / "site").code == 0
+
+
+def test_a_floor_that_needs_scipys_integer_solver():
+    rng = np.random.default_rng(0)
+    x, y = torch.tensor(rng.normal(size=(150, 8))).float(), torch.tensor(rng.integers(4, size=150))
+    floor = estimate_separation(x, y, eps=1.3, norm=2)
+    assert 0.5 < floor.lower == floor.upper
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("library", "name", "options"),
+    [
+        ("xgboost", "XGBClassifier", {"n_jobs": 1}),
+        ("lightgbm", "LGBMClassifier", {"n_jobs": 1, "verbose": -1}),
+        ("catboost", "CatBoostClassifier", {"thread_count": 1, "verbose": 0, "allow_writing_files": False}),
+    ],
+)
+def test_a_boosters_trees_are_read(library, name, options):
+    """On one feature, a fine grid finds every error."""
+    x = np.random.default_rng(0).normal(size=(200, 1))
+    y = (np.sin(3 * x[:, 0]) > 0) * 1
+    model = getattr(pytest.importorskip(library), name)(n_estimators=3, max_depth=3, **options).fit(x, y)
+    broken = [
+        (model.predict(row + np.linspace(-0.2, 0.2, 2001)[:, None]) != label).any()
+        for row, label in zip(x, y[:20], strict=False)
+    ]
+    assert evaluate(model, x[:20], y[:20], eps=0.2, attacks="none").adv_risk_certified[0] == np.mean(broken)
 
 
 def test_a_folder_of_images(tmp_path):

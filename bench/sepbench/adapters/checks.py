@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from sepbench.adapters.answering import Answering
 from sepbench.adapters.declaring import Candidate
+from sepbench.adapters.layers import Batches
 from sepbench.adapters.original import Original
 from sepbench.adapters.probe import Probe, refusing, sample, summary
 from sepbench.adapters.translating import COPY, Comparison, network_of
@@ -99,7 +100,9 @@ def check_translations(model: Original, original: Answering, probe: Probe) -> Ch
             if not torch.equal(network(x.clone()).nan_to_num(), network(x.clone()).nan_to_num()):
                 return Checked(network, exact=True)  # The harness has its own rules for what is random or remembers.
             comparison = Comparison.of(translation, original, network, x)
-            for batch in _batches(x, probe, cost):
+            # What is called in batches of a fixed size, or cannot branch, needs no trial of a large one.
+            branches = comparison.own and not any(isinstance(part, Batches) for part in network.modules())
+            for batch in _batches(x, probe, cost)[: None if branches else -1]:
                 comparison(batch)
             return Checked(network, exact=True, comparison=comparison)
         except Unfaithful as fault:

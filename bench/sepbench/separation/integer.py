@@ -94,7 +94,9 @@ def _solve(packed: bytes, may_branch: bool) -> tuple[int, NDArray[np.bool_]]:
     if not (gap and may_branch and len(edges) <= (MAX_EDGES if gap <= MAX_GAP else 2 * GROUP)):
         return lower, members
     pairs = sparse.csr_array((np.ones(edges.size), edges.ravel(), np.arange(0, edges.size + 1, 2)), (len(edges), n))
-    cliques = LinearConstraint(sparse.vstack([found.cliques, pairs]), ub=1)
+    rows = sparse.csc_array(sparse.vstack([found.cliques, pairs]))
+    rows.indices, rows.indptr = rows.indices.astype(np.int32), rows.indptr.astype(np.int32)  # Older SciPy needs it.
+    cliques = LinearConstraint(rows, ub=1)
     options = {"node_limit": MAX_NODES, "mip_rel_gap": 0}
     spared = milp(-np.ones(n), constraints=cliques, integrality=1, bounds=Bounds(0, 1), options=options)
     if spared.x is None:

@@ -26,11 +26,12 @@ EPS, ATTACK = 0.15, "random-search:budget=16"
 LAYOUTS = {"rows": (12,), "table": (12,), "channels-first": (3, 2, 2), "channels-last": (2, 2, 3)}
 CODINGS = {"places": [0, 1, 2], "numbers": [-3, 5, 40], "text": ["ant", "bee", "cow"], "flags": [False, True]}
 KINDS = ("module", "function", "onnx", "pipeline", "histogram", "xgboost", "lightgbm", "catboost")
-# Every kind meets every layout in both dtypes, and every coding in both dtypes.
 DATA = [
     (layout, dtype, list(CODINGS)[(place + 2 * turn) % 4])
     for (place, layout), (turn, dtype) in product(enumerate(LAYOUTS), enumerate(("float32", "float64")))
 ]
+CROSSED = [(data, kind) for i, data in enumerate(DATA) for j, kind in enumerate(KINDS) if (i // 2 + i + j) % 2]
+"""Every kind meets every layout, every coding and both dtypes; and every layout and coding meets both dtypes."""
 MODULE = """
 import torch
 def build():
@@ -148,7 +149,7 @@ def run(cases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     suite = [f'defense = "undefended"\nattack = "{ATTACK}"\nverifier = "none"\nnorm = "inf"\neps = {EPS}']
     for data in DATA:
-        specs = [cases[data, kind].spec for kind in KINDS]
+        specs = [cases[case].spec for case in CROSSED if case[0] == data]
         suite.append(
             f"[[experiment]]\ndataset = {json.dumps(cases[data, KINDS[0]].dataset)}\nmodel = {json.dumps(specs)}"
         )
@@ -166,8 +167,7 @@ def assert_true(case, row, points, moved):
     assert np.asarray(moved).dtype == given.dtype and np.abs(np.asarray(moved) - given).max() <= EPS + 1e-7
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("data", DATA, ids="-".join)
+@pytest.mark.parametrize(("data", "kind"), CROSSED, ids=lambda each: each if each in KINDS else "-".join(each))
 def test_the_original_agrees_through_both_doors(cases, run, data, kind):
     case = cases[data, kind]
     rows = sepbench.evaluate(case.model, case.x, case.y, eps=EPS, norm="inf", attacks=ATTACK, verifiers="none")

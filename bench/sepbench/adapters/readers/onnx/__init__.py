@@ -12,7 +12,7 @@ from sepbench.adapters.layers import Batches, Threshold
 from sepbench.adapters.original import Original, Translation
 from sepbench.adapters.probe import Probe, refusing
 from sepbench.adapters.readers.extras import extra
-from sepbench.adapters.readers.onnx.endings import Decision, decision_of, label_outputs, unsaturated
+from sepbench.adapters.readers.onnx.endings import Decision, decision_of, label_outputs, real_outputs, unsaturated
 from sepbench.adapters.readers.onnx.runtime import Runtime, Signature
 from sepbench.adapters.readings import as_names
 from sepbench_verifiers.graph.onnx import OnnxModule, Untranslatable
@@ -62,21 +62,21 @@ def of_onnx(model: Any, probe: Probe, output: str | None) -> Original:
 
 
 def _translations(model: Any, runtime: Runtime, decision: Decision | None, output: str | None) -> dict[str, Any]:
-    """The graph on whole batches, and then on those of the size that it was saved for."""
+    """The graph on whole batches; and then mapped over the rows, or on batches of the size that it was saved for."""
     if decision and not decision.scores:
         converted = any(node.domain == "ai.onnx.ml" for node in model.graph.node)
         reason = "it is a converted estimator" if converted else "its label is no argmax or threshold of its scores"
         return {"untranslated": reason}
+    ends = [decision.scores] if decision else [output] if output in runtime.outputs else real_outputs(model)
+    if not ends:
+        return {"untranslated": "it returns only integers"}
     try:
-        ends = (
-            [decision.scores] if decision else OnnxModule(model, [output] if output in runtime.outputs else ()).outputs
-        )
         tapped = Runtime(model, unsaturated(model, ends) or ends)
         graph = _LaidOut(model, list(dict.fromkeys([*ends, *tapped.outputs])), runtime.signature)
     except Untranslatable as reason:
         return {"untranslated": str(reason)}
     size = runtime.signature.batch
-    modules = [graph, *([Batches(graph, size, size)] if size else [])]
+    modules = [graph, *[_Mapped(graph)] * (size == 1), *([Batches(graph, size, size)] if size else [])]
     return {
         "translations": tuple(
             Translation(_Decided(each, decision) if decision else each, inner=_Inner(each, tapped)) for each in modules
@@ -91,6 +91,19 @@ class _LaidOut(OnnxModule):
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         return super().forward(self.signature.laid_out(x))
+
+
+class _Mapped(nn.Module):
+    """A graph that was saved for one input, on many at once."""
+
+    def __init__(self, graph: nn.Module) -> None:
+        super().__init__()
+        self.graph = graph
+
+    def forward(self, x: Tensor) -> Any:
+        if len(x) == 1:
+            return self.graph(x)
+        return {name: each.reshape(len(x), -1) for name, each in torch.vmap(self.graph)(x[:, None]).items()}
 
 
 class _Decided(nn.Module):

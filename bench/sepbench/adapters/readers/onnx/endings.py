@@ -30,6 +30,10 @@ class Decision:
     """Whether the classes are only the places of the scores."""
 
 
+def real_outputs(model: Any) -> list[str]:
+    return [each.name for each in model.graph.output if each.type.tensor_type.elem_type in FLOATS]
+
+
 def label_outputs(model: Any) -> list[str]:
     """The outputs that hold one integer, flag or text for each input."""
     kinds = {each.name: each.type.tensor_type for each in model.graph.output if each.type.HasField("tensor_type")}
