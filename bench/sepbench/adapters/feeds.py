@@ -92,9 +92,13 @@ class Feed:
 
     @property
     def layers(self) -> Layers:
-        """The same map in torch, to within float32's rounding."""
+        """The same map in torch, to within float32's rounding.
+
+        A model in float64 is given digits that the features lack. Proofs allow for those as the rounding of `Rescale`.
+        """
+        finer = self.units.own is not None and self.dtype == torch.float64
         scales = self.units.schema.scales or self.units.factor != 1
-        before = [Rescale(*self.units.affine(self.dimension))] if scales else []
+        before = [Rescale(*self.units.affine(self.dimension))] if scales or finer else []
         return (*before, *self._exact, *[Cast(self.dtype)] * (self.dtype != torch.float32))
 
     @property

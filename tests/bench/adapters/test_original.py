@@ -16,6 +16,8 @@ from torch import nn
 
 import sepbench
 from sepbench.plugins.models import adapted_model
+from sepbench_verifiers.graph.capture import capture
+from sepbench_verifiers.operators.base import Range
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 2))
@@ -47,6 +49,16 @@ def test_a_model_in_float64_is_given_the_users_own_rows(tmp_path, kind, scale):
     np.savez(tmp_path / "d.npz", x_test=x, y_test=y)
     task = sepbench.load_task(f"{tmp_path}/d.npz:scale={scale}")
     assert torch.equal(adapted_model(model, task, scaled=False)(task.test.x), task.test.y)
+
+
+def test_proofs_about_a_module_in_float64_allow_for_the_digits_that_features_lack():
+    """Float32 rounds this timestamp by 50, which moves the boundary by 0.5."""
+    x, layer = np.column_stack([np.full(60, 1.7e9 + 50), X[:, 0]]), nn.Linear(2, 2).double()
+    layer.weight.data = torch.tensor([[0, 0], [-0.01, 1]], dtype=torch.float64)
+    layer.bias.data = torch.tensor([0, 1.7e7], dtype=torch.float64)
+    base, features = base_of(layer, x, (x[:, 1] > 0.5) * 1)
+    low, high = capture(base.source, features).intervals(Range(features.double(), features.double()))[-1]
+    assert ((low <= (scores := layer(torch.from_numpy(x)))) & (scores <= high)).all()
 
 
 def test_a_witness_keeps_its_own_timestamp_though_float32_merges_it_with_others():
