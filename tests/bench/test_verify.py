@@ -68,7 +68,7 @@ def overreaching(setting):
 def honest(tmp_path_factory):
     out = tmp_path_factory.mktemp("honest")
     flags = ["--dataset", "iris", "--model", "linear", "--eps", 0.05, "--eps", 0.2, "--jobs", 1]
-    flags += ["--defense", "undefended", "--defense", "lipschitz:diameter=1", "--attack", "strong"]
+    flags += ["--defense", "undefended", "--defense", "lipschitz:diameter=1", "--attack", "strong:audit=4"]
     assert sepbench("run", *flags, "--attack", "oblivious:k=4", "--out", out).code == 0
     return out
 

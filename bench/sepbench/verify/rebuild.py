@@ -38,7 +38,7 @@ from sepbench.verify.evidence import discrepancies
 from sepbench.verify.floors import wrong_floors
 from sepbench.verify.naming import misdescribed, misnamed
 from sepbench.verify.proofs import in_conflict, misattributed, unproven
-from sepbench.verify.rerun import mistimed, other_statistics, repeats_exactly, unearned
+from sepbench.verify.rerun import is_its_adversary, mistimed, other_statistics, repeats_exactly, unearned
 
 
 class Rebuilder:
@@ -110,7 +110,6 @@ class Rebuilder:
         contestant.fresh_noise = rules.fresh_noise
         verifiers = [registry.bind("verifier", spec_of(verifier)) for verifier in job.verifiers]
         ranks = not flags.AGAINST_PROOF.intersection(score.flags)
-        attacked = attacks is not None and ranks and (current or score.claimed)
         again = None
         # First, and in the run's own order, since a defense may fill its cells as it is asked.
         with global_seed(seed_of("harness", job.identity.seed)):
@@ -118,10 +117,14 @@ class Rebuilder:
             if not score.repeatable and (not contestant.trusted or "undeclared-randomness" in score.flags):
                 # The run asked more, and may have seen a rare change of mind.
                 contestant.judge = replace(contestant.judge, repeatable=False)
+            named = not current or attacks is None or is_its_adversary(score, attacks, contestant, len(points))
+            attacked = attacks is not None and named and ranks and (current or score.claimed)
             if attacked or "certified" in record.arrays:
                 course = Course(search=False, narrow=job.curve)
                 again = face(contestant, attacks if attacks and attacked else (), verifiers, points, course)
             statistics = statistics_of(contestant.classifier, points)
+        if not named:
+            yield "its attacks and their budgets are not those of the adversary that it names"
         yield from misdescribed(about, score, task, contestant, rules, current=current)
         exact = current and attacked and repeats_exactly(header, score, contestant, self._device)
         if again and attacked:

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from sepbench.contracts.adversary import Oblivious
 from sepbench.host import provenance
-from sepbench.plugins.specs import Spec
+from sepbench.plugins.specs import Bound, Spec
 from sepbench.results import flags
 from sepbench.results.archive import Arrays
 from sepbench.results.header import Header, Score, StepReport, Timing
@@ -18,6 +19,8 @@ from sepbench.results.record import Record
 from sepbench.results.rows import broken_in
 from sepbench.scoring.contestant import Contestant
 from sepbench.scoring.findings import Findings
+from sepbench.scoring.lineup import attack_methods, line_up
+from sepbench.scoring.strong import BASE_ERRORS
 from sepbench.scoring.work import chunks
 from sepbench.verify.arrays import name_points
 
@@ -37,6 +40,15 @@ def repeats_exactly(header: Header, score: Score, contestant: Contestant, device
     return alike and header.job.device == device == "cpu" and seeded and not score.continued
 
 
+def is_its_adversary(score: Score, attacks: Sequence[Bound], contestant: Contestant, points: int) -> bool:
+    """Whether the record has the steps and budgets of `attacks`."""
+    adversary = line_up(attacks, contestant.setting, points, contestant.seed)
+    stated = [(step.name, step.budget) for step in score.steps if step.name != BASE_ERRORS]
+    return isinstance(adversary, Oblivious) or stated == [
+        (each.name, each.budget) for each in attack_methods(adversary)
+    ]
+
+
 def unearned(
     record: Record, score: Score, again: Findings, contestant: Contestant, *, current: bool, exact: bool
 ) -> Iterator[str]:
@@ -51,8 +63,8 @@ def unearned(
     yield from name_points(np.asarray((proved & broken_again).any(0)), "its certificate is false: an attack breaks it")
     if not current:
         return
-    if [(step.name, step.budget) for step in again.steps] != [(step.name, step.budget) for step in score.steps]:
-        yield "its attacks and their budgets are not those of the adversary that it names"
+    if len(again.steps) != len(score.steps):
+        yield "it has other steps than its adversary takes"
         return
     luck = 0 if exact else 1 + _LUCK * n
     if not score.draws and (more := int((broken_again.sum(1) - broken.sum(1)).max())) > luck:
