@@ -53,16 +53,29 @@ class Relaxation:
         steps = np.diff(duel.cost, prepend=0)
         steps[duel.whole.first] = duel.cost[duel.whole.first]
         trees, tree = np.unique(duel.tree, return_inverse=True)
-        one_leaf = sparse.coo_array((np.ones(leaves), (tree, np.arange(leaves))), (len(trees), leaves))
-        each = sparse.identity(cells, format="csr")
         rising, rising_tree, at = self._pooled(duel.first > duel.whole.first[duel.feature], duel.first, 1)
         falling, falling_tree, after = self._pooled(duel.last < duel.whole.last[duel.feature], duel.last + 1, -1)
-        blocks = [[rising, -each[at]], [falling, each[after]], [one_leaf, None], [None, each[later] - each[later - 1]]]
-        blocks += [[None, sparse.csr_array(steps[None])], [sparse.csr_array(-duel.gain[1:]), None]]
-        self.matrix = sparse.csr_array(sparse.bmat(blocks))
+        others = duel.gain[1:].nonzero()
+        # For each kind of row, its entries: in which of those rows, in which columns, and their values.
+        blocks: list[tuple[int, list[tuple[Any, Any, Any]]]] = [
+            (len(at), [(*rising, 1), (np.arange(len(at)), leaves + at, -1)]),
+            (len(after), [(*falling, 1), (np.arange(len(after)), leaves + after, 1)]),
+            (len(trees), [(tree, np.arange(leaves), 1)]),
+            (len(later), [(np.arange(len(later)), leaves + later - back, 1 - 2 * back) for back in (0, 1)]),
+            (1, [(0, leaves + steps.nonzero()[0], steps[steps != 0])]),
+            (len(duel.need) - 1, [(*others, -duel.gain[1:][others])]),
+        ]
+        starts = np.cumsum([0, *(count for count, _ in blocks)])
+        parts = [
+            np.broadcast_arrays(start + row, column, value)
+            for start, (_, entries) in zip(starts, blocks, strict=False)
+            for row, column, value in entries
+        ]
+        rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
+        self.matrix = sparse.csr_array((values, (rows, columns)), (starts[-1], len(self.gain)), dtype=np.float64)
         limits = np.repeat([0, 1, 1, 0, 1 + 2 * LEEWAY], [len(at), len(after), len(trees), len(later), 1])
         self.limits, self._ball = np.append(limits, -duel.need[1:]), len(limits) - 1
-        self._linked, self._transposed = np.concatenate([at, after]), self.matrix.T.tocsr()
+        self._linked, self._transposed = np.concatenate([at, after]), self.matrix.T
         self._linked_tree, self._rising = np.concatenate([rising_tree, falling_tree]), len(at)
 
         solver: Any = highspy.Highs()  # type: ignore[no-untyped-call]
@@ -75,8 +88,8 @@ class Relaxation:
         solver.changeColsCost(len(self.gain), self._columns, -self.gain)
         matrix, lowest = self.matrix, np.full(len(self.limits), -highspy.kHighsInf)
         solver.addRows(len(lowest), lowest, self.limits, matrix.nnz, matrix.indptr, matrix.indices, matrix.data)
-        if len(others := np.arange(len(limits), len(lowest), dtype=np.int32)):
-            solver.addCol(PENALTY, 0, highspy.kHighsInf, len(others), others, -np.ones(len(others)))
+        if len(soft := np.arange(len(limits), len(lowest), dtype=np.int32)):
+            solver.addCol(PENALTY, 0, highspy.kHighsInf, len(soft), soft, -np.ones(len(soft)))
 
     @property
     def size(self) -> int:
@@ -118,19 +131,12 @@ class Relaxation:
         sides = self._linked_tree[used], duel.features[duel.owner[cell]], duel.edge[cell], used < self._rising
         return Multipliers(weights, float(solution.prices[self._ball]), *sides, solution.prices[used])
 
-    def _pooled(self, binding: Bools, cell: Ints, way: int) -> tuple[object, Ints, Ints]:
+    def _pooled(self, binding: Bools, cell: Ints, way: int) -> tuple[tuple[Ints, Ints], Ints, Ints]:
         """A row for each tree and cell that a condition names, over the tree's leaves that ask as much or more."""
-        from scipy import sparse
-
         duel, count = self.duel, len(self.duel.owner) + 1
         leaf, cell = duel.leaf[binding], cell[binding]
-        keys, one, row = np.unique(duel.tree[leaf] * count + way * cell, return_index=True, return_inverse=True)
+        _, one, row = np.unique(duel.tree[leaf] * count + way * cell, return_index=True, return_inverse=True)
         group = duel.tree[leaf[one]] * count + way * duel.owner[cell[one]]
         spans = row - np.searchsorted(group, group)[row] + 1
         rows = row.repeat(spans) - (np.arange(spans.sum()) - (spans.cumsum() - spans).repeat(spans))
-        shape = (len(keys), len(duel.tree))
-        return (
-            sparse.coo_array((np.ones(len(rows)), (rows, leaf.repeat(spans))), shape),
-            duel.tree[leaf[one]],
-            cell[one],
-        )
+        return (rows, leaf.repeat(spans)), duel.tree[leaf[one]], cell[one]
