@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import re
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -251,6 +253,16 @@ def test_a_bad_declaration_gets_a_short_error(given, message):
     )
     with pytest.raises(sepbench.InputError, match=message):
         sepbench.evaluate(model, FRAME, Y, **{"eps": 1} | given)
+
+
+def test_the_manuals_example_closes_its_bracket():
+    scope = {}
+    exec(
+        re.search("```python\n(.*?)```", (Path(__file__).parents[2] / "docs/threat-models.md").read_text(), re.S)[1],
+        scope,
+    )
+    row = scope["rows"].iloc[0]
+    assert row.risk < row.adv_risk == row.adv_risk_certified
 
 
 def test_a_fixed_timestamp_does_not_swallow_eps():

@@ -111,7 +111,7 @@ def subject(
         raise InputError(f"unknown argument {name!r}. {suggest(name, [*_DATA, *_THREAT, *_READING])}")
     data, threat, reading = ({k: options[k] for k in names if k in options} for names in (_DATA, _THREAT, _READING))
     data["box"], own_boxes = split_box(data.get("box"), x)
-    task, defense, model = task_of(x, y, **data).to(device), None, classifier
+    task, defense, model = task_of(x, y, **data, bounded=own_boxes is not None).to(device), None, classifier
     as_given = isinstance(classifier, Model) or (has_protocols(classifier) and not isinstance(classifier, nn.Module))
     if (as_given or isinstance(classifier, str)) and (declared := str(Reading.of(**reading))):
         place = f"give it in the spec, as in net.onnx:{declared}" if not as_given else "this one takes flat features"

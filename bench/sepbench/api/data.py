@@ -22,6 +22,8 @@ def task_of(
     fixed: Sequence[Any] = (),
     mean: PerChannel = None,
     std: PerChannel = None,
+    *,
+    bounded: bool = False,
 ) -> Task:
     """Every point is a test point. Attacks may also start from the others, as they would from training points."""
     ranges, box = (box, None) if isinstance(box, Mapping) else (None, box)
@@ -39,7 +41,9 @@ def task_of(
         if not all(isinstance(place, int | np.integer) and 0 <= place < inputs[0].size for place in fixed):
             raise InputError(f"fixed: for an array, give places from 0 to {inputs[0].size - 1}, got {fixed}.")
     classes, codes = number_labels(labels, least=1)
-    domain = Domain.of(values, schema.shape or (), replace(schema, labels=classes), box, mean, std, ranges, fixed)
+    domain = Domain.of(
+        values, schema.shape or (), replace(schema, labels=classes), box, mean, std, ranges, fixed, bounded=bounded
+    )
     data = Split(torch.from_numpy(domain.features(values).astype(np.float32)), torch.from_numpy(codes))
     rest = data if len(classes) > 1 else data[:0]
     own = OwnRows.of(data.x, values, np.arange(len(values)))

@@ -51,20 +51,23 @@ class Domain:
         std: PerChannel = None,
         ranges: Mapping[Hashable, tuple[float, float]] | None = None,
         fixed: Collection[int] = (),
+        *,
+        bounded: bool = False,
     ) -> "Domain":
         """For `values` (n, d) in the user's units, which are rows of `shape`.
 
         `box` bounds the features, and `ranges` the columns, in the user's units. An array's columns are numbered
         from 0, and those in `fixed` never move.
 
-        Images in [0, 1], or of whole numbers up to 255, get that box by default, and other images are refused.
+        Images in [0, 1], or of whole numbers up to 255, get that box by default, and other images are refused
+        unless they are `bounded` in another way.
         With `mean` and `std`, the values are (pixel − mean) / std, and the features are the pixels.
         """
         shape = (values.shape[1],) if schema.columns else tuple(shape)
         if mean is not None or std is not None:
             domain = cls._normalised(values, shape, schema, box, mean, std)
         elif box is None and sum(side > 1 for side in shape) > 1 and BOUNDS_IMAGES.get():
-            domain = cls._of_images(values, shape, schema, bounded=bool(ranges))
+            domain = cls._of_images(values, shape, schema, bounded=bounded or bool(ranges))
         else:
             domain = cls(shape, schema, _declared(box, shape))
         columns, still = schema.columns, set(fixed)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from sepbench.contracts.adversary import Cascade
 from sepbench.contracts.errors import NotApplicable
-from sepbench.contracts.geometry import Threat, shrink
+from sepbench.contracts.geometry import Threat
 from sepbench.contracts.model import Model
+from sepbench.contracts.moves import Moves
 from sepbench.contracts.randomness import global_seed, seed_of
-from sepbench.contracts.steps import steepest
 from sepbench.contracts.task import Split, Task
 from sepbench.host import progress
 from sepbench.planting.readout import Readout, features, last_layer
@@ -119,9 +119,10 @@ def _blend(contestant: Contestant, count: int) -> Tensor:
 
 def _moved(contestant: Contestant, point: Split, directions: Tensor, shares: Tensor | float) -> Tensor:
     """The point, moved as far along each direction as its share of ε allows."""
-    threat, box, x = contestant.setting.threat, contestant.setting.box, point.x.expand_as(directions)
-    moves = steepest(x, directions, threat.reach * torch.as_tensor(shares).to(x), threat.norm, box)
-    return shrink(x, x + moves, threat.reach, threat.norm, box)
+    threat = contestant.setting.threat
+    moves = Moves.of(point, threat, contestant.setting.box)[point.y.new_zeros(len(directions))]
+    step = moves.steepest(directions, threat.reach * torch.as_tensor(shares).to(directions))
+    return moves.shrink(moves.x + step, threat.reach)
 
 
 def _finds(contestant: Contestant, attacks: Sequence[Bound], point: Split) -> bool:

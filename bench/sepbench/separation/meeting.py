@@ -49,10 +49,13 @@ def _balanced(
         one, two, far = a[rows], b[rows], (reach[0][rows], reach[1][rows])
         tried = _between(one, two, tilt)
         tried = _allowed(one, two, tried if settled is None else settled[rows].where(a.rules.mask("whole", z), tried))
-        over = one.distance(tried) > far[0], two.distance(tried) > far[1]
         z[rows], met[rows] = tried, _within(one, two, tried, *far)
-        going, step = over[0] != over[1], step / 2  # If it is too far from both, so is every other input from one.
-        close[over[1][going].long(), rows[going]] = tried[going]
+        spent = one.distance(tried) / far[0], two.distance(tried) / far[1]
+        # No input has a lower balance than this one, so if that is beyond ε, none is within ε of both.
+        hopeless = torch.lerp(*(each**a.norm.power for each in spent), tilt.sigmoid()) > 1 + 4 * _SHARPEST
+        over, step = (spent[0] > 1, spent[1] > 1), step / 2
+        going = (over[0] != over[1]) & ~hopeless
+        close[over[1][going].long(), rows[going]], close[:, rows[hopeless]] = tried[going], torch.nan
         rows, tilt = rows[going], (tilt + step * (over[1].double() - over[0].double()))[going]
     return z, met, close
 

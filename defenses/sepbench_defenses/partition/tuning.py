@@ -80,8 +80,8 @@ def descend(
 ) -> float:
     """The best of `start` and smaller diameters, now with all the data: a sample leaves small cells without voters.
 
-    It ends where a diameter that beats a constant answer is followed by a clearly worse one, where labelling grows costly, or
-    where the cells are `deserted`.
+    It ends where a diameter that beats a constant answer is followed by a clearly worse one, where labelling grows
+    costly, or where the cells are `deserted`.
     """
     best, leader = start, _race(laps_for(start), None, objective)
     for rung in range(1, _DESCENT + 1):
