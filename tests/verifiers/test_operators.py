@@ -14,7 +14,7 @@ import sepbench_verifiers.operators
 from sepbench_verifiers.graph.graph import Graph, Input, Node
 from sepbench_verifiers.operators import functions
 from sepbench_verifiers.operators.affine import moved
-from sepbench_verifiers.operators.base import LARGEST, Operator, Range
+from sepbench_verifiers.operators.base import LARGEST, UNIT, Operator, Range, gamma
 from sepbench_verifiers.operators.curves import Curve
 from sepbench_verifiers.operators.maps import Blocks, Conv, Dense, Gather, Scale, picked, spread
 from sepbench_verifiers.operators.peaks import tangents
@@ -184,6 +184,26 @@ def test_a_function_is_convex_or_concave_between_its_bends_and_its_lines_touch_i
             for sign, plane in zip((1, -1), curve.relax(box).at(), strict=True):
                 gap = sign * (values[inside] - plane.slopes[0].item() * z[inside] - plane.intercept.item())
                 assert 0 <= gap.min() < function.error + 3e-3 + 1e-3 * values[inside].abs().max()
+
+
+@pytest.mark.parametrize("function", [functions.sign(), functions.floor(), functions.threshold(0, 1)])
+def test_bounds_hold_right_beside_a_jump(function):
+    z, curve = torch.tensor([-1e-30, 0, 1e-30]).double(), Curve(1, function)
+    box = Range(torch.tensor([[-1e-8]]).double(), torch.tensor([[1e-8]]).double())
+    assert curve.interval(box).low <= curve(z).min()
+    below, above = curve.relax(box).at(torch.linspace(0, 1, 5).view(1, 1, -1))
+    for sign, ((slope,), intercept) in ((1, below), (-1, above)):
+        assert (sign * (curve(z)[:, None] - slope[0] * z[:, None] - intercept[0]) >= 0).all()
+
+
+def test_the_rounding_holds_where_the_exponential_inside_a_celu_is_large():
+    z = torch.linspace(-45, 0, 1000)[:, None]
+    low, high = Curve(1, functions.elu(-0.7, 1, 1 / -0.7)).interval(Range(z.double(), z.double()))
+    assert ((low <= torch.celu(z, -0.7)) & (torch.celu(z, -0.7) <= high)).all()
+
+
+def test_the_error_of_very_many_roundings_is_never_negative():
+    assert gamma(2**20, UNIT) == pytest.approx(1 / 15) and gamma(2**25, UNIT) == math.inf
 
 
 def test_a_range_that_leaves_the_domain_has_no_interval():

@@ -5,6 +5,7 @@ in floating point, so the model's value may differ from the formula's by `roundi
 the model's value, when they are worked out in float64. Gradients flow through them, to the ranges and the parameters.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
@@ -134,5 +135,5 @@ class Operator(ABC):
 
 
 def gamma(steps: float, unit: float) -> float:
-    """The relative error after `steps` roundings (Higham 2002)."""
-    return steps * unit / (1 - steps * unit)
+    """The relative error after `steps` roundings (Higham 2002). It is infinite where the error could reach 100%."""
+    return steps * unit / (1 - steps * unit) if steps * unit < 0.5 else math.inf

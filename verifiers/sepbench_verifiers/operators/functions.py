@@ -111,12 +111,13 @@ def hardswish() -> Function:
 def elu(alpha: float, scale: float, input_scale: float) -> Function:
     formula = partial(torch.ops.aten.elu, alpha=alpha, scale=scale, input_scale=input_scale)
     lipschitz = abs(scale) * max(1, abs(alpha * input_scale)) if input_scale > 0 else None
-    return Function(formula, (0.0,), lipschitz, floor=abs(alpha * scale), growth=abs(scale) * (input_scale < 0))
+    # Where the exponential grows, the rounding of its argument t moves it by up to 2t ulps, and t is below 89.
+    return Function(formula, (0.0,), lipschitz, ulps=16 if input_scale > 0 else 256, floor=abs(alpha * scale))
 
 
 @function((1, 20), (5, 10))
 def softplus(beta: float, threshold: float) -> Function:
-    """For a positive `beta`. Past the `threshold`, torch returns z itself."""
+    """For a positive `beta`. Past the `threshold`, torch returns z itself. One above 88 would let it overflow."""
     return Function(
         lambda z: -functional.logsigmoid(-beta * z) / beta,
         lipschitz=1.0,

@@ -78,6 +78,10 @@ def peak(function: Function, sign: int, slope: Tensor, z: Range) -> Tensor:
             gain = sign * function.rise - slope * function.period
             value = value + gain * latest.where(gain > 0, earliest)
         best = best.where((earliest > latest) | (value <= best), value)
+    if function.jumps:
+        # The limits were taken `BESIDE` each jump, and both the function and the line move over that distance.
+        own = max(float(piece.slopes.abs().max()) for piece in pieces(function, slope.device))
+        best = best + 2 * BESIDE * (own + slope.detach().abs())
     return best
 
 
