@@ -1,5 +1,6 @@
 import contextlib
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -60,6 +61,18 @@ def test_a_last_softmax_is_dropped_from_scores_only(last):
     module = Net(lambda f, x: last(f[0](x)), layer)
     assert torch.allclose(capture(module, x)(x).float(), layer(x), atol=1e-6)
     assert torch.allclose(capture(module, x, scores=False)(x).float(), module(x), atol=1e-6)
+
+
+def test_the_logarithm_of_a_log_softmax_is_not_dropped():
+    assert capture(lambda x: x.log_softmax(1).log(), points(2))(points(2)).isnan().all()
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+def test_nearest_upsampling_picks_the_entries_that_it_does_in_float32(mode):
+    for old, new in ((2, 82), (6, 74), (2, 61), (4, 41)):
+        resized = partial(nn.functional.interpolate, size=new, mode=mode)
+        x = torch.arange(float(old)).view(1, 1, old)
+        assert torch.equal(tracing.trace(resized, (1, old), x.dtype, x.device)(x[0]).float(), resized(x)[0])
 
 
 @pytest.mark.parametrize("last", [lambda z: z.softmax(1), lambda z: 2 * z.sigmoid() - 1, torch.tanh])
@@ -151,6 +164,9 @@ NOISE = torch.Generator()
         (lambda f, x: f[0](x - (x.amax() - 3).relu()), "outputs differ"),
         (into_a_copy, "outputs differ"),
         (lambda f, x: f[0](torch.where((x + 1e4).sqrt().isnan(), -x, x)), "steered by NaN"),
+        (lambda f, x: f[0](torch.where(((x - 1e4).exp() * 0).isnan(), -x, x)), "steered by NaN"),
+        (lambda f, x: f[0](x.slice_scatter(x[:, :1].double() / 3, 1, 0, 1)), "slice_scatter"),
+        (lambda f, x: f[0](nn.functional.softplus(x, threshold=1e3)), "threshold above 88"),
         (lambda f, x: f[0](x) - math.inf, "not finite"),
         (lambda f, x: f[0](x[:, None].expand(-1, 2**18, -1).relu()[:, 0]), "too large"),
     ],

@@ -36,7 +36,7 @@ class Builder:
         self.device, self.unit = device, UNIT
         self.nodes: list[Node] = []
         self.refusal: Unsupported | None = None
-        self.asked_for_nan = False
+        self.asked_for_nan: set[int] = set()
         self._starts = [0]
         self._weights = 0
         self._names: Counter[str] = Counter()

@@ -121,7 +121,7 @@ def _before_softmax(graph: Graph) -> Graph:
     """Without a softmax over all the outputs, or its logarithm, which keep their order but for near ties."""
     node = graph.nodes[-1]
     if isinstance(node.operator, Curve) and node.operator.function is functions.log():
-        node = graph.nodes[node.sources[0]]
+        node = before if isinstance((before := graph.nodes[node.sources[0]]).operator, Softmax) else node
     if not isinstance(node.operator, Softmax | LogSoftmax) or node.operator.group.any():
         return graph
     zero = torch.zeros(node.size, dtype=torch.float64, device=graph.device)

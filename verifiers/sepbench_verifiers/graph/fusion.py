@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from sepbench_verifiers.operators.affine import Affine
-from sepbench_verifiers.operators.base import Operator
+from sepbench_verifiers.operators.base import LARGEST, Operator, Range
 from sepbench_verifiers.operators.maps import Blocks, Conv, Dense, Gather, Linear, Scale
 
 Step = tuple[Operator, tuple[int, ...]]
@@ -38,10 +38,10 @@ def _joined(outer: Affine, place: int, inner: Affine) -> Affine | None:
     """`outer`, with `inner` in place of one of its inputs."""
     second, grown = outer.maps[place], 1 + outer.relative
     maps = [both for first in inner.maps if (both := _composed(second, first)) is not None]
-    if len(maps) < len(inner.maps) or (len(maps) > 2 and second.fan_in > 1):
+    if len(maps) < len(inner.maps) or (len(maps) > 2 and second.fan_in > 1) or _may_overflow(inner):
         return None
     carried = second.magnitude((grown * inner.absolute + outer.relative * inner.bias.abs())[None])[0]
-    # A zero spares a rounding in the dense product only if it is still a zero when it gets there.
+    # A dense map rounds less where an input is 0. That carries over only if `inner` maps 0 to exactly 0.
     plain = not (inner.relative or inner.bias.any())
     return Affine(
         (*outer.maps[:place], *maps, *outer.maps[place + 1 :]),
@@ -50,6 +50,12 @@ def _joined(outer: Affine, place: int, inner: Affine) -> Affine | None:
         outer.absolute + carried,
         inner.per_product or outer.per_product * plain,
     )
+
+
+def _may_overflow(node: Affine) -> bool:
+    """In float32, on inputs within `LARGEST`. Such a node is kept, so that its own range is checked."""
+    ends = (node.bias.new_full((size,), LARGEST) for size in node.inputs)
+    return bool(node.relative) and not (node.interval(*(Range(-end, end) for end in ends)).magnitude < 3e38).all()
 
 
 def _composed(second: Linear, first: Linear) -> Linear | None:

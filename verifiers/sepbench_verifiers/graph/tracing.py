@@ -13,7 +13,6 @@ from sepbench_verifiers.graph.aten.operands import FLOATS, NoRule, Rule, Traced
 from sepbench_verifiers.graph.builder import Builder
 from sepbench_verifiers.graph.graph import Graph, Unsupported
 from sepbench_verifiers.operators.base import FINE_UNIT, UNIT
-from sepbench_verifiers.operators.curves import Curve
 
 COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 FAMILIES = (activations, arithmetic, attention, layers, normalisation, pooling, recurrent)
@@ -44,7 +43,7 @@ class Listener(TorchDispatchMode):
 
 
 class _Follower(Listener):
-    """A mode, since torch imports its distributed tensors, for a second, before it first dispatches on a subclass."""
+    """Applies the rules. A subclass could too, but torch then spends a second importing its distributed tensors."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not any(issubclass(kind, Traced) for kind in types):
@@ -89,8 +88,8 @@ def _follow(builder: Builder, func: Any, args: tuple[Any, ...], kwargs: dict[str
         values = values.fill_(torch.nan) if "empty" in name and values.dtype in FLOATS else values
         return wrapped(builder.constant(values), values.dtype) if values.dtype in FLOATS else values
     if name == "isnan":
-        # Nothing is proved where a value may be NaN.
-        builder.asked_for_nan = True
+        # Nothing is proved where a node of the graph may be NaN. `trace` checks that these nodes are in it.
+        builder.asked_for_nan.update(builder.owners(first.ids[builder.constants(first.ids).isnan()]).unique().tolist())
         return torch.zeros_like(first.ids, dtype=torch.bool)
     if name == "copy" and in_place:
         first.ids.copy_(arithmetic.converted(builder, args[1], first.dtype))
@@ -102,7 +101,7 @@ def _follow(builder: Builder, func: Any, args: tuple[Any, ...], kwargs: dict[str
             raise NoRule
         return func._op_dk(COMPOSITE, *args, **kwargs)
 
-    # A tensor without axes does not widen one that has some.
+    # As in torch, the type of a tensor without axes counts only if no floating-point operand has axes.
     shaped = [each for each in tensors if each.ndim and each.is_floating_point()] or tensors
     dtype = first.dtype if in_place else FLOATS[any(each.dtype == torch.float64 for each in shaped)]
     builder.unit = UNIT if dtype == torch.float32 else FINE_UNIT
@@ -123,7 +122,10 @@ def _resolved(x: Traced) -> Tensor:
 
 
 def _moved(func: Any, name: str, x: Traced, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # Our tensors may be laid out otherwise than the model's, where a view is possible.
+    if "upsample" in name:
+        # Which entry is the nearest depends on the precision of the tensor. Ids are small, and exact in float32.
+        return x.holding(func(x.ids.to(x.dtype), *args, **kwargs).double())
+    # The ids may have other strides than the model's tensor, so a view that it allows may need a copy here.
     move = torch.reshape if name in ("view", "_unsafe_view") else func
     return tree_map_only(Tensor, x.holding, move(x.ids, *args, **kwargs))
 
@@ -161,7 +163,6 @@ def trace(module: Callable[[Tensor], Tensor], shape: Sequence[int], dtype: torch
         if not isinstance(output, Traced):
             raise Unsupported("the model's outputs are not computed from its input by torch")
         graph = Graph.ending_at(builder.node(output.ids), builder.nodes)
-        unused = {node.operator for node in builder.nodes} - {node.operator for node in graph.nodes}
-        if builder.asked_for_nan and any(isinstance(each, Curve) and each.function.domain for each in unused):
+        if {builder.nodes[at].operator for at in builder.asked_for_nan} - {node.operator for node in graph.nodes}:
             raise Unsupported("the model may be steered by NaN in a value that it does not otherwise use")
         return graph

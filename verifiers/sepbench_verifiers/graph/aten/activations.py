@@ -83,8 +83,8 @@ def _gelu(approximate: str = "none") -> Function:
 
 
 def _softplus(beta: float = 1, threshold: float = 20) -> Function:
-    if beta <= 0 or threshold < 0:
-        raise NoRule("with a negative argument")
+    if beta <= 0 or not 0 <= threshold <= 88:
+        raise NoRule("with a negative argument, or a threshold above 88")
     return functions.softplus(beta, threshold)
 
 

@@ -139,6 +139,8 @@ def _joined(join: Rule, graph: Builder, parts: list[Tensor], dim: int = 0) -> An
 
 
 def _scattered(name: str, graph: Builder, x: Tensor, source: Tensor, *place: int) -> Any:
+    if source.dtype != x.dtype:
+        raise NoRule("of two types")
     return getattr(torch.ops.aten, name)(ids_of(graph, x), ids_of(graph, source), *place)
 
 
