@@ -10,6 +10,8 @@ import torch
 
 from sepbench_verifiers.graph.capture import capture
 from sepbench_verifiers.methods import verifier
+from sepbench_verifiers.methods.euclidean.semidefinite import semidefinite_bounds
+from sepbench_verifiers.methods.euclidean.stretch import Stretch
 from sepbench_verifiers.methods.hinges.ascent import Schedule, ascend
 from sepbench_verifiers.methods.hinges.dual import Domains, Dual
 from sepbench_verifiers.methods.hinges.integer import solve_integer
@@ -219,3 +221,43 @@ def test_nothing_is_proved_where_the_network_may_overflow():
         graph, replace(problems, regions=problems.regions.within(problems.regions.low * 0, problems.regions.high))
     ).run(1e7)
     assert isinstance(safe, Proved) and isinstance(huge, Unknown)
+
+
+def test_an_overflow_is_not_hidden_by_a_later_step_that_scales_it_down():
+    def module(x):
+        return x * 1e35 * 1e-35
+
+    x = torch.tensor([[2e4, 1e4]])
+    graph = capture(module, x / 1e4)
+    assert module(x).isinf().all()
+    assert isinstance(verifier_of(graph, robustness(graph, Regions.around(x, 1, math.inf))).run(1e7)[0], Unknown)
+
+
+def unrefuted(module, regions, limit):
+    """What the mixed-integer program says of "the output is at most `limit`", with an oracle that confirms nothing."""
+    problems = Problems(regions, Conditions.of([[[Inequality({0: 1.0}, limit)]]]))
+    graph, searcher = capture(module, regions.x, scores=False), partial(solve_integer, 10 * SECOND)
+    return Verifier(graph, problems, lambda _, x: x * math.nan, searcher=searcher).run(10 * SECOND)[0]
+
+
+@pytest.mark.parametrize("steps", [100, 1e6])
+def test_the_mixed_integer_program_counts_weights_that_are_too_small_for_its_solver(steps):
+    """Together, 400 whole features with weights of 9e-10 can lower the output by 3.6e-7 a step."""
+    weight, most = torch.full((401, 1), 9e-10).double(), torch.full((401,), steps).double()
+    weight[0], most[0] = 1, 0
+    x = torch.zeros(1, 401).double()
+    regions = Regions.around(x, steps, math.inf, -most, most + 1, whole=torch.ones(401, dtype=torch.bool))
+    assert isinstance(unrefuted(lambda x: x @ weight, regions, -3.5e-7 * steps), Unknown)
+
+
+def test_the_mixed_integer_program_does_not_take_an_l2_ball_for_an_l1_ball():
+    regions = Regions.around(torch.zeros(1, 4).double(), 1, 2)
+    assert isinstance(unrefuted(lambda x: x.sum(1, keepdim=True), regions, -1.5), Unknown)
+
+
+def test_the_semidefinite_program_does_not_take_a_box_for_an_l2_ball():
+    regions = Regions.around(torch.zeros(1, 4), 1, math.inf)
+    net = Network.of(capture(lambda x: -x.relu().sum(1, keepdim=True), regions.x, scores=False))
+    problems, left = Problems(regions, Conditions.of([[[Inequality({0: 1.0}, -3.5)]]])), regions.eps * SECOND
+    steps = semidefinite_bounds(Stretch(net.graph, regions.norm), net, problems, lambda _, x: x * math.nan, left)
+    assert finish(steps) == [Unknown()]

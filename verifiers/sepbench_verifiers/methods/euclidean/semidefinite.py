@@ -66,7 +66,8 @@ class _Attempt:
         """The hardest clause should come first."""
         bounds, (low, high), dimension = self.bounds, self.bounds.neurons(), found.normal.shape[1]
         neurons = int(((low < 0) & (high > 0)).sum())
-        if not (bounds.valid.all() and affordable(neurons, dimension, len(found), self.left)):
+        suited = bounds.regions.norm <= 2 and bounds.network.is_piecewise_linear
+        if not (suited and bounds.valid.all() and affordable(neurons, dimension, len(found), self.left)):
             return False
         lifting = Lifting.of(bounds, weights, limits)
         yield self._spend(0.3 * dimension * (neurons + 100) ** 2)

@@ -22,7 +22,9 @@ FEW = 48
 """Unstable ReLUs."""
 SLACK = 1e-6
 MOST_STEPS = 100
-"""A whole feature with more steps counts as real: unscaled, the entries that HiGHS drops would add up."""
+"""A whole feature with more steps counts as real, and is scaled to size 1 like the other unknowns."""
+SMALLEST = 1e-8
+"""HiGHS drops small entries without a word. Those below this are taken out first, and their rows loosened to match."""
 NODE_WORK = 100
 """For one node of the solver's tree and each nonzero entry. The root costs as much as `ROOT` nodes."""
 ROOT = 100
@@ -30,6 +32,8 @@ ROOT = 100
 
 def solve_integer(budget: float, judge: Judge, bounds: Bounds, found: Margins) -> Steps[str]:
     """A `Searcher` in ℓ1 and ℓ∞. The solver cannot be paused, so it is told each problem's `budget`."""
+    if bounds.regions.norm not in (1, np.inf) or not judge.network.is_piecewise_linear:
+        return "the problem is not piecewise linear"
     low, high = bounds.neurons()
     if len(rows := (((low < 0) & (high > 0)).sum(1) <= FEW).nonzero()[:, 0]):
         search = Search(judge[rows], bounds[rows], found.of(judge.problems.conditions, rows))
@@ -117,8 +121,10 @@ def _solve(program: Program, goals: Goals, goal: int, nodes: int) -> tuple[bool,
     integer = np.concatenate([stepped, stepped, np.arange(3 * count) >= 2 * count])
     solver.changeColsIntegrality(unknowns, columns, integer.astype(np.uint8))
     for block, least, most in constraints:
-        matrix = sparse.csr_matrix(block, dtype=float)
-        ends = (np.full(matrix.shape[0], end) for end in (least - SLACK, most + SLACK))
+        exact = sparse.csr_matrix(block, dtype=float)
+        matrix = exact.multiply(abs(exact) > SMALLEST).tocsr()
+        slack = SLACK + abs(exact - matrix) @ np.append(room, np.full(3 * count, 1 + SLACK))
+        ends = (least - slack, most + slack)
         solver.addRows(matrix.shape[0], *ends, matrix.nnz, matrix.indptr, matrix.indices, matrix.data)
     solver.run()
     found = solver.getSolution()
