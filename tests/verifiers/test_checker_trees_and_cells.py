@@ -148,6 +148,22 @@ def test_a_proof_does_not_pass_for_a_model_that_was_changed(subject):
         model.replay(proof_file(model.digest, "", document(proof)["parts"]), claim)
 
 
+@pytest.mark.parametrize(("weight", "prices"), [(5e-324, np.zeros(3)), (1.0, np.full(3, 2**62))])
+def test_multipliers_that_underflow_or_wrap_round_prove_nothing_about_trees(weight, prices):
+    """Each of two stumps gives the rival 0.4 above 0, and it needs 0.6. The facts are out of the region's reach."""
+    stump, none = np.array([[1, 2], [-1, -1], [-1, -1]]), np.zeros(0, dtype=np.int64)
+    stored = {"inputs": 1, "labels": [0, 1], "feature": np.array([0]), "edge": np.zeros(1), "rounding": 0.0}
+    stored |= {"roots": np.array([0, 3]), "children": np.concatenate([stump, np.where(stump > 0, stump + 3, -1)])}
+    stored |= {"split": np.array([0, -1, -1] * 2), "value": np.array([[0, 0], [0, 0], [0, 0.4]] * 2), "exact": False}
+    stored |= {"offset": np.array([0.6, 0]), "forced_split": none, "forced_marker": none, "forced_right": none > 0}
+    part = {"feature": np.array([-1]), "edge": np.zeros(1), "weights": np.array([[weight]]), "ball": np.zeros(1)}
+    part |= {"facts": np.array([3]), "fact_tree": np.zeros(3, int), "fact_feature": np.zeros(3, int)}
+    part |= {"fact_edge": np.full(3, 9.0), "fact_right": np.ones(3, bool), "fact_price": prices}
+    model = Model("trees", packed(stored))
+    with pytest.raises(Rejected, match="too weak"):
+        model.replay(proof_file(model.digest, "", [part]), {"x": [-0.5], "label": 0, "norm": math.inf, "eps": 1})
+
+
 def too_tight(patch):
     solve, cheapest = relaxation.Relaxation.solve, separable.Space.cheapest
     patch.setattr(relaxation.Relaxation, "solve", lambda *given: replace(found := solve(*given), bound=found.bound - 3))

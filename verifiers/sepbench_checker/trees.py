@@ -15,7 +15,7 @@ import numpy as np
 
 from sepbench_checker.files import document, require
 from sepbench_checker.regions import Region
-from sepbench_checker.rounding import Array
+from sepbench_checker.rounding import TINY, Array
 
 ULP = 2.0**-52
 """A sum of n terms is moved outward by n times this, times the sum of their sizes. Votes are too close for `SLACK`."""
@@ -141,8 +141,9 @@ class _Leaves:
         cost = self.cost(owner, x)
         np.maximum.at(best, owner, np.where(cost - paid[owner] <= spare, repaid - mu * cost, -np.inf))
         bound = np.maximum.reduceat(np.where(alive, earned, -np.inf), self.starts).sum() + best.sum() + mu * self.limit
-        size = weights @ (alone + abs(need)) + 2 * price.sum() + 3 * mu * self.limit
-        return bool(bound + (len(price) + len(low) + len(self.starts) + len(need) + 8) * ULP * size < weights @ need)
+        size = weights @ (alone + abs(need)) + 2 * price.sum(dtype=float) + 3 * mu * self.limit
+        terms = len(price) + len(low) + len(self.starts) + len(need) + 8
+        return bool(bound + terms * ULP * size + TINY < weights @ need)
 
 
 def _matches(keys: Array, ordered: Array) -> tuple[Array, Array]:
