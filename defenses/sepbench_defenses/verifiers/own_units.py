@@ -202,7 +202,7 @@ class OwnUnits:
         return not (possible & (np.array(self.source.labels) == self.answers(x)[:, None])).any(1).all()
 
     def radii(self, proved: Tensor, points: slice = slice(None)) -> Tensor:
-        """What radii that are `proved` around the true rows count for. A goal was asked for with its `blur` added."""
+        """Radii `proved` around the true rows, less the `blur`. A goal that was met with its `blur` is kept exactly."""
         blur, goals = self.blur[points], self.query.goals[:, points]
         proved = proved.to(blur)
         return (proved - blur).maximum(goals.where(goals + blur <= proved, 0).amax(0))

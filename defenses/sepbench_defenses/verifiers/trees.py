@@ -80,7 +80,7 @@ def _searches(own: OwnUnits, cuts: Cuts, *, proofs: bool = False) -> Iterator[tu
     """For each point, a search that has done what it can, and the numbers that the trees compare there."""
     query, ensemble = own.query, cuts.ensemble
     goals, rows = query.goals + own.blur, ensemble.compared(own.fitted.prepared(own.rows))
-    # Around a radius of the point's own there is room to learn more than was asked.
+    # Where each point has a radius of its own, the region is twice as wide, so that a cheap bound may prove more.
     regions = own.regions((goals[-1] * (1 if query.aims is None or proofs else 2)).minimum(query.upper + own.blur))
     problems = Problems(regions, own.conditions(first_wins=ensemble.exact))
     for point, row in enumerate(rows):

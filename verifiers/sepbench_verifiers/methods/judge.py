@@ -17,7 +17,7 @@ NEARLY = 1e-4
 
 @dataclass(frozen=True, eq=False)
 class Judge:
-    """Its `problems` are the rows `place` of a batch, for all of which it has the `outcomes`, and which are `undecided`."""
+    """Its `problems` are the rows `place` of a batch. `outcomes`, `undecided` and `refuted` are the whole batch's."""
 
     network: Network
     problems: Problems

@@ -74,6 +74,7 @@ class Bounds:
     @property
     def valid(self) -> Tensor:
         """(n,) false where the forward pass might overflow, or leave an operator's domain. Nothing is proved there."""
+        # A partial sum may overflow though the total does not. Its terms add up to less than 1e7 times the rounding.
         sizes = [each.magnitude.amax(1) for each in self.ranges] + [
             1e7 * each.amax(0) for each in self.rounding.values()
         ]
@@ -132,7 +133,9 @@ class Bounds:
 
 
 Narrow: TypeAlias = Callable[[Bounds, int, Tensor], Steps[None]]
-"""Narrows the range of a node in place, where it is bent (size, n). The bounds reach as far as that node's reader."""
+"""Narrows a node's range in place, at the entries (size, n) on whose range its reader is not linear.
+
+The bounds hold a range for every node before that reader."""
 
 
 def propagate(
@@ -146,8 +149,8 @@ def propagate(
 ) -> Steps[Bounds]:
     """Bound each node in turn. A node keeps its intervals in a region where linear bounds would exceed the `budget`.
 
-    Unless `deep`, so does every node after the first nonlinear one. Ranges that are `known` already are kept if they are
-    better, and `narrow` stands in for the linear bounds.
+    Unless `deep`, so does every node after the first nonlinear one. Ranges that are `known` already are kept if they
+    are better, and `narrow` stands in for the linear bounds.
     """
     bounds = Bounds(network, Moves(regions), [Range(regions.x + regions.low, regions.x + regions.high)])
     left = torch.full_like(regions.eps, budget - network.least_work)

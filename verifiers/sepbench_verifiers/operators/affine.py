@@ -101,13 +101,13 @@ def summed(
 
 
 def rewritten(*maps: Linear, bias: Tensor | None = None) -> Affine:
-    """A sum that only our rewrite takes. The model rounds nothing here, but our float64 loses digits beside 1e20."""
+    """A sum that we put in for an exact step of the model, such as a maximum. It allows for float64's rounding."""
     bias = maps[0].weight.new_zeros(maps[0].outputs) if bias is None else bias
     return Affine(maps, bias, FINE_UNIT, FINE_UNIT * bias.abs())
 
 
 def moved(*maps: Linear, bias: Tensor | None = None) -> Affine:
-    """Each output is one entry of an input, its negative, or a constant. Bounds add up the constants, and round."""
+    """Each output is one entry of an input, its negative, or a constant. The error is for our sums of the constants."""
     bias = maps[0].weight.new_zeros(maps[0].outputs) if bias is None else bias
     return Affine(maps, bias, 0.0, FINE_UNIT * bias.abs().nan_to_num(0, 0))
 

@@ -94,7 +94,7 @@ class Curve(Entrywise):
         """The slopes and intercepts (2, LINES, n, size) below and above, right for the ranges that hold no bend."""
         at = z.low.detach().lerp(z.high.detach(), torch.linspace(0.03, 0.97, LINES).to(z.low)[:, None, None])
         values, slopes = tangents(self.function, at)
-        # Only the root of a range that is 0 alone has no slope.
+        # A root has an infinite slope at 0. A tangent is taken there only on the range [0, 0], where any slope serves.
         slopes = slopes.nan_to_num(0, 0, 0)
         touching, (first, last) = torch.stack([slopes, values - slopes * at]), map(self, z)
         wide = _wide(z)
