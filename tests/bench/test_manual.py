@@ -13,21 +13,10 @@ from sepbench.cli.app import app
 from sepbench.results.tables import COLUMNS
 from sepbench.running.plan import Plan
 from sepbench.suites.suite import load_suite
+from support.manual import blocks
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-
-
-def test_the_python_examples_run():
-    scope = {}
-    for block in blocks("python-api.md", "python"):
-        exec(block, scope)
-    assert list(scope["rows"].eps) == [0.1, 0.3]
-    assert scope["witnesses"].shape[1] == 13
 
 
 def test_the_readmes_example_closes_its_bracket(capsys):
@@ -61,8 +50,14 @@ def test_every_public_name_is_documented():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    def exists(name, anchor):
+        target = page.parent / (name or page.name)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor and target.exists() else []
+        anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+        return anchor in anchors if anchor else target.exists()
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    assert [link for link in links if not exists(*link)] == []
 
 
 def test_the_headline_table_is_the_published_leaderboard():

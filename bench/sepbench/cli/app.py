@@ -13,7 +13,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 Plugins = Annotated[list[Path] | None, Option("--plugin", metavar="FILE.py", help="Load plugins from a file. Repeats.")]
 Norm = Annotated[str | None, Option(metavar="1|2|inf", help="The norm in which ε is measured.  [default: 2]")]
-Label = Annotated[str | None, Option(metavar="COLUMN", help="A table's labels.  [default: label, else the last]")]
+Label = Annotated[str | None, Option(metavar="COLUMN", help="A table's labels, if several columns could be.")]
 Scale = Annotated[str | None, Option(metavar="none|minmax|standard|pixels", help="Rescale a file's features.")]
 Device = Annotated[str, Option(metavar="D", help="cpu, cuda or cuda:N.")]
 Jobs = Annotated[int | None, Option(min=1, metavar="N", help="Processes.  [default: one a core, up to 8]")]

@@ -55,8 +55,8 @@ def run_command(
     plan = Plan(registry, checked_device(device, here=scheduler is None), proofs)
     plan.add_suite(suite)
     for label, task in plan.tasks.items():
-        for note in task.notes:
-            display.note(f"{label}: {note}")
+        if task.notes:
+            display.note("\n  ".join([f"{label}:", *task.notes]))
     for caution in plan.cautions:
         display.warn(caution)
     trust.remember({note.digest for job in plan.jobs.values() for note in job.files if note.role != "dataset"})

@@ -1,4 +1,4 @@
-"""A saved defense's folder, as docs/keep-a-defense.md describes it.
+"""A saved defense's folder, as docs/formats.md describes it.
 
 It holds the defense's ingredients, and not its objects. So every defense is saved alike, and no class is frozen by the
 format. Loading builds the defense again, with the weights and settings that it had, and checks its answers.

@@ -4,19 +4,13 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import sepbench
 from sepbench.authoring.checks import run_checks
 from sepbench.reports.folders.csv_tables import read_tables
-
-DOCS = Path(__file__).parents[3] / "docs"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
+from support.manual import DOCS, blocks
 
 
 def test_the_guides_commands_put_a_new_defense_beside_the_built_ins(tmp_path):

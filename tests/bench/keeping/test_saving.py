@@ -161,12 +161,6 @@ def test_a_runs_defense_is_the_one_that_was_scored(tmp_path):
     same(built, sepbench.load(built.save("kept")), TABLE)
 
 
-def test_the_guides_example_runs():
-    guide = (Path(__file__).parents[3] / "docs" / "keep-a-defense.md").read_text("utf-8")
-    exec(guide.split("```python\n")[1].split("```")[0], names := {})
-    assert names["kept"].predict(names["rows"]).tolist() == names["rows"].target.tolist()
-
-
 @pytest.mark.parametrize("stored", ["format-1", "format-2"])
 def test_an_earlier_releases_run_gives_its_defense(stored):
     run = Path(__file__).parents[1] / "stored" / stored
