@@ -102,6 +102,8 @@ class Task:
     """Other orders in which a model may have been taught the classes, each under the name of what sorts them so."""
     declared: Rules = PLAIN
     """What the user has said of the threat model. `declare` sets it, and `rules` completes it."""
+    cropped: bool = False
+    """Whether the images were scaled and cropped to a size that the user did not choose."""
 
     def __post_init__(self) -> None:
         splits = {"train": self.train, "validation": self.validation, "test": self.test}

@@ -59,6 +59,7 @@ def folder(
         model="cnn",
         schema=Schema(shape=frame.shape, labels=listing.classes),
         split_seed=None,
+        cropped=frame.resize is not None and size == resize == "auto",
         class_orders={} if (by_text := tuple(sorted(listing.classes))) == listing.classes else {"ImageFolder": by_text},
         notes=(f"The classes are {listed(listing.classes)}, in that order.", frame.note, split_note(division)),
         warnings=listing.warnings,

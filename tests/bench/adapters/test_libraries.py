@@ -99,3 +99,24 @@ def test_a_hugging_face_model_sees_its_own_processors_pixels(tmp_path, kind, opt
     assert torch.equal(base(test.x), test.y) and isinstance(base.source, torch.nn.Module) == exact
     # Where the processor resizes, the gradients come from a close copy, which no verifier reads.
     assert (base.logits(test.x) - scores).abs().max() < (1e-3 if exact else 0.2) * scores.abs().max()
+
+
+def test_a_hugging_face_model_is_not_given_photographs_that_are_cropped_twice(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    processor = transformers.ConvNextImageProcessor(size={"shortest_edge": 14}, crop_pct=0.875, resample=3)
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic", num_labels=2)
+    photos = [Image.fromarray(RNG.integers(256, size=(32, 40 + 8 * (i % 2), 3), dtype="u1")) for i in range(12)]
+    with sepbench.global_seed(0), torch.no_grad():
+        network = transformers.ResNetForImageClassification(config).eval()
+        pixels = processor(photos, return_tensors="pt")
+        network.classifier[1].bias -= network(**pixels).logits.mean(0)
+        labels = network(**pixels).logits.argmax(1).tolist()
+    for part in (network, processor):
+        part.save_pretrained(tmp_path / "model")
+    for place, (photo, label) in enumerate(zip(photos, labels, strict=True)):
+        (folder := tmp_path / "photos" / str(label)).mkdir(parents=True, exist_ok=True)
+        photo.save(folder / f"{place}.png")
+    with pytest.raises(sepbench.InputError, match="already cropped them to 224×224"):
+        sepbench.build(f"{tmp_path / 'photos'}:test=all", model=tmp_path / "model")
+    built = sepbench.build(f"{tmp_path / 'photos'}:test=all,size=16,resample=bicubic", model=tmp_path / "model")
+    assert torch.equal(built.setting.base(built.task.test.x), built.task.test.y)

@@ -63,6 +63,11 @@ def of_pretrained(network: Any, processor: Any, probe: Probe) -> Original:
     process = _Processor(processor, (channels, *sides), getattr(network.config, "num_channels", 3))
     with refusing(f"{probe.who} has an image processor that fails on images of shape {process.shape}."):
         linear = _Linear(process).to(probe.rows.x.device)
+    if probe.cropped and not all(linear.same):
+        raise probe.refusal(
+            f"scales or crops its images, and the folder has already cropped them to {sides[0]}×{sides[1]}. Give the "
+            "folder the size and filter by which the processor scales, as in photos:size=256,resample=bicubic."
+        )
     translation = Translation(nn.Sequential(linear, _Logits(network)), approximate=not linear.exact)
     return Original(
         _Pipeline(process, linear, _Logits(network)),
