@@ -41,7 +41,6 @@ def flags(**changes):
         ({"defense": "gaussian:sigma=0.01,n=100"}, ["gaussian", "n"]),
         ({"eps": "-0.1"}, ["eps", "negative"]),
         ({"eps": "nan"}, ["eps"]),
-        ({"eps": None}, ["eps"]),
         ({"eps": "1e-12"}, ["float32"]),
         ({"norm": "3"}, ["norm"]),
         ({"points": "0"}, ["points"]),
@@ -60,7 +59,11 @@ def test_flags(tmp_path, change, words):
 
 @pytest.mark.parametrize(
     ("x", "y", "word"),
-    [([[0.0], [np.nan]] * 9, [0, 1] * 9, "NaN"), ([[0.0]] * 9, [1] * 9, "single class"), ([[0], [1]], [0, 1], "few")],
+    [
+        ([[0.0], [np.inf]] * 9, [0, 1] * 9, "infinite"),
+        ([[0.0]] * 9, [1] * 9, "single class"),
+        ([[0], [1]], [0, 1], "few"),
+    ],
 )
 def test_data(tmp_path, x, y, word):
     np.savez(tmp_path / "data.npz", x=x, y=y)

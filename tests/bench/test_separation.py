@@ -192,9 +192,13 @@ def test_a_dense_graph_is_refused_with_a_subsample_that_fits():
 def test_the_command_uses_every_row_of_a_file(tmp_path):
     np.savez(tmp_path / "four.npz", x=[[0.0], [1.0], [5.0]], y=[0, 1, 0], x_test=[[9.0]], y_test=[1])
     outcome = sepbench("separation", tmp_path / "four.npz", "--eps", 2, "--eps", 0.5, "--eps", 0.4, "--json")
+    # 0 and 1 meet at ½ only if the column may hold fractions, and nobody has said whether it may.
     assert json.loads(outcome.out) == [
-        {"eps": eps, "n": 4, "lower": share, "upper": share} for eps, share in [(2, 0.5), (0.5, 0.25), (0.4, 0)]
+        {"eps": eps, "n": 4, "lower": lower, "upper": upper}
+        for eps, lower, upper in [(2, 0.5, 0.5), (0.5, 0, 0.25), (0.4, 0, 0)]
     ]
+    declared = sepbench("separation", f"{tmp_path / 'four.npz'}:reals=0", "--eps", 0.5, "--json")
+    assert json.loads(declared.out) == [{"eps": 0.5, "n": 4, "lower": 0.25, "upper": 0.25}]
 
 
 def test_the_command_takes_a_fraction():

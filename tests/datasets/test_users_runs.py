@@ -50,7 +50,7 @@ def test_a_pipeline_meets_its_own_table_and_only_free_cells_move(tmp_path):
     table.assign(sample_id=range(40), target=y).iloc[:, ::-1].to_csv("credit.csv", sep=";", decimal=",")
 
     spec = f"credit.csv:test=all,ignore=sample_id,fixed=age,ranges=debt:..{table.debt.max()}"
-    flags = "--scale minmax --model pipeline.joblib --eps 0.1 --attack square:budget=100"
+    flags = "--scale minmax --model pipeline.joblib:scaled=false --eps 0.1 --attack square:budget=100"
     row, points, said = run(tmp_path / "out", "--dataset", spec, *flags.split())
     _, income, debt = np.abs(pipeline[-1].coef_[0][:3])
     span = 0.1 * (table[["income", "debt"]].max() - table[["income", "debt"]].min())

@@ -69,7 +69,7 @@ FUNCTIONS = {
     "erf": lambda h: h.erf() + h.erfc() / 2 + h.atan() + h.asinh(),
     "sign": lambda h: h.sign(),
     "rounding": lambda h: (2 * h).round() + h.floor() - h.ceil() + (2 * h).trunc() + h.round(decimals=1),
-    "powers": lambda h: h * h + h**3 + h.abs().sqrt() + (h**2 + 1).rsqrt() + (h.abs() + 1) ** 1.5,
+    "powers": lambda h: h * h + h**3 + h.relu().sqrt() + (h**2 + 1).rsqrt() + (h.abs() + 1) ** 1.5,
     "product": lambda h: h * h.flip(1),
     "outer product": lambda h: h[:, :1] * h[:, :, :1] + h.mean(2, keepdim=True).sigmoid() * h,
     "quotient": lambda h: h / (h.flip(2).abs() + 0.5) + 1 / (h.square() + 1),

@@ -122,6 +122,9 @@ def declare(original: Original, probe: Probe, declared: Reading, *, native: bool
 def _refuse_if_rivalled(plain: Candidate, rivals: list[Candidate], *, doubted: bool) -> None:
     probe, own = plain.trial.probe, plain.reading
     y = probe.rows.y
+    if not probe.schema.decoded and is_competent(plain.right, y):
+        # Brighter pixels only drown a ReLU network's biases, which can help one that works on the user's own rows.
+        rivals = [rival for rival in rivals if (rival.reading.pixels or 1) <= (own.pixels or 1)]
     live = [rival for rival in rivals if is_clearly_better(rival.right, plain.right, y, rival.fitted)]
     if not live and doubted:
         # Data is scaled as often for the model's sake as for ε's, so here the plain reading needs evidence of its own.

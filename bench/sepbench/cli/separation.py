@@ -18,7 +18,7 @@ from sepbench.contracts.randomness import generator_for
 from sepbench.plugins.building import build_task
 from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Spec
-from sepbench.separation.estimate import separation_of
+from sepbench.separation.estimate import Separation, separation_of
 from sepbench.separation.graph import conflicts_among, refuse_if_dense
 from sepbench.separation.points import Points
 
@@ -44,10 +44,16 @@ def separation_command(
     rows = rows.to(device)
     threat, among = replace(threat, rules=task.rules.among(task.class_names)), Points.of([rows])
     refuse_if_dense(among, threat, task.box)
-    estimates = [
-        separation_of(conflicts_among(among, threat.at(value), task.box), len(rows), value, relaxed=False)
-        for value in map(parse_eps, eps)
-    ]
+
+    def estimated(value: float) -> Separation:
+        """Where columns of whole numbers are not declared, the lower end keeps them whole and the upper does not."""
+        rules = threat.rules
+        readings = (rules,) if rules.whole == rules.integers else (rules, rules.for_proofs)
+        graphs = (conflicts_among(among, replace(threat.at(value), rules=each), task.box) for each in readings)
+        found = [separation_of(edges, len(rows), value, relaxed=False) for edges in graphs]
+        return replace(found[0], upper=found[-1].upper)
+
+    estimates = [estimated(parse_eps(value)) for value in eps]
     if as_json:
         print(json.dumps([asdict(estimate) for estimate in estimates]))
         return

@@ -120,6 +120,8 @@ class Schema:
     """Each class as the user wrote it: a number, a flag or text. Without them, its name stands for it."""
     left_out: tuple[Hashable, ...] = ()
     """The dates and identifiers of the user's file, which `keep=` would make features."""
+    decoded: bool = False
+    """Whether the rows were made here from image files, so that the user has never seen their values."""
     divisor: float = 1.0
     """What the values of the user's file were divided by, before anything else: 255 under `scale=pixels`."""
 

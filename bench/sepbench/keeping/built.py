@@ -16,8 +16,9 @@ from torch import Tensor
 from sepbench.api.entrants import Factory, Stages, bound, stages, working
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.geometry import Rejection, Threat
-from sepbench.contracts.protocols import ABSTAIN, Certifier
+from sepbench.contracts.protocols import ABSTAIN, Certifier, Classifier
 from sepbench.contracts.randomness import global_seed, seed_of
+from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Split, Task
 from sepbench.keeping.recipes import Given, Recipe
 from sepbench.keeping.rows import Intake, as_labels
@@ -35,6 +36,10 @@ class Built:
     `predict` and `radius` take rows as the dataset had them: a DataFrame, whose columns are found by name, an array or
     a tensor. They answer with a Series, an array or a tensor. `classifier` takes the flat features of `task` instead.
     """
+
+    task: Task
+    setting: Setting
+    classifier: Classifier
 
     def __init__(self, recipe: Recipe, contestant: Contestant) -> None:
         self._recipe, self._contestant, self._intake = recipe, contestant, Intake(recipe.task)

@@ -17,6 +17,7 @@ from sepbench_verifiers.competition.files import BadInstance, first_line
 PRELOADED = ["sepbench_verifiers.competition.solving", "onnx", "onnxruntime", "vnnlib"]
 SPARE_S = 0.25
 """Kept back from a time limit, for writing the result and exiting."""
+MOST_START_S = 2.0
 POLL_S = 0.05
 
 
@@ -72,8 +73,8 @@ class Attempt:
 
 
 def alone(instance: Instance, means: Means) -> Answer | BadInstance:
-    """Its clock began when this process did, which has been busy ever since."""
-    attempt = Attempt(instance, means, "spawn", time.monotonic() - time.process_time())
+    """Its clock began when this process did, which has been busy ever since, unless a program calls the command."""
+    attempt = Attempt(instance, means, "spawn", time.monotonic() - min(time.process_time(), MOST_START_S))
     try:
         while (answer := attempt.poll()) is None:
             attempt.pipe.poll(POLL_S)

@@ -57,7 +57,7 @@ def folder(
         shape=frame.shape,
         units=UNITS[scale],
         model="cnn",
-        schema=Schema(shape=frame.shape, labels=listing.classes),
+        schema=Schema(shape=frame.shape, labels=listing.classes, decoded=True),
         split_seed=None,
         cropped=frame.resize is not None and size == resize == "auto",
         class_orders={} if (by_text := tuple(sorted(listing.classes))) == listing.classes else {"ImageFolder": by_text},

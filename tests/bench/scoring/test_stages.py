@@ -73,7 +73,7 @@ def test_no_verifier_means_no_certificate():
 
 def test_each_point_keeps_its_bracket_and_its_place_in_the_users_data():
     x, y = line_task().test.x.numpy(), line_task().test.y.numpy()
-    rows = score(lambda setting: Honest(), task=sepbench.Task.from_arrays(x, y), eps=0.5)
+    rows = score(lambda setting: Honest(), task=sepbench.Task.from_arrays(x + 100, y, x, y), eps=0.5)
     points = rows.attrs["details"].points
     margin = np.abs(x[points["index"].to_numpy(int), 0])
     assert (points.lower <= margin).all() and (margin <= points.upper).all()

@@ -34,10 +34,16 @@ class Unerring:
     """A target whose model holds `source`, and answers 0 everywhere."""
 
     def __init__(self, source):
-        self.model, self.source = self, source
+        self.model, self.source, self.notes = self, source, {}
 
     def __call__(self, x):
         return torch.zeros(len(x), dtype=torch.int64)
+
+    def fooled(self, x, y):
+        return self(x) != y
+
+    def batch(self, x):
+        return len(x)
 
 
 def random_features(random):
