@@ -16,7 +16,7 @@ from sepbench_defenses.verifiers.auto import auto
 from support.networks import Net
 
 RADII = {1: 1.0, 2: 0.4, math.inf: 0.15}
-BUDGET = 1e8
+BUDGET = 1e9
 ACTIVATIONS = [
     F.relu,
     F.relu,
