@@ -32,7 +32,7 @@ def read(data: bytes) -> Callable[[Region, int, int | None, dict[str, Any]], Non
             model["centres"] - x,
             ((end[:, 0] - x) * (1 + 2.0**-51) for end in (region.least, region.most)),
         )
-        apart, reach = np.linalg.norm(centres, axis=1), np.linalg.norm(np.maximum(-low, high))
+        apart, reach = np.linalg.norm(centres, axis=1), float(np.linalg.norm(np.maximum(-low, high)))
         reach = min(reach, np.inf if region.norm == np.inf else region.eps * unit[low < high].max(initial=0))
         reach = reach * (1 + SLACK) + SLACK * (apart + radius + apart.min()) + TINY
         # The triangle inequality rules out the far cells, and those after a ball that holds the whole region.

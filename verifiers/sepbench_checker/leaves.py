@@ -62,7 +62,7 @@ class Reduced:
     def place(self, neurons: Array) -> Array:
         """Where these are among the kept variables."""
         variables = neurons.astype(int) + len(self.region.least)
-        places = np.searchsorted(self.kept, variables)
+        places: Array = np.searchsorted(self.kept, variables)
         hidden = (neurons >= 0) & (places < self.layers[-1].own.start)
         require(hidden.all() and (self.kept[places] == variables).all(), "a leaf uses a neuron that it has dropped")
         return places
@@ -125,7 +125,8 @@ class Reduced:
             return nu + passed, rest - dot(abs(nu) + abs(added[own]) + abs(passed), error)
 
         constant = backward(self.layers, t := np.zeros((len(low), count)), choose)
-        return constant + self.region.lowest(t[:d], self.region.least, self.region.most) - TINY
+        bound: Array = constant + self.region.lowest(t[:d], self.region.least, self.region.most) - TINY
+        return bound
 
 
 def _cut(layer: Layer, error: Array, middle: Array, half: Array, aim: Array) -> tuple[Array, Array, Array]:

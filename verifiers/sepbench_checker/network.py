@@ -73,12 +73,14 @@ def _split_inputs(layers: list[Layer], problem: Problem, proof: dict[str, Any]) 
         if len(here := ((first < last) & still.any(0)).nonzero()[0]):
             closings = np.concatenate([np.arange(first[each], last[each]) for each in here])
             owner, lines = np.repeat(np.arange(len(here)), (last - first)[here]), proof["lines"][first[here]]
-            hints = {name: proof[name][lines].T.astype(float) for name in ("below", "above") if name in proof}
+            hints: dict[str, Array] = {
+                name: proof[name][lines].T.astype(float) for name in ("below", "above") if name in proof
+            }
             hints = hints or {"below": np.unpackbits(proof["alpha"][lines], 1).T}
             bounds = Bounds.of(layers, region, least[:, here], most[:, here], hints)
             problem.closes(clause[closings], proof["rows"][closings], bounds, owner)
             still[clause[closings], here[owner]] = False
-        if len(split := still.any(0).nonzero()[0]):
+        if len(split := np.flatnonzero(still.any(0))):
             require((feature[nodes[split]] >= 0).all(), "its leaves do not cover the input set")
             at, cut = (feature[nodes[split]], np.arange(len(split))), point[nodes[split]]
             above, below, whole = least[:, split], most[:, split], region.whole[at[0], 0]
@@ -112,13 +114,13 @@ class Leaf:
 
 def _split_neurons(layers: list[Layer], problem: Problem, proof: dict[str, Any]) -> None:
     region, d = problem.region, len(problem.region.least)
-    hints = {
+    hints: dict[str, Array] = {
         name: proof[name].astype(float).reshape(-1, 1) for name in ("low", "high", "below", "above") if name in proof
     }
     root, plain = Bounds.of(layers, region, region.least, region.most, hints), proof["clause"].astype(int)
     problem.closes(plain, proof["rows"], root, 0 * plain)
     (variable, child), point = ([each.tolist() for each in _tree(proof)[0]], proof["point"].astype(float).tolist())
-    ends, cases, leaves = proof["leaf"].tolist(), [Case(-1, root.low, root.high)], {}
+    ends, cases, leaves = proof["leaf"].tolist(), [Case(-1, root.low, root.high)], dict[int, Leaf]()
 
     def lowest(start: int, clause: int, goal: int, sign: int) -> float:
         """What the tree from node `start` proves of sign·z[goal]: infinity if `clause` has no counterexample."""
@@ -167,9 +169,8 @@ def _split_neurons(layers: list[Layer], problem: Problem, proof: dict[str, Any])
         )
         weights, constant = problem.combined(clause, step["rows"], root, 0 * clause)
         bounds = finite(program.lowest(case.low, case.high, weights, step | {"goal": goal, "sign": sign}) + constant)
-        found = [
-            Leaf(*each, set()) for each in zip(*(each.tolist() for each in (clause, goal, sign, bounds)), strict=True)
-        ]
+        claims = zip(clause.tolist(), goal.tolist(), sign.tolist(), bounds.tolist(), strict=True)
+        found = [Leaf(*each, set()) for each in claims]
         for (owner, neuron, side), at in zip(step["assumed"].astype(int).tolist(), step["at"].tolist(), strict=True):
             if abs(side) == 1:
                 found[owner].splits.add((neuron, at, side))

@@ -45,7 +45,8 @@ def problems(data: bytes) -> tuple[list[Problem], int, int, bool]:
 def _cases(term: Any, negated: bool = False) -> Cases:
     word, *parts = [term] if isinstance(term, str) else term
     if word == "not":
-        return _cases(*parts, negated=not negated)
+        (inner,) = parts
+        return _cases(inner, not negated)
     if word == "=>":
         premise, conclusion = parts
         return _cases(["or", ["not", premise], conclusion], negated)
@@ -103,7 +104,7 @@ def _problems(asserted: list[Cases], inputs: int, outputs: int) -> tuple[list[Pr
                 rows.append(terms)
         return rows
 
-    common = [[(-math.inf, 0)] * inputs, [(math.inf, 0)] * inputs]
+    common: list[list[Any]] = [[(-math.inf, 0)] * inputs, [(math.inf, 0)] * inputs]
     always = narrowed(common, [atom for cases in asserted if len(cases) == 1 for atom in cases[0]])
     boxes: dict[Any, list[list[Sum]]] = {}
     for atoms in _crossed([cases for cases in asserted if len(cases) != 1]):

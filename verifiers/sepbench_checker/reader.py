@@ -52,7 +52,7 @@ class Reader:
         self.layers: list[Layer] = []
         self.width = self.terms = 1
         values[source.name] = self._variables(shape)
-        self.dimension, wanted, nodes = self.width - 1, {each.name for each in graph.output}, []
+        self.dimension, wanted, nodes = self.width - 1, {each.name for each in graph.output}, list[Any]()
         for node in reversed(graph.node):
             if wanted & {*node.output} - {""}:
                 wanted, nodes = wanted | {*node.input}, [node, *nodes]
@@ -111,7 +111,7 @@ class Reader:
 
     def _joined(self, *operands: Any) -> tuple[list[Array], Form]:
         """The operands' entries as rows of one form."""
-        ids, matrices, sizes = [], [], []
+        ids, matrices, sizes = [], list[Any](), list[Any]()
         for each in operands:
             if not isinstance(each, Form):
                 column = sparse.csr_array(np.append(0.0, each)[:, None])
@@ -171,10 +171,10 @@ class Reader:
         return self._PRelu(x, -1)
 
     def _Max(self, *terms: Any, sign: int = 1) -> Form:
-        return reduce(
-            lambda a, b: self._mixed((1, a), (sign, self._Relu(self._mixed((sign, b), (-sign, a))))),
-            terms,
-        )  # type: ignore[no-any-return]
+        extreme: Form = reduce(
+            lambda a, b: self._mixed((1, a), (sign, self._Relu(self._mixed((sign, b), (-sign, a))))), terms
+        )
+        return extreme
 
     def _Min(self, *terms: Any) -> Form:
         return self._Max(*terms, sign=-1)
@@ -270,8 +270,9 @@ class Reader:
         rank, ones = len(kernel), [1] * len(kernel)
         padded = np.pad(x.ids, [(0, 0), (0, 0), *np.reshape(pads or [0] * 2 * rank, (2, rank)).T])
         spans = [(side - 1) * step + 1 for side, step in zip(kernel, dilations or ones, strict=True)]
-        windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))  # type: ignore[call-overload]
-        return windows[(..., *(slice(None, None, step) for step in [*(strides or ones), *(dilations or ones)]))]  # type: ignore[no-any-return]
+        windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, 2 + rank)))
+        steps = tuple(slice(None, None, step) for step in [*(strides or ones), *(dilations or ones)])
+        return windows[(slice(None), slice(None), *steps)]
 
     def _Conv(
         self, x: Form, weight: Array, bias: Any = None, *, group: int = 1, kernel_shape: Any = None, **sliding: Any

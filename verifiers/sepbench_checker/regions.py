@@ -68,7 +68,7 @@ class Region:
 
 def _at_corner(normal: Array, least: Array, most: Array) -> Array:
     half = most / 2 - least / 2 + SLACK * np.maximum(abs(least), abs(most))
-    return dot(normal, least / 2 + most / 2) - dot(abs(normal), half)  # type: ignore[no-any-return]
+    return dot(normal, least / 2 + most / 2) - dot(abs(normal), half)
 
 
 # Any g is sound. These are the best ones, in closed form.

@@ -20,4 +20,4 @@ LARGEST = 1e50
 
 def dot(a: Array, b: Array) -> Array:
     """Of matching columns. `b` may have just one."""
-    return b[:, 0] @ a if b.shape[1] == 1 else np.einsum("ij,ij->j", a, b)  # type: ignore[no-any-return]
+    return b[:, 0] @ a if b.shape[1] == 1 else np.einsum("ij,ij->j", a, b)

@@ -41,8 +41,9 @@ def read(data: bytes) -> Callable[[Region, int, int | None, dict[str, Any]], Non
                 (low, high), feature = boxes.pop(), part["feature"][case]
                 if feature < 0:
                     facts = (part[f"fact_{name}"][ends[case] : ends[case + 1]] for name in _FACT)
-                    given = part["weights"][case], float(part["ball"][case]), *facts
-                    require(leaves.excludes(low, high, gain, need, *given), f"its bound on case {case} is too weak")
+                    weights, mu = part["weights"][case], float(part["ball"][case])
+                    excluded = leaves.excludes(low, high, gain, need, weights, mu, *facts)
+                    require(excluded, f"its bound on case {case} is too weak")
                 else:
                     (last, first), cut = leaves.apart(feature, part["edge"][case]), np.arange(len(low)) == feature
                     boxes += [
