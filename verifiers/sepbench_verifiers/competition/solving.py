@@ -74,9 +74,8 @@ def solve(
         if any(each is None for each in found):
             return Answer("unsat", reason=NO_PROOF)
         parts = [part(each, x) for each, x in zip(found, stated.problems.regions.x.numpy(), strict=True) if each]
-        return Answer(
-            "unsat", proof=proof_file(*(digest(contents(each)) for each in (network_path, property_path)), parts)
-        )
+        digests = digest(contents(network_path)), digest(contents(property_path))
+        return Answer("unsat", proof=proof_file(*digests, parts))
 
     if not len(stated.conditions):
         return unsat([])

@@ -107,7 +107,7 @@ def _count(declared: set[Variable], letter: str) -> int:
 
 def _cases(term: Any, negated: bool = False) -> Cases:
     """The cases in which `term` holds, or fails if `negated`."""
-    name, parts = (term.function.value, term.terms) if hasattr(term, "terms") else (term.value, ())
+    name, parts = (term.function.value, term.terms) if hasattr(term, "terms") else (term.value, [])
     if name == "not" and len(parts) == 1:
         return _cases(parts[0], not negated)
     if name in ("and", "or", "true", "false"):

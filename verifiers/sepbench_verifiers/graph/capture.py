@@ -65,10 +65,10 @@ class Reading:
 
     def _answers(self, x: Tensor, size: int) -> tuple[Tensor, Tensor | None]:
         """The module's outputs, and the input of its last saturating step. A short batch is filled with repeats."""
-        finals, befores = [], []
+        finals, befores = list[Tensor](), list[Tensor]()
         for part in x.split(size):
             batch = part[torch.arange(size, device=x.device) % len(part)].view(size, *self.shape)
-            with torch.no_grad(), _Watch() as watch:
+            with torch.no_grad(), _Watch() as watch:  # type: ignore[no-untyped-call]
                 output = self.module(batch)
             for found, each in ((finals, output), (befores, watch.last)):
                 if each is not None and each.ndim and (size == 1 or len(each) == size):

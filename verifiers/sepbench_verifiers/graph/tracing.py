@@ -153,7 +153,7 @@ def trace(module: Callable[[Tensor], Tensor], shape: Sequence[int], dtype: torch
     ):
         builder = Builder(shape, device)
         try:
-            with _Follower():
+            with _Follower():  # type: ignore[no-untyped-call]
                 output = module(Traced(builder, builder.input, dtype))
         except Exception as error:
             cause = next(iter(str(error).splitlines()), "")[:100]

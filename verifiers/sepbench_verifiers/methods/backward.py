@@ -36,7 +36,7 @@ class Pulled:
 def pull(
     network: Network, parts: dict[int, Part], cross: Crossing, rounding: Mapping[int, Tensor], owner: Tensor | None
 ) -> Pulled:
-    """Write the sum of `parts`, by node, in terms of the input. `rounding` is (size, n), and `owner` is as in `pick`."""
+    """Write the sum of `parts`, by node, in terms of the input. `rounding` is (size, n); `owner` is as in `pick`."""
     waiting, like = dict(parts), next(iter(parts.values()))[0]
     constant = error = like.new_zeros(like.shape[1:])
     for at in range(max(parts), 0, -1):
@@ -109,7 +109,7 @@ def groups(key: Tensor, most: int) -> Tensor:
     run = torch.repeat_interleave(rows)
     stop = counts.cumsum(0)[run]
     start = stop - counts[run] + (torch.arange(len(run), device=key.device) - (rows.cumsum(0) - rows)[run]) * width
-    return (start[:, None] + torch.arange(width, device=key.device)).minimum(stop[:, None] - 1)
+    return torch.minimum(start[:, None] + torch.arange(width, device=key.device), stop[:, None] - 1)
 
 
 def blocks(chosen: Tensor, pixels: int, most: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -156,7 +156,7 @@ class Moves:
         return tuple(each.T.to(self.dtype).contiguous() for each in rows)
 
     def lowest(self, normal: Tensor, support: Support = None, owner: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """A lower bound (g, k) on `normal`·δ over the moves δ from a region's centre, and a δ that nearly attains it."""
+        """A lower bound (g, k) on `normal`·δ over moves δ from a region's centre, and a δ that nearly attains it."""
         first, second, *unit = (pick(each, support, owner) for each in self._ends)
         if self.regions.norm.is_box:
             step = torch.addcmul(first, normal.sign(), second, value=-1)

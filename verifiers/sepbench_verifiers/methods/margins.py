@@ -80,7 +80,7 @@ def margins(bounds: Bounds, conditions: Conditions, *, flat: bool = False) -> St
 
 
 def _best_rows(regions: Regions, normal: Tensor, constant: Tensor) -> Tensor:
-    """Weights (c, w) with a high least sum: the best row alone, then steps toward the row that the minimiser violates."""
+    """Weights (c, w) with a high least sum: the best row alone, then steps toward a row the minimiser violates."""
     best, first = (regions.lowest(normal)[0] + constant).nan_to_num(-math.inf).max(1, keepdim=True)
     rows = kept = torch.zeros_like(constant).scatter_(1, first, 1.0)
     for count in range(MIXINGS):

@@ -26,7 +26,7 @@ B = TypeVar("B", bound=Batch)
 
 
 class Pile(Generic[B]):
-    """Each domain has a goal, which belongs to the problem `owner[goal]`. The newest go first, which bounds the memory."""
+    """Each domain has a goal, which belongs to the problem `owner[goal]`. The newest go first, to bound memory."""
 
     def __init__(self, judge: Judge, owner: Tensor) -> None:
         self.judge, self.owner = judge, owner
@@ -53,7 +53,7 @@ class Pile(Generic[B]):
 
     def turn(self, count: float, size: int) -> Iterator[B]:
         """Batches of at most `size`, until each open problem has had about `count` domains, or has none left."""
-        parked, used = [], torch.zeros_like(self.judge.place)
+        parked, used = list[B](), torch.zeros_like(self.judge.place)
         while self.stack and (self.judge.open & (used < count)).any():
             parts = [self.stack.pop()]
             while self.stack and sum(map(len, parts)) < size * 3 // 4:

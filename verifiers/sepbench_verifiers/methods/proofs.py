@@ -1,6 +1,7 @@
 """What a proof holds, as plain arrays. Only networks of affine maps and functions of one variable have proofs.
 
-*Neurons* are the entries of the nonlinear nodes, in order. z is a neuron's input. Clauses are numbered within their problem.
+*Neurons* are the entries of the nonlinear nodes, in order. z is a neuron's input. Clauses are numbered within their
+problem.
 """
 
 from dataclasses import dataclass
@@ -77,8 +78,8 @@ class Leaves:
 
 @dataclass(frozen=True)
 class Passes:
-    """`Leaves` for any functions of one variable, on the whole network. `nu` is the coefficient that each bound passes on
-    to the z of each neuron, in the first layers. Each of the `splits` is assumed, and is at the point `at`."""
+    """`Leaves` for any functions of one variable, on the whole network. `nu` is the coefficient that each bound passes
+    on to the z of each neuron, in the first layers. Each of the `splits` is assumed, and is at the point `at`."""
 
     case: int
     objective: Array
@@ -93,7 +94,7 @@ class Passes:
 
 @dataclass(frozen=True)
 class Case:
-    """The ranges of the case `parent`, and for each t: `sign[t]`·z ≥ `value[t]` at `neuron[t]`, by the tree at `root[t]`.
+    """The ranges of the case `parent`, and for each t: `sign[t]`·z ≥ `value[t]` at `neuron[t]`, by tree `root[t]`.
 
     They hold for inputs that meet `clause`, or for all if that is −1.
     """
@@ -110,7 +111,7 @@ class Case:
 class Branches:
     """Case 0 has the ranges `low` to `high`, from intervals and linear bounds, and case i is `cases[i − 1]`.
 
-    Linear bounds close the clauses `plain`, with the multipliers `plain_rows`. Each other `clause` has a tree at `root`.
+    Linear bounds close the clauses `plain`, with multipliers `plain_rows`. Each other `clause` has a tree at `root`.
     Node i of the trees splits `neuron[i]` into z ≤ 0 at `child[i]` and z ≥ 0 after it, or is closed by `leaf[i]`; the
     others are −1. Leaves are numbered through the batches. A leaf assumes only splits that are on the path to it.
     """

@@ -122,7 +122,7 @@ def split_inputs(judge: Judge) -> Steps[str]:
 
 
 def halved(boxes: Regions, feature: Tensor) -> tuple[Regions, Tensor]:
-    """The lower and the upper half of each box in turn, cut across its `feature`; and the moves at which they were cut."""
+    """The lower and the upper half of each box in turn, cut across its `feature`; and the moves at the cuts."""
     rows = torch.arange(len(boxes)).to(feature)
     point, halves = (boxes.low + boxes.high)[rows, feature] / 2, boxes[rows.repeat_interleave(2)]
     if boxes.whole is not None:
@@ -145,8 +145,8 @@ def _halves(pieces: Pieces, boxes: Regions, feature: Tensor, record: _Record) ->
 def _scores(bounds: Bounds, conditions: Conditions, worst: Margins) -> Steps[Tensor]:
     """(k, d): how much of each bound's slack is owed to each feature.
 
-    A node's relaxation costs its coefficients times its gaps. Each gap is shared out among the features, by how far each
-    one moves the node's inputs when it crosses the box.
+    A node's relaxation costs its coefficients times its gaps. Each gap is shared out among the features, by how far
+    each one moves the node's inputs when it crosses the box.
     """
     network, boxes = bounds.network, bounds.regions[worst.owner]
     if not len(worst):

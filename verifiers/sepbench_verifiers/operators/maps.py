@@ -255,7 +255,7 @@ class Conv(Linear):
     def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
         """Only the rectangle of the image that holds `support` is worked on."""
         if columns.requires_grad and torch.is_grad_enabled():
-            return _Pulled.apply(spread(columns, support, self.outputs), self), None
+            return _Pulled.apply(spread(columns, support, self.outputs), self), None  # type: ignore[no-untyped-call]
         count = columns.shape[1]
         columns, corner, (height, width) = self._cropped(columns, support)
         (down, right), channels = self.stride, self.shape[0]

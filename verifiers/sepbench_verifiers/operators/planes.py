@@ -53,7 +53,8 @@ class Planes:
         """(n, size): how far the default plane above is from the one below, at the `inputs`."""
         below, above = self._default
         *slopes, intercept = (above - below)[..., 0].mT
-        return sum((slope * z for slope, z in zip(slopes, inputs, strict=True)), intercept)
+        gap: Tensor = sum((slope * z for slope, z in zip(slopes, inputs, strict=True)), intercept)
+        return gap
 
     def pull(self, columns: Tensor, parameters: Tensor | None = None) -> tuple[tuple[Tensor, ...], Tensor]:
         if parameters is not None:
@@ -84,7 +85,7 @@ class Planes:
         step = share.detach().floor().clamp_(max=steps - 1)
         table, index = self._tables[parameters.dtype], (step + above * steps).long()
         first, last = table.gather(4, index.expand(*table.shape[:2], -1, -1, -1))
-        return first.lerp(last, share - step)
+        return torch.lerp(first, last, share - step)
 
 
 class Entrywise(Operator):

@@ -35,7 +35,7 @@ class Product(Entrywise):
         return 2 * self.unit * ranges[0].magnitude * ranges[1].magnitude + UNDERFLOW
 
     def interval(self, *ranges: Range) -> Range:
-        return _corners(*ranges, 2 * self.unit)
+        return _corners(ranges[0], ranges[1], 2 * self.unit)
 
     def relax(self, *ranges: Range) -> Planes:
         a, b, error = torch.stack(ranges[0]), torch.stack(ranges[1]), self.rounding(*ranges).detach()

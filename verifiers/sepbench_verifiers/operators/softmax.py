@@ -62,7 +62,7 @@ class Grouped(Operator):
     def logarithm_range(self, z: Range) -> Range:
         """An entry's share is least when it is low and the others are high."""
         ends = []
-        for sign, own, others in ((1, *z), (-1, *reversed(z))):
+        for sign, own, others in ((1, z.low, z.high), (-1, z.high, z.low)):
             top = self.tops(others)
             weights = (others - top).exp()
             rest = self.sums(weights)[:, self.group] * (1 + sign * FINE_UNIT) - weights
@@ -101,7 +101,8 @@ class LogSoftmax(Grouped):
         lift = self.sums(last / total - slopes * z.high + (total.log() + top - 1) / self.sizes[self.group])
         error = self.rounding(z) + FINE_UNIT * self.sums((shares + slopes) * z.magnitude)[:, self.group]
         parts = (shares, -self.sums(shares * logarithms), slopes, lift, error.detach())
-        return LogSumExpPlanes(self, *(each.T[..., None] for each in parts))
+        below, drop, above, lift, error = (each.T[..., None] for each in parts)
+        return LogSumExpPlanes(self, below, drop, above, lift, error)
 
 
 @dataclass(frozen=True)

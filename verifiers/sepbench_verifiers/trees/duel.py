@@ -56,7 +56,7 @@ class Duel:
     def of(cls, reach: Reach, clause: Clause, *, every_leaf: bool = False) -> "Duel":
         """Leaves that gain nothing are left out, unless `every_leaf` is wanted."""
         gain, need = reach.stakes(clause)
-        kept, conditions, cuts = (gain > 0).any(0) | every_leaf, reach.paths, reach.cuts
+        kept, conditions, cuts = np.any(gain > 0, axis=0) | every_leaf, reach.paths, reach.cuts
         rows = kept[conditions.leaf]
         over, under = conditions.over[rows], conditions.under[rows]
         used = np.setdiff1d(np.concatenate([over, under]), [NONE])

@@ -52,7 +52,8 @@ def written_out(roots: Sequence[tuple[Case, float]], rows: int) -> Arrays:
     while pending:
         cases.append(last := pending.pop())
         pending += [(part, last[1]) for part in last[0].parts[::-1]]
-    none = Multipliers(np.zeros(rows), 0.0, *np.zeros((2, 0), np.int64), np.zeros(0), np.zeros(0, bool), np.zeros(0))
+    no_ints = np.zeros(0, np.int64)
+    none = Multipliers(np.zeros(rows), 0.0, no_ints, no_ints, np.zeros(0), np.zeros(0, bool), np.zeros(0))
     each = [case.multipliers or none for case, _ in cases]
     facts = {
         name: np.concatenate([getattr(one, name) for one in (none, *each)])

@@ -99,7 +99,7 @@ class TreeSearch:
                     return None
                 if not self._ensemble.reading.repeatable:
                     return Unknown("rounding decides a tie, and the estimator adds its trees in no fixed order")
-            self._safe[at], self._cases[at] = self._no_new_leaf(reach), root and (root, reach.limit)
+            self._safe[at], self._cases[at] = self._no_new_leaf(reach), (root, reach.limit) if root else None
         return None
 
     def _no_new_leaf(self, reach: Reach) -> float:

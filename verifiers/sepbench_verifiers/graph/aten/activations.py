@@ -71,10 +71,10 @@ def _power(graph: Builder, x: Operand, exponent: Operand) -> Tensor:
     powers = constant(exponent).unique().tolist()
     if len(powers) > 1:
         raise NoRule("with several exponents")
-    x = torch.broadcast_tensors(x, torch.as_tensor(exponent))[0]
+    base: Tensor = torch.broadcast_tensors(x, torch.as_tensor(exponent))[0]
     if powers[0] in (0, 1):
-        return x.clone() if powers[0] else torch.ones_like(x)
-    result: Tensor = _curve(functions.power)(graph, x, powers[0])
+        return base.clone() if powers[0] else torch.ones_like(base)
+    result: Tensor = _curve(functions.power)(graph, base, powers[0])
     return result
 
 

@@ -32,7 +32,8 @@ def _log_softmax(graph: Builder, x: Traced, dim: int, half_to_float: bool = Fals
 
 def _groups(kept: Tensor) -> Tensor:
     """The row of each entry that is `kept`, among the rows that keep some."""
-    return torch.unique_consecutive(kept.reshape(-1, kept.shape[-1]).nonzero()[:, 0], return_inverse=True)[1]
+    rows: Tensor = torch.unique_consecutive(kept.reshape(-1, kept.shape[-1]).nonzero()[:, 0], return_inverse=True)[1]
+    return rows
 
 
 def _weights(graph: Builder, query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:

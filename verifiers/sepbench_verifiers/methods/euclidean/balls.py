@@ -106,10 +106,10 @@ class BallDual:
         ]
         noise = (found.through(Link({}, link.roundings)).within(eps) for link in stretch.links)
         self.noise = [each * radius for each, radius in zip(noise, self.radius, strict=True)]
-        self.layers = {
-            at: layer_of(node.operator, *bounds.inputs(at), self.centre[node.sources[0]])
-            for at, node in bounds.network.nonlinear.items()
-        }
+        self.layers = {}
+        for at, node in bounds.network.nonlinear.items():
+            (source,) = node.sources
+            self.layers[at] = layer_of(node.operator, bounds.ranges[source], self.centre[source])
         self.rounding = {at: each.T.contiguous() for at, each in bounds.rounding.items()}
         self.slopes = {at: Adam(each.chord[owner], 0.2 * each.steepest) for at, each in self.layers.items()}
         self.excess = {at: Adam(self.radius[0].new_full((len(owner),), -3.0), 0.5) for at in self.layers}

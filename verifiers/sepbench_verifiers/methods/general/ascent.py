@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -96,8 +96,9 @@ class Variable:
 
     value: Tensor
     unit: Tensor | float = 1.0
-    low: Tensor | float = 0.0
-    high: Tensor | float = 1.0
+    low: Any = 0.0
+    high: Any = 1.0
+    """The two ends are both tensors or both numbers."""
 
 
 def ascend(
@@ -108,18 +109,18 @@ def ascend(
     A schedule with a `reach` aims at 0: a step is shortened so that it promises no more than that many times what is
     missing (Polyak 1969), and the best values are kept.
     """
+    if not variables:
+        return
     values = [each.value.requires_grad_() for each in variables]
     moments = [(torch.zeros_like(each), torch.zeros_like(each)) for each in values]
-    best, kept = (
-        values[0].new_tensor(-math.inf) if values else None,
-        [each.detach().clone() for each in values if schedule.reach],
-    )
-    for step in range(schedule.steps if values else 0):
+    best, kept = values[0].new_tensor(-math.inf), [each.detach().clone() for each in values if schedule.reach]
+    for step in range(schedule.steps):
         rate: Tensor | float = schedule.first * (schedule.last / schedule.first) ** (step / max(1, schedule.steps - 1))
         with torch.enable_grad():
             bound = objective()
             gradients = torch.autograd.grad(bound.sum(), values, materialize_grads=True) if bound.requires_grad else ()
-        moves, promise = [], 0
+        moves = []
+        promise: Tensor | float = 0
         for each, gradient, (mean, square) in zip(variables, gradients, moments, strict=False):
             mean.lerp_(gradient := gradient.nan_to_num(0, 0, 0), (1 - MOMENTUM) / (1 - MOMENTUM ** (step + 1)))
             square.lerp_(gradient.square().add_(1e-30).clamp_(max=1e30), 1 / (step + 1))
@@ -136,8 +137,8 @@ def ascend(
             for each, move in zip(variables, moves, strict=False):
                 each.value.add_(move.mul_(rate)).clamp_(each.low, each.high)
         yield work
-    for each in values:
-        each.requires_grad_(False)
+    for value in values:
+        value.requires_grad_(False)
     if kept:
         better = objective() > best
         for old, new in zip(kept, values, strict=True):

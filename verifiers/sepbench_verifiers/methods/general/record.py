@@ -99,7 +99,7 @@ class Record:
         return replace(
             plain,
             clause=clause,
-            root=np.searchsorted(nodes, root),
+            root=np.asarray(np.searchsorted(nodes, root)),
             neuron=neuron[nodes],
             point=point[nodes],
             child=np.where(child[nodes] >= 0, np.searchsorted(nodes, child[nodes]), -1),

@@ -130,7 +130,7 @@ class Trees:
             nu = (torch.cat([found.passed[at] for at in network.read]) - beta)[..., 0].T
             named = (clauses.owner, self.numbers[domains.goal], domains.node, rows[..., 0].T.double().softmax(1), nu)
             ranges = (Range(*(end[bound > TIE] for end in each)) for each in ((domains.low, domains.high), whole))
-            self.record.closed(*(each[bound > TIE] for each in named), *ranges)  # type: ignore[arg-type, call-arg]
+            self.record.closed(*(each[bound > TIE] for each in named), *ranges)  # type: ignore[arg-type]
         yield 5 * work
         (still,) = (~(bound > TIE)).nonzero().T
         worst = still[first_least(bound[still], domains.goal[still], len(self.clauses))]

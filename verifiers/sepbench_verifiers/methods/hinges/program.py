@@ -1,8 +1,8 @@
 """What is left of a ReLU network in some cases, once the neurons that never switch there are multiplied out.
 
 The variables v are the inputs that move, less an origin, and then the output h = relu(z) of each neuron that is left.
-Each z is an affine function of earlier variables, whatever the graph was: convolutions, sums and pooling have all become
-sparse rows. It is exact but for the rounding of the model's forward pass, which is carried as a bound on each row.
+Each z is an affine function of earlier variables, whatever the graph was: convolutions, sums and pooling have all
+become sparse rows. It is exact but for the rounding of the model's forward pass, carried as a bound on each row.
 """
 
 from dataclasses import dataclass, fields, replace

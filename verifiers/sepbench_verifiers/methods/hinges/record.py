@@ -183,10 +183,11 @@ def _taken(batch: Leaves, numbers: Array, start: int) -> Leaves:
     place = np.full(len(batch), -1, dtype=np.int32)
     place[rows] = np.arange(len(rows))
     beta_at, splits = (np.column_stack([place[each[:, 0]], each[:, 1:]]) for each in (batch.beta_at, batch.splits))
-    dense = (batch.objective, batch.sign, batch.clause, batch.rows, batch.slopes, batch.shares, batch.aims)
+    dense = {
+        name: getattr(batch, name)[rows] for name in ("objective", "sign", "clause", "rows", "slopes", "shares", "aims")
+    }
     kept = beta_at[:, 0] >= 0
-    listed = (beta_at[kept], batch.beta[kept], splits[splits[:, 0] >= 0])
-    return Leaves(batch.reduction, batch.case, *(each[rows] for each in dense), *listed)
+    return replace(batch, **dense, beta_at=beta_at[kept], beta=batch.beta[kept], splits=splits[splits[:, 0] >= 0])
 
 
 def plain_proof(bounds: Bounds, found: Margins, problem: int) -> Branches:

@@ -1,7 +1,8 @@
 """Rounds of growing work, each of which branches and then narrows the ranges.
 
-While hardly a domain closes, or narrowing still fixes many signs, the ranges are far too wide: all are narrowed, and the trees start again. Otherwise the
-trees go on, and the last layers are narrowed for each clause, with that clause as a constraint.
+While hardly a domain closes, or narrowing still fixes many signs, the ranges are far too wide: all are narrowed,
+and the trees start again. Otherwise the trees go on, and the last layers are narrowed for each clause, with that
+clause as a constraint.
 """
 
 from dataclasses import replace
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from sepbench_verifiers.methods.hinges.ascent import Schedule, ascend, batch_size, batches, domain_work
 from sepbench_verifiers.methods.hinges.dual import Domains
-from sepbench_verifiers.methods.hinges.program import Cases, reduce
+from sepbench_verifiers.methods.hinges.program import Cases, Goals, Program, reduce
 from sepbench_verifiers.methods.hinges.record import Record, plain_proof
 from sepbench_verifiers.methods.hinges.tightening import Constraints, pass_work, tighten
 from sepbench_verifiers.methods.hinges.tree import SCHEDULE, Trees
@@ -36,6 +37,9 @@ STALE = 0.8
 
 class Search:
     """Decides the clauses that `found` leaves open."""
+
+    program: Program
+    goals: Goals
 
     def __init__(self, judge: Judge, bounds: Bounds, found: Margins) -> None:
         self.judge, self.bounds, self.found = judge, bounds, found
@@ -131,7 +135,7 @@ class Search:
             self._settle()
 
     def _constrain(self, work: float) -> Steps[None]:
-        """Narrow the layers that `work` pays for, the last ones first in line, where that goes well beyond last time."""
+        """Narrow the layers that `work` pays for, the last ones first, where that goes well beyond last time."""
         live, plan = self._live, {}
         program = replace(self.program, cases=replace(self.program.cases[self.goals.case], clause=self.goals.clause))
         for depth in reversed(range(len(program.layers))) if self._going else ():

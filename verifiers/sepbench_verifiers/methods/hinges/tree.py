@@ -69,7 +69,7 @@ class Trees:
             if len(shorter := (side - domains.side).abs().amax(0).nonzero()[:, 0] if len(side) else closed[:0]):
                 self.cuts = self.cuts.learned(domains.goal[shorter], leaf[shorter], columns(side, shorter))
             yield 2 * step_work(program, domains.has_cuts, len(hopeful))
-        (chosen,) = still.nonzero().T
+        chosen = still.nonzero()[:, 0]
         if len(chosen) and probing:
             goal = solved.domains.goal[chosen]
             least, inputs = yield from descend(program, goals[goal], columns(solved.inputs, chosen))
