@@ -73,7 +73,7 @@ def _of_table(original: Original, probe: Probe, reading: Reading, units: Units) 
     wanted = reading.columns or original.columns
     if reading.columns and original.columns and len(wanted) != len(original.columns):
         raise probe.refusal(f"was fitted on {len(original.columns)} columns, but columns= names {len(wanted)}.")
-    names = dict(zip(wanted, original.columns or wanted, strict=True))
+    names: dict[Hashable, Hashable] = dict(zip(wanted, original.columns or wanted, strict=True))
     table, dummies = _places(wanted, schema.names), _features(wanted, schema)
     if len(table) < len(wanted) == len(dummies):
         columns, places = None, [dummies[name] for name in wanted]

@@ -154,7 +154,7 @@ def _trials(original: Original, probe: Probe, declared: Reading, *, flat: bool) 
     if declared.pixels is None and len(probe.shape) > 1 and not probe.schema.scales:
         white = white_of(Units(probe.schema).values(probe.rows.x[:256]))
         pixels = [white, 256 - white] if white else pixels
-    faults, cost = [], None
+    faults, cost = list[InputError](), None
     for choice in product(scaled, pixels, layouts):
         if faults and cost is None and choice[:2] != (scaled[0], pixels[0]):
             break

@@ -97,7 +97,7 @@ class Comparison:
         alone = self.network(x[:1].clone())
         pairs = [(COPY, ours, ours if theirs is None else theirs), (BATCH if self.own else COPY, alone, ours[:1])]
         inner = self.inner(feed(x)) if self.inner else []
-        return pairs + [(pairs[1][0], *(each.to(x).reshape(len(each), -1) for each in pair)) for pair in inner]
+        return pairs + [(pairs[1][0], a.to(x).reshape(len(a), -1), b.to(x).reshape(len(b), -1)) for a, b in inner]
 
     @property
     def _tolerance(self) -> float:

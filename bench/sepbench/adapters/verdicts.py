@@ -37,8 +37,8 @@ class ByScores:
 
     def places(self, scores: Any) -> Tensor:
         """Among the model's own classes."""
-        scores = as_scores(scores)
-        return scores.argmax(1) if self.threshold is None else (scores[:, 0] > self.threshold).long()
+        table = as_scores(scores)
+        return table.argmax(1) if self.threshold is None else (table[:, 0] > self.threshold).long()
 
     @property
     def names(self) -> tuple[str, ...]:

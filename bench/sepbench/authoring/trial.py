@@ -25,6 +25,7 @@ from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Bound
 from sepbench.plugins.weights import Weights
 from sepbench.scoring.lineup import line_up, proof_methods
+from sepbench_verifiers.problems.norms import Norm
 
 Made = TypeVar("Made")
 
@@ -45,7 +46,7 @@ def threat_for(task: Task, norm: float) -> Threat:
     points = task.test[:POINTS]
     apart = torch.cdist(points.x, points.x, p=norm).masked_fill(points.y[:, None] == points.y, math.inf)
     gap = float(apart.amin(1).nan_to_num(posinf=1.0).median())
-    return Threat(norm, tuple(float(f"{share * gap:.3g}") for share in _SHARES_OF_THE_GAP))
+    return Threat(Norm(norm), tuple(float(f"{share * gap:.3g}") for share in _SHARES_OF_THE_GAP))
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,7 +61,7 @@ def answers(trial: Trial) -> list[Radii]:
             for method in proof_methods(trial.plugin, setting, seed=0):
                 lower, radii = torch.zeros(len(points), dtype=torch.float64), setting.threat.eps
                 x, y = points.x.clone(), points.y.clone()
-                query = Query(x, y, norm, setting.box, lower, lower + math.inf, radii, method.budget)
+                query = Query(x, y, setting.threat.norm, setting.box, lower, lower + math.inf, radii, method.budget)
                 try:
                     with global_seed(0):
                         evidence = call(method, Target(ground.base, setting, points), query)

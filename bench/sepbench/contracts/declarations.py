@@ -45,7 +45,7 @@ def declare(
         if both := sorted({*lists[one]} & {*lists[other]}):
             raise InputError(f"{features.listed(both)}: named in both {one} and {other}.{remedy}")
     features.require_whole(lists["integers"])
-    if np.ndim(target):
+    if np.asarray(target).ndim:
         raise InputError("target: give one class, for all points.")
     rules = Rules(
         *features.units(unit),

@@ -87,7 +87,7 @@ def in_turn(
     instances: Iterable[Instance], means: Means, jobs: int
 ) -> Iterator[tuple[Instance, Answer | BadInstance, float]]:
     """Each instance with its answer and seconds, as they finish. The libraries are imported once, off the clocks."""
-    waiting, running = list(instances)[::-1], []
+    waiting, running = list(instances)[::-1], list[Attempt]()
     if waiting:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)

@@ -7,6 +7,7 @@ import math
 from dataclasses import asdict, dataclass, fields
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from sepbench.host.errors import InputError
 from sepbench.host.files import Output
@@ -58,10 +59,10 @@ def read_list(path: Path, timeout: float | None) -> list[Instance]:
 def read_rows(folder: Path) -> list[Row]:
     lines = (folder / TABLE).read_text("utf-8-sig", "replace") if (folder / TABLE).exists() else ""
     try:
-        return [
-            Row(**(line | {name: float(line[name]) for name in ("seconds", "limit")}))
-            for line in csv.DictReader(io.StringIO(lines))
-        ]  # type: ignore[arg-type]
+        table: list[dict[str, Any]] = list(csv.DictReader(io.StringIO(lines)))
+        for line in table:
+            line.update(seconds=float(line["seconds"]), limit=float(line["limit"]))
+        return [Row(**line) for line in table]
     except (KeyError, TypeError, ValueError):
         raise InputError(f"{folder / TABLE} is not a table that `sepbench prove` wrote.") from None
 

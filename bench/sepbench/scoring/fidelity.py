@@ -13,7 +13,7 @@ from sepbench.scoring.work import affordable, chunks
 @contextmanager
 def held_to_original(contestant: Contestant | None, points: Split) -> Iterator[None]:
     """Raises `Unfaithful` if they differ at a random point of a ball, or at any input that is judged meanwhile."""
-    model = contestant and contestant.model
+    model = None if contestant is None else contestant.model
     if contestant is None or model is None or model.adapted.compared is None:
         yield
         return

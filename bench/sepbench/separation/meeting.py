@@ -52,7 +52,7 @@ def _balanced(
         z[rows], met[rows] = tried, _within(one, two, tried, *far)
         spent = one.distance(tried) / far[0], two.distance(tried) / far[1]
         # No input has a lower balance than this one, so if that is beyond ε, none is within ε of both.
-        hopeless = torch.lerp(*(each**a.norm.power for each in spent), tilt.sigmoid()) > 1 + 4 * _SHARPEST
+        hopeless = torch.lerp(spent[0] ** a.norm.power, spent[1] ** a.norm.power, tilt.sigmoid()) > 1 + 4 * _SHARPEST
         over, step = (spent[0] > 1, spent[1] > 1), step / 2
         going = (over[0] != over[1]) & ~hopeless
         close[over[1][going].long(), rows[going]], close[:, rows[hopeless]] = tried[going], torch.nan

@@ -149,7 +149,7 @@ class _Screen:
 
     def _distances(self, a: Points, b: Points) -> tuple[Tensor, float]:
         """ℓ1 or ℓ∞ distances, and a bound on the sum of two points' lengths."""
-        join = {L1: torch.add, LINF: torch.maximum}[Norm(self.norm)]
+        join = {L1: Tensor.add, LINF: Tensor.maximum}[Norm(self.norm)]
         total, extent = (torch.zeros((), device=self.centre.device) for _ in range(2))
         for u, v in self._slabs(a, b):
             total = join(total, torch.cdist(u, v, p=self.norm))

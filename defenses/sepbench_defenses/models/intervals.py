@@ -39,7 +39,7 @@ def worst_logits(
         centre, radius = (high + low) / 2, (high - low) / 2
     else:
         centre, radius = x, eps * (low < high)
-    dual = sepbench.dual_norm(norm)
+    dual: float = sepbench.dual_norm(norm)
     *hidden, last = network
     for layer in hidden:
         if isinstance(layer, nn.ReLU):

@@ -14,13 +14,18 @@ from sepbench_defenses.models.user_code import callable_in, failing
 
 Source: TypeAlias = nn.Module | sepbench.Classifier
 Names: TypeAlias = Later[tuple[str, ...] | None]
+Output: TypeAlias = Later[str | None]
+Threshold: TypeAlias = Later[float | None]
+Scaled: TypeAlias = Later[bool | None]
+Pixels: TypeAlias = Later[Literal[1, 255] | None]
+Layout: TypeAlias = Later[Literal["channels-first", "channels-last"] | None]
 READING: dict[str, Any] = {
     "classes": Names,
-    "output": Later[str | None],
-    "threshold": Later[float | None],
-    "scaled": Later[bool | None],
-    "pixels": Later[Literal[1, 255] | None],
-    "layout": Later[Literal["channels-first", "channels-last"] | None],
+    "output": Output,
+    "threshold": Threshold,
+    "scaled": Scaled,
+    "pixels": Pixels,
+    "layout": Layout,
     "columns": Names,
 }
 """The parameters that say how a model is read. docs/your-model.md explains each."""

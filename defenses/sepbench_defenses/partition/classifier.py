@@ -150,7 +150,7 @@ class PartitionSmoothing:
         if self._labels.b is not None and len(carving.order) > MAX_STORED_VOTES:
             raise sepbench.NotApplicable(f"more than {MAX_STORED_VOTES:,} cells would have to vote by Scheme B")
         labels = self._labels(np.arange(len(carving.order))[:, None])
-        return Cells(carving.net.centres[carving.order].astype(np.float64), labels, carving.radius)
+        return Cells(carving.net.centres[carving.order].astype(np.float64), labels.astype(np.int64), carving.radius)
 
     def _locate(self, x: Floats) -> Ints:
         """Keys for inputs. One that holds a NaN or an infinity is in no cell."""

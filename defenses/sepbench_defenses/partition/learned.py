@@ -118,7 +118,7 @@ class VoronoiSmoothing:
 
     @cached_property
     def _stored(self) -> Cells:
-        return Cells(as_array(self.sites.x), self.sites.y.cpu().numpy())
+        return Cells(np.asarray(as_array(self.sites.x), np.float64), self.sites.y.cpu().numpy())
 
     @cached_property
     def _searched(self) -> Searched:

@@ -17,6 +17,7 @@ from sepbench_verifiers.methods.propagation import propagate
 from sepbench_verifiers.methods.verifier import SMALL, Searcher, Verifier
 from sepbench_verifiers.methods.work import finish
 from sepbench_verifiers.operators.base import UNIT
+from sepbench_verifiers.problems.norms import L2
 from sepbench_verifiers.problems.problems import Outcome, Problems, Proved, Refuted
 
 Attempt = Callable[[sepbench.Query, Tensor], tuple[Tensor, Tensor]]
@@ -62,13 +63,13 @@ def linear_bounds(target: sepbench.Target, query: sepbench.Query) -> sepbench.Ev
 def branch_and_bound(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evidence:
     network = network_of(target, query)
     # In ℓ2 an easy point costs a tenth of a semidefinite program here, and a hard one more than one.
-    share = 1 / 5 if query.norm == 2 and network.neurons <= SMALL and network.is_piecewise_linear else 1
+    share = 1 / 5 if query.norm == L2 and network.neurons <= SMALL and network.is_piecewise_linear else 1
     return _searched(target, query, share * in_proportion(network, query).budget)
 
 
 def mixed_integer(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evidence:
     network = network_of(target, query)
-    if query.norm == 2:
+    if query.norm == L2:
         raise sepbench.NotApplicable("an ℓ2 ball is not a linear constraint")
     if not network.is_piecewise_linear:
         raise sepbench.NotApplicable("the network is not piecewise linear")

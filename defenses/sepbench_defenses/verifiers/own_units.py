@@ -88,7 +88,8 @@ class OwnUnits:
 
     @cached_property
     def fitted(self) -> Fitted:
-        *steps, final = [*filter(None, [self.rescaling]), *links(self.source.estimator)]
+        chain: list[Any] = [*filter(None, [self.rescaling]), *links(self.source.estimator)]
+        *steps, final = chain
         fixed = np.isin(self.feature, [-1, *(self.query.box.fixed if self.query.box else ())])
         if (unit := self.query.rules.values("unit", self.query.x)).eq(0).any():
             fixed |= self.columns(unit, 0) == 0

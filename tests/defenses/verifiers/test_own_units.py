@@ -95,7 +95,9 @@ def test_trees_keep_their_certificate_under_scaling(fitted, tmp_path):
     model = pipeline(RandomForestClassifier(10, max_depth=5, random_state=0))
     x[300:].assign(label=y[300:]).to_csv(test := tmp_path / "test.csv", index=False)
     threat = "scale=standard,unit=income:2+loans:0.5,increase=age"
-    spec = f"{test}:test=all,{threat},reals=income+age+loans" if fitted else f"{path}:{threat},integers=income+age+loans"
+    spec = (
+        f"{test}:test=all,{threat},reals=income+age+loans" if fitted else f"{path}:{threat},integers=income+age+loans"
+    )
     model = model.fit(x[:300], y[:300]) if fitted else "boosted:rounds=5"
     rows = sepbench.benchmark(spec, model=model, eps=[1.1, 2], norm=1, **QUICK)
     assert (rows.adv_risk == rows.adv_risk_certified).all()

@@ -28,7 +28,7 @@ def is_estimator(thing: Any) -> bool:
 
 def of_estimator(estimator: Any, probe: Probe) -> Original:
     """Its `predict` decides."""
-    asked = _Booster(estimator) if _is_booster(estimator) else estimator
+    asked: Any = _Booster(estimator) if _is_booster(estimator) else estimator
     if getattr(asked, "classes_", None) is None or np.ndim(asked.classes_) != 1 or len(asked.classes_) < 2:
         raise probe.refusal(f"holds a {type(estimator).__name__} that is not a fitted classifier.")
     columns = _columns(asked)

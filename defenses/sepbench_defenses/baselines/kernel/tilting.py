@@ -102,7 +102,7 @@ def _as_one_site(kernel: Kernel, exponents: Tensor, sites: Tensor, eps: float, n
 
 
 def _on_cube(moments: Tensor) -> Tensor:
-    return (moments.shape[1] * torch.linalg.eigvalsh(moments)[:, -1]).minimum(moments.abs().sum((1, 2)))
+    return torch.minimum(moments.shape[1] * torch.linalg.eigvalsh(moments)[:, -1], moments.abs().sum((1, 2)))
 
 
 _LARGEST_FORM: dict[float, Callable[[Tensor], Tensor]] = {

@@ -67,7 +67,7 @@ def _translations(model: Any, runtime: Runtime, decision: Decision | None, outpu
         converted = any(node.domain == "ai.onnx.ml" for node in model.graph.node)
         reason = "it is a converted estimator" if converted else "its label is no argmax or threshold of its scores"
         return {"untranslated": reason}
-    ends = [decision.scores] if decision else [output] if output in runtime.outputs else real_outputs(model)
+    ends = [decision.scores] if decision else [output] if output and output in runtime.outputs else real_outputs(model)
     if not ends:
         return {"untranslated": "it returns only integers"}
     try:
