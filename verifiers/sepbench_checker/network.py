@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sepbench_checker.files import NotReplayable, require
+from sepbench_checker.files import NotReplayable, Rejected, require
 from sepbench_checker.leaves import Reduced
 from sepbench_checker.program import Bounds, Layer, blocks, finite
 from sepbench_checker.regions import Region
@@ -77,8 +77,13 @@ def _split_inputs(layers: list[Layer], problem: Problem, proof: dict[str, Any]) 
                 name: proof[name][lines].T.astype(float) for name in ("below", "above") if name in proof
             }
             hints = hints or {"below": np.unpackbits(proof["alpha"][lines], 1).T}
-            bounds = Bounds.of(layers, region, least[:, here], most[:, here], hints)
-            problem.closes(clause[closings], proof["rows"][closings], bounds, owner)
+            boxes, sums = (layers, region, least[:, here], most[:, here]), (clause[closings], proof["rows"][closings])
+            try:
+                problem.closes(*sums, Bounds.of(*boxes, hints), owner)
+            except Rejected:
+                # The prover's intervals are a little wider, so it may have narrowed a range that was stable here.
+                every = np.full(hints["below"].shape, np.inf)
+                problem.closes(*sums, Bounds.of(*boxes, hints | {"low": every, "high": -every}), owner)
             still[clause[closings], here[owner]] = False
         if len(split := np.flatnonzero(still.any(0))):
             require((feature[nodes[split]] >= 0).all(), "its leaves do not cover the input set")

@@ -55,12 +55,12 @@ def base_of(registry: Registry, model: Any, task: Task) -> Model:
 
 @contextmanager
 def working(title: str) -> Iterator[None]:
-    """Shows progress, and turns TF32 off: certificates allow for float32's rounding only."""
+    """Shows progress, and turns off TF32 and NNPACK's fast convolutions, which round more than certificates allow."""
     before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     try:
-        with progress.shown(title):
+        with progress.shown(title), torch.backends.nnpack.flags(enabled=False):
             yield
     finally:
         torch.set_float32_matmul_precision(before[0])

@@ -211,6 +211,7 @@ def configure(device: str) -> None:
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
     torch.set_float32_matmul_precision("highest")
+    torch.backends.nnpack.set_flags(False)  # Its convolutions, by Winograd's and Fourier's methods, round more.
     if device.startswith("cuda"):
         torch.cuda.set_device(torch.device(device).index or 0)
         torch.backends.cudnn.allow_tf32 = False
