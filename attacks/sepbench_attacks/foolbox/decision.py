@@ -34,7 +34,7 @@ def _search(make: Callable[[Labels], object], probe: Probe, eps: float) -> Tenso
     return best
 
 
-@sepbench.attack("hop-skip-jump")
+@sepbench.attack("hop-skip-jump", library="Foolbox")
 def hop_skip_jump(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Foolbox's HopSkipJump in ℓ2 or ℓ∞ (Chen et al. 2020), batched."""
     require_norm(setting, *HOP_SKIP_JUMP, instead="hyperplane")
@@ -56,7 +56,7 @@ def _hop_skip_jump(model: Labels) -> object:
     return mended.HopSkipJump(model, HOP_SKIP_JUMP[model.probe.norm], samples, max(4, min(12, budget.bit_length())))
 
 
-@sepbench.attack("boundary")
+@sepbench.attack("boundary", library="Foolbox")
 def boundary(setting: Setting, *, budget: Budget = "auto") -> Method:
     """Foolbox's Boundary attack in ℓ2 (Brendel et al. 2018): a random walk along the decision boundary."""
     require_norm(setting, L2, instead="hyperplane")

@@ -64,7 +64,7 @@ def _search(run: Run, source: Source, length: int, probe: Probe, eps: float) -> 
     return candidates
 
 
-@sepbench.attack("pgd")
+@sepbench.attack("pgd", library="Foolbox")
 def pgd(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's projected gradient descent in ℓ1, ℓ2 or ℓ∞, toward each of the most promising classes."""
     usual, frugal = by_dimension(setting, 60, 80, 40), by_dimension(setting, 12, 12, 10)
@@ -88,7 +88,7 @@ def _pgd(duels: Duels) -> Tensor:
     return probe.within(launch(mended.pgd(model, starts), model, epsilon=1.0), eps)
 
 
-@sepbench.attack("fmn")
+@sepbench.attack("fmn", library="Foolbox")
 def fmn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's fast minimum-norm attack in ℓ1, ℓ2 or ℓ∞ (Pintor et al. 2021)."""
     usual, frugal = by_dimension(setting, 120, 120, 60), by_dimension(setting, 20, 20, 12)
@@ -110,7 +110,7 @@ def _classic(name: str, run: Run, length: int, setting: Setting, budget: Budget,
     return plan.step(setting, budget)
 
 
-@sepbench.attack("ddn")
+@sepbench.attack("ddn", library="Foolbox")
 def ddn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's decoupled direction and norm attack in ℓ2 (Rony et al. 2019)."""
     require_norm(setting, L2, instead="fmn")
@@ -123,7 +123,7 @@ def ddn(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto"
     return _classic("ddn", run, 100, setting, budget, gradients)
 
 
-@sepbench.attack("deepfool")
+@sepbench.attack("deepfool", library="Foolbox")
 def deepfool(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's DeepFool in ℓ2 or ℓ∞ (Moosavi-Dezfooli et al. 2016)."""
     require_norm(setting, L2, LINF, instead="fmn")
@@ -137,7 +137,7 @@ def deepfool(setting: Setting, *, budget: Budget = "auto", gradients: Source = "
     return _classic("deepfool", run, 50, setting, budget, gradients)
 
 
-@sepbench.attack("carlini-wagner")
+@sepbench.attack("carlini-wagner", library="Foolbox")
 def carlini_wagner(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's Carlini–Wagner attack in ℓ2 (Carlini and Wagner 2017)."""
     require_norm(setting, L2, instead="fmn")
@@ -154,7 +154,7 @@ def carlini_wagner(setting: Setting, *, budget: Budget = "auto", gradients: Sour
     return _classic("carlini-wagner", run, 500, setting, budget, gradients)
 
 
-@sepbench.attack("ead")
+@sepbench.attack("ead", library="Foolbox")
 def ead(setting: Setting, *, budget: Budget = "auto", gradients: Source = "auto") -> Method:
     """Foolbox's elastic-net attack in ℓ1 (Chen et al. 2018)."""
     require_norm(setting, L1, instead="fmn")

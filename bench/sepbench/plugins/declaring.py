@@ -28,6 +28,7 @@ class Plugin:
     oblivious: bool = False
     suffixes: tuple[str, ...] = ()
     version: str = ""
+    library: str = ""
     default: bool = False
     robust: Callable[..., tuple[str, str] | None] | None = None
 
@@ -53,16 +54,25 @@ def defense(
 
 
 def attack(
-    name: str, *, standalone: bool = False, oblivious: bool = False, version: str = "", default: bool = False
+    name: str,
+    *,
+    standalone: bool = False,
+    oblivious: bool = False,
+    version: str = "",
+    library: str = "",
+    default: bool = False,
 ) -> Callable[[Factory], Factory]:
     """Register `factory(setting: Setting, **params) -> Attack | Step | Method | Cascade | Oblivious`.
 
     The attacks named in one experiment share a row, which counts the worst case per point. A `standalone`
     one gets a row of its own; so does an `oblivious` one, whose factory returns an `Oblivious`. Each row keeps
-    the `version`, and rows of different versions never share a rank by attack.
+    the `version`, and rows of different versions never share a rank by attack. The leaderboard also shows
+    the best of the attacks that come from one `library`.
     """
     alone = standalone or oblivious
-    return _declare("attack", name, standalone=alone, oblivious=oblivious, version=str(version), default=default)
+    return _declare(
+        "attack", name, standalone=alone, oblivious=oblivious, version=str(version), library=library, default=default
+    )
 
 
 def verifier(name: str, *, default: bool = False) -> Callable[[Factory], Factory]:

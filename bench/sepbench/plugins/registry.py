@@ -108,6 +108,15 @@ def default_name(kind: Kind) -> str:
     raise InputError(f"there is no default {kind}." + "".join(f" {k} failed to load: {v}" for k, v in broken.items()))
 
 
+def attack_libraries() -> dict[str, set[str]]:
+    """For each library that installed attacks come from, their names."""
+    found: dict[str, set[str]] = {}
+    for plugin in _installed()[0]:
+        if plugin.library:
+            found.setdefault(plugin.library, set()).add(plugin.name)
+    return found
+
+
 def describe(error: BaseException) -> str:
     """One line about an exception, with the place where it was raised."""
     frames = traceback.extract_tb(error.__traceback__)

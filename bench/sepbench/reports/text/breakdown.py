@@ -5,7 +5,7 @@ import math
 import pandas as pd
 
 from sepbench.host.plain import shortened
-from sepbench.plugins.registry import default_name
+from sepbench.plugins.registry import attack_libraries, default_name
 from sepbench.reports.folders.totals import PER_JOB, ROW
 from sepbench.reports.standings.boards import Contest
 from sepbench.reports.standings.contests import adversary_of
@@ -13,8 +13,6 @@ from sepbench.reports.standings.series import Row, grouped
 from sepbench.reports.standings.training import title_of
 from sepbench.reports.text import markdown as md
 from sepbench.reports.text import wording
-
-FOOLBOX = frozenset({"pgd", "fmn", "ddn", "carlini-wagner", "deepfool", "ead", "hop-skip-jump", "boundary"})
 
 
 class Breakdown:
@@ -48,24 +46,28 @@ def _share(row: Row | None) -> str:
     return f"{math.floor(100 * row['alone'] / row['together'])}%" if row["together"] else wording.NOTHING
 
 
+def _best(steps: list[Row], attacks: set[str]) -> str:
+    among = [row for row in steps if row["attack"].partition(":")[0] in attacks]
+    return f"**{_share(max(among, key=lambda row: (row['alone'], row['queries'])))}**" if among else ""
+
+
 def _finds(rows: list[Row], display: wording.Display) -> str:
     names = list(dict.fromkeys(row["attack"] for row in rows))
-    body = []
+    body, libraries = [], attack_libraries()
     for (*_, verifier), steps in sorted(grouped(rows, lambda row: tuple(row[name] for name in ROW)).items()):
         by_name = {row["attack"]: row for row in steps}
-        foolbox = [row for row in steps if row["attack"].partition(":")[0] in FOOLBOX]
-        best = max(foolbox, key=lambda row: (row["alone"], row["queries"]), default=None)
         body.append(
             [
                 md.code(display.name(title_of(steps[0]["defense"], steps[0]["label"], steps[0]["model"])))
                 + ("" if verifier == default_name("verifier") else f" (verifier {md.text(verifier)})"),
                 md.code(display.name(steps[0]["model"])),
                 f"{steps[0]['together']:,}",
-                f"**{_share(best)}**" if best else "",
+                *(_best(steps, attacks) for attacks in libraries.values()),
                 *(_share(by_name.get(name)) for name in names),
             ]
         )
-    return md.table(["Defense", "Model", "Broken:", "Best of Foolbox:", *(f"{md.code(n)}:" for n in names)], body)
+    titles = [*(f"Best of {md.text(library)}" for library in libraries), *map(md.code, names)]
+    return md.table(["Defense", "Model", "Broken:", *(f"{title}:" for title in titles)], body)
 
 
 def _costs(rows: list[Row]) -> str:
