@@ -10,6 +10,7 @@ import numpy as np
 from sepbench_verifiers.arrays import Floats, Ints
 from sepbench_verifiers.methods.separable import TOLERANCE, Case, Rows, Space
 from sepbench_verifiers.methods.work import Steps
+from sepbench_verifiers.problems.norms import Norm
 from sepbench_verifiers.problems.problems import Proved
 from sepbench_verifiers.problems.regions import Regions
 from sepbench_verifiers.proofs.files import digest, packed, proof_file
@@ -85,7 +86,7 @@ class Cells:
             slope, prices = 2 * (centres[shield] - centres[chosen]), np.zeros((len(chosen), 1))
             if space.cost.any():
                 gains = np.abs(slope) * (space.low < space.high) / space.cost ** (1 / space.power)
-                prices += share / space.power * np.linalg.norm(gains, 2 if space.power == 2 else math.inf, 1, True)
+                prices += share / space.power * np.linalg.norm(gains, Norm(space.power).dual, 1, True)
             least = space.cheapest(slope, 0.0, prices, space.low, space.high)[1] + sizes[chosen] - sizes[shield]
             closed = least > 4 * TOLERANCE * (sizes[chosen] + sizes[shield] + (self.radius or 0) ** 2 + prices[:, 0])
             for rival, price in zip(chosen[closed].tolist(), prices[closed, 0].tolist(), strict=True):

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 import sepbench
 from sepbench_defenses.models.layers import Standardise
-from sepbench_verifiers.problems.norms import Norm
+from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm
 
 
 def start_narrow(network: nn.Sequential, generator: torch.Generator) -> None:
@@ -39,7 +39,7 @@ def worst_logits(
         centre, radius = (high + low) / 2, (high - low) / 2
     else:
         centre, radius = x, eps * (low < high)
-    dual: float = sepbench.dual_norm(norm)
+    dual = Norm(norm).dual
     *hidden, last = network
     for layer in hidden:
         if isinstance(layer, nn.ReLU):
@@ -47,7 +47,7 @@ def worst_logits(
             centre = low.lerp(high, 0.5)
             radius = high - centre
         elif isinstance(layer, nn.Linear | nn.Conv2d):
-            centre, radius, dual = layer(centre), _spread(layer, radius, dual), 1.0
+            centre, radius, dual = layer(centre), _spread(layer, radius, dual), L1
         else:
             centre, radius = layer(centre), radius / layer.scale if isinstance(layer, Standardise) else layer(radius)
     assert isinstance(last, nn.Linear)
@@ -56,7 +56,7 @@ def worst_logits(
     return scores - scores.gather(1, y[:, None]) + torch.linalg.vector_norm(slopes, dual, 2)  # type: ignore[no-any-return]
 
 
-def _spread(layer: nn.Linear | nn.Conv2d, radius: Tensor, dual: float) -> Tensor:
+def _spread(layer: nn.Linear | nn.Conv2d, radius: Tensor, dual: Norm) -> Tensor:
     """For each output, a bound on the `dual` norm of its weights times `radius`."""
 
     def applied(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -64,10 +64,12 @@ def _spread(layer: nn.Linear | nn.Conv2d, radius: Tensor, dual: float) -> Tensor
             return nn.functional.linear(inputs, weight)
         return nn.functional.conv2d(inputs, weight, None, layer.stride, layer.padding)
 
-    if dual == 1:
+    if dual == L1:
         return applied(radius, layer.weight.abs())
-    if dual == 2:
+    if dual == L2:
         return (applied(radius.square(), layer.weight.square()) + 1e-12).sqrt()
+    if dual != LINF:
+        raise ValueError(f"Interval bounds have no rule for {dual.dual.symbol}.")
     if isinstance(layer, nn.Linear):
         return (layer.weight.abs() * radius.amax(0)).amax(1).expand(len(radius), -1)
     return (layer.weight.abs().amax((1, 2, 3)) * radius.max()).view(1, -1, 1, 1)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 
@@ -17,9 +16,6 @@ EMPTY = -2
 """Scheme A's verdict on a cell that holds no data."""
 UNKNOWN = -3
 """Stands for the label of a cell that has not voted yet."""
-
-Scheme: TypeAlias = Callable[[Ints], Ints]
-"""Maps distinct keys to labels."""
 
 MAX_CACHED_NUMBERS = 2**23
 _CELLS_ONE_BY_ONE = 12

@@ -16,6 +16,7 @@ from sepbench_verifiers.methods.judge import Judge
 from sepbench_verifiers.methods.margins import Margins
 from sepbench_verifiers.methods.propagation import Bounds
 from sepbench_verifiers.methods.work import Steps
+from sepbench_verifiers.problems.norms import L1, LINF
 from sepbench_verifiers.problems.problems import Proved
 
 FEW = 48
@@ -32,7 +33,7 @@ ROOT = 100
 
 def solve_integer(budget: float, judge: Judge, bounds: Bounds, found: Margins) -> Steps[str]:
     """A `Searcher` in ℓ1 and ℓ∞. The solver cannot be paused, so it is told each problem's `budget`."""
-    if bounds.regions.norm not in (1, np.inf) or not judge.network.is_piecewise_linear:
+    if bounds.regions.norm not in (L1, LINF) or not judge.network.is_piecewise_linear:
         return "the problem is not piecewise linear"
     low, high = bounds.neurons()
     if len(rows := (((low < 0) & (high > 0)).sum(1) <= FEW).nonzero()[:, 0]):
