@@ -44,7 +44,7 @@ def test_every_published_row_is_in_order_and_no_job_failed(source):
     assert set(source.tables.skipped.outcome) == {"not applicable"}
 
 
-def test_todays_datasets_give_the_published_test_points(source):
+def test_the_datasets_give_the_published_test_points(source):
     rows, registry = source.tables.results, Registry([])
     needs_no_download = rows[~rows.dataset.str.contains("mnist|cifar")]
     for dataset, own in needs_no_download.groupby("dataset"):

@@ -16,7 +16,7 @@ from sepbench.plugins.registry import Registry
 from sepbench.plugins.specs import Spec
 
 _LAST_FORMER = 2
-"""The last record format whose release read data otherwise than today's."""
+"""The last record format whose release read data otherwise than this one."""
 _MOST_READINGS = 20
 
 
@@ -41,7 +41,7 @@ def stored_task(registry: Registry, spec: Spec, written_as: int, points: int, di
 
 
 def _readings(registry: Registry, spec: Spec) -> Iterator[Task]:
-    """Today's reading first. Of a table, those releases kept most dates and identifiers, and guessed the label."""
+    """The current reading first. Of a table, those releases kept most dates and identifiers, and guessed the label."""
     if registry.find("dataset", spec.name).name != "table":
         yield build_task(registry.bind("dataset", spec))
         return

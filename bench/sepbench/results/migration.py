@@ -1,4 +1,4 @@
-"""Brings what earlier releases stored up to today's format. No other reader tells the formats apart.
+"""Brings what earlier releases stored up to the current format. No other reader tells the formats apart.
 
 Format 1 is release 0.1.0's, and format 2 is 0.2.0's. A migrated record gives the rates that its release gave.
 """
@@ -24,7 +24,7 @@ _UNWRITTEN = {"verifier": "auto", "rejection": "error"}
 
 @dataclass(frozen=True)
 class Rules:
-    """How a release scored, where that differs from today. `verify` holds each record to its own release's."""
+    """How a release scored, where that differs from this one. `verify` holds each record to its own release's."""
 
     release: str
     exact_distances: bool = True
@@ -50,7 +50,7 @@ def rules_of(header: Header) -> Rules:
 
 
 def migrated(fields: dict[str, Any], arrays: Arrays) -> tuple[dict[str, Any], Arrays]:
-    """A stored header and its arrays, changed in place to today's format."""
+    """A stored header and its arrays, changed in place to the current format."""
     written = fields["format"]
     for step in (_from_format_1, _from_format_2)[written - 1 :]:
         step(fields, arrays)

@@ -52,7 +52,7 @@ def is_its_adversary(score: Score, attacks: Sequence[Bound], contestant: Contest
 def unearned(
     record: Record, score: Score, again: Findings, contestant: Contestant, *, current: bool, exact: bool
 ) -> Iterator[str]:
-    """The adversary of an earlier release is gone, so today's is held only against its certificate."""
+    """The adversary of an earlier release is gone, so the current one is held only against its certificate."""
     job, stated, found = record.header.job, record.arrays, again.numpy()
     oblivious, n = job.identity.oblivious, len(stated["y"])
     broken, broken_again = (

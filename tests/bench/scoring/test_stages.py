@@ -13,7 +13,7 @@ def margins(query):
     return query.x[:, 0].abs().double()
 
 
-def test_cheap_proofs_then_attacks_then_dear_proofs_each_see_only_undecided_points():
+def test_cheap_proofs_then_attacks_then_searches_each_see_only_undecided_points():
     seen = []
 
     def noting(name, answer):
@@ -25,8 +25,8 @@ def test_cheap_proofs_then_attacks_then_dear_proofs_each_see_only_undecided_poin
 
     def verifier(setting):
         cheap = noting("cheap", lambda target, query: sepbench.Evidence(margins(query) / 2))
-        dear = noting("dear", lambda target, query: sepbench.Evidence(margins(query)))
-        return [sepbench.Method("dear", dear, chunk=16, budget=7), sepbench.Method("cheap", cheap, "cheap proof")]
+        search = noting("search", lambda target, query: sepbench.Evidence(margins(query)))
+        return [sepbench.Method("search", search, chunk=16, budget=7), sepbench.Method("cheap", cheap, "cheap proof")]
 
     def attack(setting):
         def answer(target, query):
@@ -36,11 +36,11 @@ def test_cheap_proofs_then_attacks_then_dear_proofs_each_see_only_undecided_poin
 
     row = score(attacks=[attack], verifiers=[verifier], eps=0.2).iloc[0]
     assert row.status == "exact" and row.adv_risk == breakable(line_task(), 0.2)
-    assert row.proof == "claimed: dear+cheap"
-    assert list(dict.fromkeys(name for name, _, _ in seen)) == ["cheap", "attack", "dear"]
-    dear = [(margin, query) for name, margin, query in seen if name == "dear"]
-    assert len(dear) > 1 and all(len(query) <= 16 and query.budget == 7 for _, query in dear)
-    for margin, query in dear:
+    assert row.proof == "claimed: search+cheap"
+    assert list(dict.fromkeys(name for name, _, _ in seen)) == ["cheap", "attack", "search"]
+    searched = [(margin, query) for name, margin, query in seen if name == "search"]
+    assert len(searched) > 1 and all(len(query) <= 16 and query.budget == 7 for _, query in searched)
+    for margin, query in searched:
         assert 0.2 < margin.min() <= margin.max() < 0.4001
         assert torch.equal(query.lower, margin / 2) and query.open(query.reach).all()
 
