@@ -159,6 +159,13 @@ def test_undeclared_whole_numbers_are_bracketed_under_both_readings():
     assert sepbench.load_task("digits").rules.plain
 
 
+def test_the_unlit_pixel_of_a_flattened_image_is_real():
+    linear, x = torch.nn.Linear(2, 2, bias=False), torch.tensor([[0.0, 0.25], [0.0, 0.75]])
+    linear.weight.data = torch.tensor([[0.0, 1.0], [1.0, 0.0]])
+    (row,) = sepbench.evaluate(linear, x, [0, 0], eps=0.2, norm="inf").itertuples()
+    assert (row.adv_risk, row.adv_risk_certified) == (0.5, 0.5)  # 0.25 − 0.2 < 0 + 0.2
+
+
 def test_plugins_that_know_only_the_plain_ball_stay_sound():
     """The boundary is x₀ = 0, and ε = 1 moves x₀ by 4."""
     x = np.stack([np.linspace(-10.25, 9.75, 21), np.full(21, 0.5)], 1)

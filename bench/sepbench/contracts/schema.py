@@ -154,7 +154,11 @@ class Schema:
             schema = cls.of(pd.DataFrame(flat), training=training)
         elif rows.ndim == 2:
             likely = np.flatnonzero((flat[:_SAMPLED] == flat[:_SAMPLED].round()).all(0))
-            schema = cls(whole=tuple(int(place) for place in likely if is_whole(flat[:, place])))
+            whole = [int(place) for place in likely if is_whole(flat[:, place])]
+            if len(whole) < flat.shape[1] and 0 <= flat.min() <= flat.max() <= 1:
+                # Among fractions of 1, as in a flattened image, a column of zeros is unlit. It is no count.
+                whole = [place for place in whole if flat[:, place].any()]
+            schema = cls(whole=tuple(whole))
         return replace(schema, shape=rows.shape[1:], dtype=rows.dtype.type)
 
     @property
