@@ -15,6 +15,8 @@ from sepbench_datasets.image_files import Images, read_cifar, read_idx
 
 CLASSES = 10
 VALIDATION_SHARE = 1 / 12
+TUNING_SHARE = 1 / 5
+"""Of the validation images: those left to parameters at `auto` when the others are scored."""
 
 
 def _declare(name: str, description: str, read: Callable[[list[Path]], tuple[Images, Images]]) -> Callable[..., Task]:
@@ -26,20 +28,25 @@ def _declare(name: str, description: str, read: Callable[[list[Path]], tuple[Ima
         split: Literal["test", "train"] = "test",
         per_class: Count | None = None,
         seed: Natural = 0,
+        score: Literal["test", "validation"] = "test",
     ) -> Task:
         chosen = _checked(classes)
         training, testing = read(sources.SOURCES[name].locate(folder))
         order = np.random.default_rng(seed).permutation(_rows_of(training, chosen))
         held = max(1, round(VALIDATION_SHARE * len(order)))
         train = _split(training, order[held:], chosen)
+        validation, test = _split(training, order[:held], chosen), _split(testing, _rows_of(testing, chosen), chosen)
+        if score == "validation":
+            tuning = max(1, round(TUNING_SHARE * held))
+            validation, test = validation[:tuning], validation[tuning:]
         rows = None
         if split == "train" or per_class:
             measured = training if split == "train" else testing
             rows = _split(measured, _rows_of(measured, chosen, per_class), chosen)
         return Task(
             train,
-            _split(training, order[:held], chosen),
-            _split(testing, _rows_of(testing, chosen), chosen),
+            validation,
+            test,
             train.x,
             class_names=tuple(map(str, chosen)),
             box=Box(0, 1),
@@ -52,7 +59,8 @@ def _declare(name: str, description: str, read: Callable[[list[Path]], tuple[Ima
     dataset.__doc__ = f"""{description}
 
     `folder` holds the published files; without it they are found or downloaded. `split` and `per_class` choose the
-    rows that `sepbench separation` measures. Runs always score the test split, in the file's order.
+    rows that `sepbench separation` measures. Runs score the test split, in the file's order. With
+    `score=validation` they score held-out training images in its place, and models train on the same images as ever.
     """
     return sepbench.dataset(name)(dataset)
 
