@@ -141,3 +141,11 @@ def test_a_recompressed_copy_is_known_by_its_contents(tmp_path):
         assert bool(file.found_in(tmp_path)) == known
     (tmp_path / "a").write_bytes(b"pixels")
     assert file.found_in(tmp_path) == tmp_path / "a"
+
+
+def test_validation_images_can_stand_in_for_the_test_images():
+    usual, task = load_task("mnist"), load_task("mnist:score=validation")
+    assert torch.equal(task.train.x, usual.train.x)
+    assert (len(task.validation), len(task.test)) == (1, 2)
+    assert torch.equal(torch.cat([task.validation.x, task.test.x]), usual.validation.x)
+    assert torch.equal(torch.cat([task.validation.y, task.test.y]), usual.validation.y)

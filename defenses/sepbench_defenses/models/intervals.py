@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import sepbench
-from sepbench_defenses.models.layers import Standardise
+from sepbench_defenses.models.layers import Centre, Standardise, Steps
 from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm
 
 
@@ -42,12 +42,16 @@ def worst_logits(
     dual = Norm(norm).dual
     *hidden, last = network
     for layer in hidden:
-        if isinstance(layer, nn.ReLU):
-            low, high = (centre - radius).relu_(), (centre + radius).relu_()
+        if isinstance(layer, nn.ReLU | Steps):
+            rising = layer if isinstance(layer, Steps) else Tensor.relu_
+            low, high = rising(centre - radius), rising(centre + radius)
             centre = low.lerp(high, 0.5)
             radius = high - centre
         elif isinstance(layer, nn.Linear | nn.Conv2d):
             centre, radius, dual = layer(centre), _spread(layer, radius, dual), L1
+            centre, radius, dual = layer(centre), _spread(layer, radius, dual), 1.0
+        elif isinstance(layer, Centre):
+            centre = layer(centre)
         else:
             centre, radius = layer(centre), radius / layer.scale if isinstance(layer, Standardise) else layer(radius)
     assert isinstance(last, nn.Linear)

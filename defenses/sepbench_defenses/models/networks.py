@@ -110,7 +110,7 @@ def mlp(
 
 def _needs_images(task: sepbench.Task, **params: object) -> None:
     _check(task, **params)
-    _image_shape(task.shape or (task.dimension,))
+    image_shape(task.shape or (task.dimension,))
 
 
 @sepbench.model("cnn", check=_needs_images, robust=_recipe)
@@ -129,7 +129,7 @@ def cnn(
     consistency: Later[NonNegative] = 0.0,
 ) -> nn.Module:
     """A small ReLU network for images: two strided convolutions of `width` channels, then two dense layers."""
-    channels, rows, columns = shape = _image_shape(training.shape)
+    channels, rows, columns = shape = image_shape(training.shape)
     layers = [
         nn.Unflatten(1, shape),
         nn.Conv2d(channels, width, 4, stride=2, padding=1),
@@ -149,11 +149,11 @@ def cnn(
     return _fitted([layer.to(memory_format=torch.channels_last) for layer in layers], training, recipe)  # type: ignore[call-overload]
 
 
-def _image_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+def image_shape(shape: tuple[int, ...], model: str = "cnn") -> tuple[int, ...]:
     """(channels, height, width); a plain (height, width) is one channel."""
     if len(shape) not in (2, 3) or min(shape[-2:]) < MIN_SIDE:
         raise sepbench.InputError(
-            f"model 'cnn' needs images of shape (channels, height, width), at least {MIN_SIDE} pixels a side, and "
+            f"model {model!r} needs images of shape (channels, height, width), at least {MIN_SIDE} pixels a side, and "
             f"an input here has shape {shape}. Use mlp."
         )
     return (1, *shape)[-3:]

@@ -84,8 +84,13 @@ def train(network: nn.Sequential, training: sepbench.Training, recipe: Recipe, g
 
 def _optimiser(network: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     """Each of its groups holds its `peak` rate."""
-    if not recipe.ibp:
-        return torch.optim.AdamW([{"params": network.parameters(), "peak": recipe.rate}], weight_decay=0.01, fused=True)
+    if recipe.ibp:
+        return interval_optimiser(network)
+    return torch.optim.AdamW([{"params": network.parameters(), "peak": recipe.rate}], weight_decay=0.01, fused=True)
+
+
+def interval_optimiser(network: nn.Module) -> torch.optim.Optimizer:
+    """For a loss on interval bounds. Each of its groups holds its `peak` rate."""
     groups = [
         {"params": [each], "peak": INTERVAL_RATE * min(1, FAN_IN / each[0].numel())} for each in network.parameters()
     ]

@@ -17,7 +17,7 @@ from sepbench_defenses.partition.classifier import Family
 from sepbench_defenses.partition.cube import Cubes
 from sepbench_defenses.partition.lattice import MAX_LATTICES, Lattices, lattices_needed
 from sepbench_defenses.partition.lazy import LazyBalls
-from sepbench_defenses.partition.learned import CELLS, EPOCHS, VoronoiSmoothing, learn_cells
+from sepbench_defenses.partition.learned import CELLS, EPOCHS, Margin, VoronoiSmoothing, learn_cells
 from sepbench_defenses.partition.lookup import Indexer, Lookup
 from sepbench_defenses.partition.net import Net, greedy_net, patience_for
 from sepbench_defenses.partition.sampling import Sampler
@@ -135,7 +135,12 @@ def lipschitz(
     return assemble(setting, Options(scheme, diameter, project, votes, unlabeled, fallback), family_for, order, chosen)
 
 
-@sepbench.defense("voronoi")
+def _check_margin(threat: sepbench.Threat, dimension: int, **params: Any) -> None:
+    if params["margin"] == "polyhedron" and (threat.norm != 2 or (params["radius"] == "auto" and not any(threat.eps))):
+        raise sepbench.NotApplicable("margin=polyhedron learns for a positive radius in ℓ2. Use margin=bisector.")
+
+
+@sepbench.defense("voronoi", check=_check_margin)
 def voronoi(
     setting: sepbench.Setting,
     *,
@@ -146,13 +151,17 @@ def voronoi(
     jitter: Annotated[float, Field(ge=0, le=1)] = 0.0,
     votes: Votes = "auto",
     unlabeled: Count | None = None,
+    margin: Margin = "bisector",
+    warp: Annotated[float, Field(ge=0, le=8)] = 0.0,
 ) -> sepbench.Classifier:
     """Partition smoothing: the base model's plurality over the Voronoi cells of sites learned from its answers."""
+    _check_margin(setting.threat, setting.dimension, margin=margin, radius=radius)
     if votes == "auto" and scheme == "A":
         # A sample of votes can turn a close cell, which then cuts the margins of all the points around it.
         votes = max(1, len(setting.unlabeled))
     electorate = gather(setting, Options(scheme, "auto", None, votes, unlabeled, fallback=False))
-    return VoronoiSmoothing.voted(learn_cells(setting, electorate, cells, epochs, radius, jitter), electorate, setting)
+    partition = learn_cells(setting, electorate, cells, epochs, radius, jitter, warp, margin)
+    return VoronoiSmoothing.voted(partition, electorate, setting)
 
 
 def _order(p: Order, setting: sepbench.Setting, project: int | None) -> tuple[float, dict[str, float | int | str]]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -12,15 +13,17 @@ import sepbench
 from sepbench_defenses.bracket import Searched
 from sepbench_defenses.neighbours.other_norms import search_sites
 from sepbench_defenses.neighbours.sites import Sites
+from sepbench_defenses.partition import polyhedra
 from sepbench_defenses.partition.assembly import Electorate
 from sepbench_defenses.partition.classifier import as_array
 from sepbench_defenses.partition.frame import Frame
 from sepbench_defenses.partition.proofs import proofs_of
-from sepbench_defenses.partition.prototypes import learn_sites, seed_sites
+from sepbench_defenses.partition.prototypes import BATCH, jittered_batches, learn_sites, seed_sites, warped
 from sepbench_defenses.partition.voronoi import VoronoiCells
 from sepbench_verifiers.cells import Cells
 
 CELLS, EPOCHS = 1000, 15
+Margin: TypeAlias = Literal["bisector", "polyhedron"]
 
 
 def learn_cells(
@@ -30,11 +33,15 @@ def learn_cells(
     epochs: int = EPOCHS,
     radius: float | sepbench.Auto = "auto",
     jitter: float = 0.0,
+    warp: float = 0.0,
+    margin: Margin = "bisector",
 ) -> VoronoiCells:
     """Cells learned from the unlabeled sample as the base model labels it, for margins of `radius` or the run's ε.
 
     The sites are kept with the results, since training rounds differently on another machine.
     """
+    if warp and len(setting.shape) < 2:
+        raise sepbench.InputError("warp: only images can be bent. Use jitter.")
     points, labels = electorate.voters.points, electorate.voters.labels
     x = torch.from_numpy(points).to(setting.device)
     data = sepbench.Split(x, setting.base(x) if labels is None else torch.from_numpy(labels).to(setting.device))
@@ -44,7 +51,14 @@ def learn_cells(
     holder = nn.ParameterDict({"sites": nn.Parameter(start.x.clone(), requires_grad=False)})
 
     def train(_: torch.Generator) -> None:
-        holder["sites"].copy_(learn_sites(start, data, threat, setting.box, epochs, jitter, generator))
+        size = BATCH if margin == "bisector" else polyhedra.BATCH
+        batches = jittered_batches(data, jitter, setting.box, generator, size)
+        if warp:
+            batches = warped(batches, setting.shape, warp, setting.box, generator)
+        if margin == "bisector":
+            holder["sites"].copy_(learn_sites(start, data, batches, threat, setting.box, epochs))
+        else:
+            holder["sites"].copy_(polyhedra.learn_shields(start, data, batches, max(threat.eps), setting.box, epochs))
 
     setting.fit(holder, train)
     return VoronoiCells.around(_without_outvoted(sepbench.Split(holder["sites"], start.y), data).cpu().numpy(), points)

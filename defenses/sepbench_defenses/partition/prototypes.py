@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import sepbench
 
@@ -21,6 +22,7 @@ RATE = 0.03
 SOFTNESS = 0.2
 """The width of the loss's step from certified to not, in units of the largest ε."""
 _REFRESH = 100
+_KNOTS, _CONTRAST = 4, 1.2
 
 
 def seed_sites(data: sepbench.Split, count: int, generator: torch.Generator) -> sepbench.Split:
@@ -36,28 +38,51 @@ def seed_sites(data: sepbench.Split, count: int, generator: torch.Generator) -> 
 
 
 def jittered_batches(
-    data: sepbench.Split, jitter: float, box: sepbench.Box | None, generator: torch.Generator
+    data: sepbench.Split, jitter: float, box: sepbench.Box | None, generator: torch.Generator, size: int = BATCH
 ) -> Iterator[sepbench.Split]:
     """Endless random batches. Each point moves by `jitter` times the difference between two others of its label."""
     labels, order = data.y.sort(stable=True)
     while True:
-        batch = data[torch.randint(len(data), (BATCH,), generator=generator).to(order.device)]
+        batch = data[torch.randint(len(data), (size,), generator=generator).to(order.device)]
         if jitter:
             first, end = torch.searchsorted(labels, batch.y), torch.searchsorted(labels, batch.y, right=True)
-            drawn = torch.randint(2**31, (2, BATCH), generator=generator).to(order.device)
+            drawn = torch.randint(2**31, (2, size), generator=generator).to(order.device)
             one, other = data.x[order[first + drawn % (end - first)]]
             batch = sepbench.Split((batch.x + jitter * (one - other)).clamp(*sepbench.limits(batch.x, box)), batch.y)
         yield batch
 
 
+def warped(
+    batches: Iterator[sepbench.Split],
+    shape: tuple[int, ...],
+    warp: float,
+    box: sepbench.Box | None,
+    generator: torch.Generator,
+) -> Iterator[sepbench.Split]:
+    """The images of `batches`, bent smoothly: each knot of a coarse grid moves by N(0, `warp`²I) pixels."""
+    *_, rows, columns = shape
+    knots = torch.eye(_KNOTS**2).view(-1, 1, _KNOTS, _KNOTS)
+    fields = functional.interpolate(knots, (rows, columns), mode="bicubic", align_corners=True).flatten(1)
+    fields = torch.kron(fields, torch.tensor([2 * warp / columns, 2 * warp / rows]).diag())
+    still = functional.affine_grid(torch.eye(2, 3)[None], [1, 1, rows, columns], align_corners=False).flatten()
+    for batch in batches:
+        grid = torch.addmm(still, torch.randn(len(batch), len(fields), generator=generator), fields)
+        images, grid = batch.x.view(len(batch), -1, rows, columns), grid.view(-1, rows, columns, 2).to(batch.x.device)
+        x = functional.grid_sample(images, grid, align_corners=False).flatten(1)
+        low, high = sepbench.limits(x, box)
+        if (middle := (low[0] + high[0]) / 2).isfinite().all():
+            # Interpolation blurs pixels away from the box's walls, which shield them from the adversary.
+            x = x.sub_(middle).mul_(_CONTRAST).add_(middle)
+        yield sepbench.Split(x.clamp_(low, high), batch.y)
+
+
 def learn_sites(
     sites: sepbench.Split,
     data: sepbench.Split,
+    batches: Iterator[sepbench.Split],
     threat: sepbench.Threat,
     box: sepbench.Box | None,
     epochs: int,
-    jitter: float,
-    generator: torch.Generator,
 ) -> Tensor:
     """(m, d) sites that raise a smoothed share of `data` with a margin above ε, averaged over the threat's ε."""
     centre, spread = data.x.mean(0), float(data.x[:4096].var(0, correction=0).mean().sqrt()) or 1.0
@@ -69,7 +94,7 @@ def learn_sites(
     moving = ((sites.x - centre) / spread).requires_grad_()
     optimiser = torch.optim.Adam([moving], fused=True)
     steps = max(LEAST_STEPS, epochs * len(data) // BATCH) if len(sites.y.unique()) > 1 else 0
-    for step, batch in zip(range(steps), jittered_batches(data, jitter, box, generator), strict=False):
+    for step, batch in zip(range(steps), batches, strict=False):
         sepbench.checkpoint()
         progress = (step + 0.5) / steps
         optimiser.param_groups[0]["lr"] = RATE * min(20 * progress, 1 - progress)

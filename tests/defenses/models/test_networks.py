@@ -27,7 +27,9 @@ def test_cnn_learns_digits():
     assert risk(built.classifier, built.task.test) < 0.06
 
 
-@pytest.mark.parametrize("spec", ["mlp:epochs=3,noise=0.1", "cnn:epochs=1", "lipnet:epochs=1", "brittle:base=linear"])
+@pytest.mark.parametrize(
+    "spec", ["mlp:epochs=3,noise=0.1", "cnn:epochs=1", "lipnet:epochs=1", "stepnet:epochs=1", "brittle:base=linear"]
+)
 def test_stored_weights_are_the_whole_model(spec, monkeypatch):
     registry, task, weights = sepbench.Registry(), sepbench.load_task("digits"), {}
     first = build_model(registry, registry.bind("model", spec), task, weights)

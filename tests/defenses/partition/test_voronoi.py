@@ -10,7 +10,7 @@ from scipy.optimize import Bounds, LinearConstraint, linprog, minimize
 
 import sepbench
 from sepbench.plugins.weights import fitter
-from sepbench_defenses.partition import prototypes
+from sepbench_defenses.partition import polyhedra, prototypes
 from support.baselines import NORMS, blobs, correct_points, nearest_errors, share_undecided, witness_distances
 from support.partitions import REGISTRY, defend, uniform, wavy
 
@@ -81,16 +81,52 @@ def test_radii_agree_with_scipy_where_many_features_lie_on_the_walls(norm, reach
     assert (radius >= np.minimum(truth, reach) - (1e-5 if norm == 2 else 1.05 * grid[0])).all()
 
 
-def test_learning_widens_the_margins(monkeypatch):
+@pytest.mark.parametrize(("margin", "method"), [("bisector", prototypes), ("polyhedron", polyhedra)])
+def test_learning_widens_the_margins(margin, method, monkeypatch):
     x, shares = uniform(600, 6), []
     monkeypatch.setattr(prototypes, "LEAST_STEPS", 100)
-    for rate in (0.0, prototypes.RATE):
-        monkeypatch.setattr(prototypes, "RATE", rate)
-        g, setting = defend("voronoi:cells=10", x[:400], lambda z: (z[:, 0] > 0.5).long(), eps=0.1, classes=2)
+    for rate in (0.0, method.RATE):
+        monkeypatch.setattr(method, "RATE", rate)
+        g, setting = defend(
+            f"voronoi:cells=10,margin={margin}", x[:400], lambda z: (z[:, 0] > 0.5).long(), eps=0.1, classes=2
+        )
         radius = g.certify(x[400:], (x[400:, 0] > 0.5).long(), setting.threat).radius
         shares.append(float((radius >= 0.1).double().mean()))
     best = float(((x[400:, 0] - 0.5).abs() >= 0.1).double().mean())
     assert shares[0] + 0.05 < shares[1] == pytest.approx(best, abs=0.05)
+
+
+def test_the_best_mixture_of_faces_is_as_far_as_their_polyhedron(monkeypatch):
+    monkeypatch.setattr(polyhedra, "_SWEEPS", 40)
+    normals, gaps = uniform(20, 8).double().view(5, 4, 8) - 0.3, uniform(5, 4).double()
+    _, found = polyhedra.best_mixture((normals @ normals.mT).permute(1, 2, 0), gaps.T)
+    for faces, levels, distance in zip(normals.numpy(), gaps.numpy(), found.tolist(), strict=True):
+        nearest = minimize(lambda v: v @ v, np.zeros(8), constraints=LinearConstraint(faces, levels), tol=1e-12)
+        assert distance == pytest.approx(math.sqrt(nearest.fun), rel=1e-3)
+
+
+def test_a_margin_near_the_radius_counts_the_walls_of_the_box():
+    x, normals = (uniform(20, 100) * 3 - 1).clamp(0, 1), uniform(40, 100)[20:] - 0.5
+    gaps = (normals * sepbench.steepest(x, normals, 1.1, 2, sepbench.Box(0, 1))).sum(1)
+    assert (gaps / normals.norm(dim=1) < 1).all()
+    assert polyhedra.box_margins(normals, gaps, -x, 1 - x, 1.0)[0] == pytest.approx(torch.full((20,), 1.1), abs=0.01)
+
+
+def test_a_warp_moves_a_corner_of_its_grid_by_that_many_pixels():
+    rows, columns = torch.meshgrid(torch.arange(10.0), torch.arange(16.0), indexing="ij")
+    ramps = sepbench.Split(torch.stack([rows, columns]).flatten().repeat(2000, 1), torch.zeros(2000).long())
+    (bent,) = prototypes.warped(iter([ramps]), (2, 10, 16), 0.5, None, torch.Generator().manual_seed(0))
+    moves = (bent.x - ramps.x).view(-1, 2, 10, 16)[:, :, 3, 5]
+    assert moves.std(0) == pytest.approx(torch.tensor([0.5, 0.5]), rel=0.1)
+    assert moves.mean(0).abs().max() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("spec", "norm", "error"), [("warp=1", 2, sepbench.InputError), ("margin=polyhedron", 1, sepbench.NotApplicable)]
+)
+def test_a_training_that_does_not_fit_the_task_is_refused(spec, norm, error):
+    with pytest.raises(error, match="Use "):
+        defend(f"voronoi:{spec}", uniform(20, 2), eps=0.1, norm=norm)
 
 
 def test_a_given_radius_stands_for_the_grid():
@@ -132,7 +168,7 @@ def test_each_cell_has_the_plurality_of_its_points():
 
 
 @pytest.mark.parametrize("base", [lambda z: (z[:, 0] > 0.5).long() - 1, lambda z: (z[:, 0] > 9).long()])
-@pytest.mark.parametrize("spec", ["voronoi", "voronoi:scheme=B"])
+@pytest.mark.parametrize("spec", ["voronoi", "voronoi:scheme=B", "voronoi:margin=polyhedron"])
 def test_few_rows_one_answer_and_abstentions_are_enough(spec, base):
     x = torch.tensor([[0.0], [0.1], [0.1], [0.9], [1.0]])
     g, setting = defend(spec, x, base, eps=(0.0, 0.01), classes=2)
