@@ -43,6 +43,8 @@ def strong(setting: Setting, *, effort: Positive = 1.0, audit: Natural = 32) -> 
     if setting.threat.norm in decision.HOP_SKIP_JUMP:
         costly.append(decision.hop_skip_jump_plan(setting))
     costly = [replace(plan, needed=only_if_steady if thorough else _if_gradients_are_in_doubt) for plan in costly]
+    if not thorough:
+        costly[0] = replace(costly[0], needed=_unless_scores_were_climbed)
     plans = [
         min_norm.plan(setting),
         apgd.plan(setting) if thorough else replace(apgd.plan(setting), needed=_unless_settled_from_the_inside),
@@ -76,6 +78,15 @@ def _if_gradients_are_in_doubt(probe: Probe) -> None:
     guide = own_guide(probe.target, probe.setting)
     if guide is not None and guide.smooth and min_norm.MISLED not in probe.target.notes:
         raise NotApplicable(f"the model's gradients proved sound, so it runs only from effort={THOROUGH:g}")
+
+
+def _unless_scores_were_climbed(probe: Probe) -> None:
+    """Square searches at random on the very scores that the gradient attacks have followed."""
+    _if_gradients_are_in_doubt(probe)
+    target = probe.target
+    followed = own_guide(target, probe.setting) is not None and min_norm.MISLED not in target.notes
+    if followed and isinstance(target.classifier, Searchable):
+        raise NotApplicable(f"the defense has its own search and gradient, so it runs only from effort={THOROUGH:g}")
 
 
 def _unless_gradients_beat_luck(probe: Probe) -> None:
