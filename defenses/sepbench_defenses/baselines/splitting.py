@@ -63,7 +63,8 @@ def _cover(
         unsafe = ~check(regions, y[owner])
         regions, owner = regions[unsafe], owner[unsafe]
         probes = moves[owner].shrink(regions.x + (regions.low + regions.high) / 2, eps)
-        (wrong,) = (classifier(probes) != y[owner]).nonzero().T
+        answers = classifier(probes)
+        (wrong,) = ((answers != y[owner]) & (answers != sepbench.ABSTAIN)).nonzero().T
         nearest = wrong[first_least(moves[owner[wrong]].distance(probes[wrong]), owner[wrong], len(y))]
         found[owner[nearest]], failed[owner[nearest]] = probes[nearest], True
         pending = owner.bincount(minlength=len(y))

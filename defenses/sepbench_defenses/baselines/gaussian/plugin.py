@@ -10,6 +10,7 @@ import sepbench
 from sepbench import Auto, Positive, Probability
 from sepbench_defenses.baselines.gaussian import confidence
 from sepbench_defenses.baselines.gaussian.noise import Voter
+from sepbench_defenses.baselines.gaussian.quadrature import Plane
 from sepbench_defenses.baselines.gaussian.smoothed import Smoothed, SmoothedWithLogits
 from sepbench_defenses.objective import Objective
 
@@ -82,7 +83,7 @@ def gaussian(
         sizes = (min(_with_spare(need), MOST_AUTO_N) for need in needs if need <= MOST_AUTO_N)
         n = tuned["n"] = max([USUAL_N, *sizes])
     kind = Smoothed if setting.base.logits is None else SmoothedWithLogits
-    return kind(voter, setting.box, sigma, n, alpha, radii == "full", seed, tuned)
+    return kind(voter, setting.box, sigma, n, alpha, radii == "full", seed, tuned, Plane(setting, sigma))
 
 
 def _tune(setting: sepbench.Setting, trial: Smoothed, goals: list[float], least: float) -> float:

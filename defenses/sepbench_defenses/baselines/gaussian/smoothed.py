@@ -1,8 +1,9 @@
 """The smoothed classifier g(x) = argmax_c P[f(x + z) = c], z ~ N(0, σ²I), through Monte Carlo tests."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ import sepbench
 from sepbench_defenses.baselines.gaussian import confidence
 from sepbench_defenses.baselines.gaussian.inheritance import Inheritance
 from sepbench_defenses.baselines.gaussian.noise import Bank, Voter
+from sepbench_defenses.baselines.gaussian.quadrature import Plane, Quadrature
 from sepbench_defenses.baselines.gaussian.resolution import resolve
 from sepbench_defenses.baselines.gaussian.search import ascend
 
@@ -19,6 +21,8 @@ GIVE_UP = 0.01
 """The chance, at each stage, of dropping a radius that the remaining samples could have certified."""
 INHERITED = 0.1
 """The share of α that goes to the certificate inherited from the base model."""
+RIVALS = 0.15
+"""The share of α that goes to bounding the runner-up, where there are more than two classes."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Smoothed:
     full: bool
     seed: int
     tuned: Mapping[str, float | int]
+    shared: Plane | None = None
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
@@ -54,27 +59,45 @@ class Smoothed:
 
     @torch.no_grad()
     def resolve(self, x: Tensor) -> Tensor:
-        """The ideal classifier's labels by a sharper test, on up to 2·`n` opposite pairs of other samples."""
-        return resolve(self._second_bank, x, 2 * self.n, self.alpha)
+        """The ideal classifier's labels by quadrature, or by a sharper test on up to 2·`n` pairs of other samples."""
+        labels = self.plane(x) if self.plane else torch.full((len(x),), sepbench.ABSTAIN, device=x.device)
+        unsure = labels == sepbench.ABSTAIN
+        labels[unsure] = resolve(self._second_bank, x[unsure], 2 * self.n, self.alpha)
+        return labels
 
     @torch.no_grad()
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
-        """The larger of Cohen's radius and, for a small network, the one inherited from the base model."""
-        stages = [(self.n, self.alpha)] if self.full else confidence.stages(self.n, self.alpha)
-        inheritance = Inheritance.of(self.voter.base, x) if len(x) and not self.full else None
-        if inheritance is None:
-            return sepbench.Certificate(self.voted_radius(x, y, threat, stages), self.alpha)
-        # The early looks hold half of α, and give up the share.
-        stages[:-1] = [(size, alpha * (1 - 2 * INHERITED)) for size, alpha in stages[:-1]]
-        noise = Bank(replace(self.voter, affine=None, tail=None), self.sigma, sepbench.seed_of(self.seed, "inherit"))
-        radius = self.voted_radius(x, y, threat, stages)
-        return sepbench.Certificate(
-            inheritance.extend(radius, noise, x, y, threat, self.box, INHERITED * self.alpha), self.alpha
-        )
+        """The largest of Cohen's radius and, where they apply, those of quadrature and of the base model."""
+        if self.full or not len(x):
+            return sepbench.Certificate(self.voted_radius(x, y, threat, [(self.n, self.alpha)]), self.alpha)
+        stages = confidence.stages(self.n, self.alpha)
+        inheritance = None if self.plane else Inheritance.of(self.voter.base, x, self.box)
+        inherited, rivals = INHERITED if inheritance else 0.0, RIVALS if self.voter.base.classes > 2 else 0.0
+        # The early looks hold half of α, and give up these shares.
+        early = [(size, alpha * (1 - 2 * (inherited + rivals))) for size, alpha in stages[:-1]]
+        radius = self.voted_radius(x, y, threat, [*early, stages[-1]], [rivals * alpha for _, alpha in stages])
+        if self.plane:
+            radius = radius.maximum(self.plane.searched.certify(x, y, threat).radius)
+        if inheritance:
+            voter = replace(self.voter, affine=None, tail=None)
+            noise = Bank(voter, self.sigma, sepbench.seed_of(self.seed, "inherit"))
+            radius = inheritance.extend(radius, noise, x, y, threat, self.box, inherited * self.alpha)
+        return sepbench.Certificate(radius, self.alpha)
 
     @torch.no_grad()
-    def voted_radius(self, x: Tensor, y: Tensor, threat: sepbench.Threat, stages: list[tuple[int, float]]) -> Tensor:
-        """σ·Φ⁻¹(p), for a lower bound p on the chance that f answers y, converted from ℓ2 to the threat's norm.
+    def voted_radius(
+        self,
+        x: Tensor,
+        y: Tensor,
+        threat: sepbench.Threat,
+        stages: list[tuple[int, float]],
+        rivals: Sequence[float] = (),
+    ) -> Tensor:
+        """σ/2·(Φ⁻¹(p) − Φ⁻¹(q)), converted from ℓ2 to the threat's norm.
+
+        p bounds from below the chance that f answers y, and q from above that of the runner-up: by 1 − p or, with a
+        chance of error for each stage in `rivals`, by the most votes of another answer. These are no fewer than the
+        true runner-up's, so one test covers all classes.
 
         The bounds of all `stages` hold together, so their chances cover every ε. As y is known beforehand, no samples
         go to guessing the class. A point stops once no ε lies between its lower and upper bound.
@@ -83,15 +106,20 @@ class Smoothed:
         # Even ε = 0 needs a positive radius, since the answer at the point itself is only a test's.
         goals = np.array([max(eps / unit, 1e-12) for eps in threat.eps])
         goals = goals[goals <= confidence.largest_radius(*stages[-1])]
-        h = self.voter.head(x)
-        radius, hits, rows, done = np.zeros(len(x)), np.zeros(len(x), dtype=np.int64), np.arange(len(x)), 0
-        for size, alpha in stages:
+        h, own = self.voter.head(x), y[:, None] - sepbench.ABSTAIN
+        radius, rows, done = np.zeros(len(x)), np.arange(len(x)), 0
+        votes = y.new_zeros(len(x), self.voter.base.classes + 1)
+        for (size, alpha), rival_alpha in zip_longest(stages, rivals):
             if not len(rows):
                 break
-            votes = self._bank.votes(h[rows], done, size).gather(1, y[rows, None] - sepbench.ABSTAIN)
-            hits[rows], done = hits[rows] + votes[:, 0].cpu().numpy(), size
-            radius[rows] = np.maximum(radius[rows], confidence.lower_radius(hits[rows], size, alpha))
-            hope = confidence.upper_radius(hits[rows], size, GIVE_UP)
+            votes[rows], done = votes[rows] + self._bank.votes(h[rows], done, size), size
+            hits = votes[rows].gather(1, own[rows])[:, 0].cpu().numpy()
+            least, hope = confidence.lower_radius(hits, size, alpha), confidence.upper_radius(hits, size, GIVE_UP)
+            if rival_alpha:
+                second = votes[rows].scatter(1, own[rows], 0).amax(1).cpu().numpy()
+                least = np.maximum(least, (least - confidence.upper_radius(second, size, rival_alpha)) / 2)
+                hope = np.maximum(hope, (hope - confidence.lower_radius(second, size, GIVE_UP)) / 2)
+            radius[rows] = np.maximum(radius[rows], least)
             rows = rows[((radius[rows, None] < goals) & (goals <= hope[:, None])).any(1)]
         return torch.from_numpy(radius * unit).to(x.device)
 
@@ -103,6 +131,10 @@ class Smoothed:
 
     def chosen(self) -> Mapping[str, float | int]:
         return self.tuned
+
+    @property
+    def plane(self) -> Quadrature | None:
+        return self.shared.quadrature if self.shared else None
 
     @cached_property
     def _bank(self) -> Bank:
@@ -125,7 +157,8 @@ class SmoothedWithLogits(Smoothed):
         return self.voter.mean_scores(x, self._frozen.lifted)
 
     def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
-        return ascend(Bank(self.voter, self.sigma, sepbench.seed_of(self.seed, "search")), self.box, x, y, threat)
+        found = ascend(Bank(self.voter, self.sigma, sepbench.seed_of(self.seed, "search")), self.box, x, y, threat)
+        return torch.cat([self.plane.searched.candidates(x, y, threat)[None], found]) if self.plane else found
 
 
 @dataclass(frozen=True)

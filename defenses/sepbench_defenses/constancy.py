@@ -1,0 +1,97 @@
+"""Proves that the base model has one answer all over a region, for certificates that a defense inherits from it."""
+
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+import sepbench
+from sepbench_verifiers.graph.capture import read
+from sepbench_verifiers.graph.graph import Graph, Node, Unsupported
+from sepbench_verifiers.methods.margins import margins, regions_at_once
+from sepbench_verifiers.methods.network import Network
+from sepbench_verifiers.methods.propagation import propagate
+from sepbench_verifiers.methods.work import finish
+from sepbench_verifiers.operators.affine import Affine
+from sepbench_verifiers.operators.base import UNIT
+from sepbench_verifiers.operators.maps import Scale
+from sepbench_verifiers.problems.problems import Problems
+from sepbench_verifiers.problems.regions import Regions
+
+
+class Constancy(Protocol):
+    @property
+    def work(self) -> float:
+        """For one region, in the verifiers' unit."""
+
+    def holds(self, regions: Regions, y: Tensor) -> Tensor:
+        """(n,) the regions on which the base model is proven to answer `y`."""
+
+    def blurred(self, blur: float) -> "Constancy":
+        """The proof for inputs that, besides, move by up to `blur` in each feature and are then rounded to float32."""
+
+
+def constancy_of(base: sepbench.Model, x: Tensor, box: sepbench.Box | None, work: float) -> Constancy | None:
+    """A proof that takes at most `work` for a region, if there is one. `x` are sample inputs."""
+    if isinstance(base.source, nn.Module) and sum(map(Tensor.numel, base.source.parameters())) <= 2 * work:
+        try:
+            bounded = Bounded(Network.of(read(base.source, x, batches=(1, base.batch(x))).graph))
+        except Unsupported:
+            pass
+        else:
+            return bounded if bounded.work <= work else None
+    # A model's own certificate covers valid inputs only, and defenses ask it outside the box too.
+    return Certified(base, work) if base.certify and box is None else None
+
+
+@dataclass(frozen=True)
+class Bounded:
+    """By linear bounds on a network."""
+
+    network: Network
+
+    @property
+    def work(self) -> float:
+        network = self.network
+        return network.least_work + sum(network.nodes[at].size * network.row_work[at] for at in network.read)
+
+    def holds(self, regions: Regions, y: Tensor) -> Tensor:
+        held = torch.ones_like(y, dtype=torch.bool)
+        for part in filter(len, torch.arange(len(y), device=y.device).split(regions_at_once(self.network))):
+            problems = Problems.robustness(regions[part], y[part], self.network.graph.outputs)
+            bounds = finish(propagate(self.network, problems.regions), sepbench.checkpoint)
+            found = finish(margins(bounds, problems.conditions))
+            held[part[found.owner[~found.closed]]] = False
+        return held
+
+    def blurred(self, blur: float) -> "Bounded":
+        """A first layer copies the input, and the blur is its rounding error, for which every bound allows."""
+        first, *others = self.network.nodes
+        ones = torch.ones(first.size, dtype=torch.float64, device=self.network.graph.device)
+        copy = Node(Affine((Scale(ones),), 0 * ones, 2 * UNIT, ones * blur * (1 + 2 * UNIT)), (0,))
+        later = (replace(node, sources=tuple(source + 1 for source in node.sources)) for node in others)
+        return Bounded(Network(Graph((first, copy, *later))))
+
+
+@dataclass(frozen=True)
+class Certified:
+    """By the model's own certificate, if that is deterministic. Its cost is unknown, and counts as `work`."""
+
+    base: sepbench.Model
+    work: float
+    blur: float = 0.0
+
+    def holds(self, regions: Regions, y: Tensor) -> Tensor:
+        assert self.base.certify is not None
+        if not len(y):
+            return torch.zeros_like(y, dtype=torch.bool)
+        norm, widest = regions.norm, 1.0 if regions.unit is None else float(regions.unit.max())
+        reach = widest * float(regions.eps.max()) + float(norm.length(torch.full_like(regions.x[0], self.blur)))
+        # Both the centres and the inputs around them are rounded.
+        needed = reach + 4 * UNIT * (reach + norm.length(regions.x))
+        found = self.base.certify(regions.x.float(), y.clone(), sepbench.Threat(norm, (float(needed.max()),)))
+        return torch.zeros_like(y, dtype=torch.bool) if found is None or found.alpha else found.radius >= needed
+
+    def blurred(self, blur: float) -> "Certified":
+        return replace(self, blur=blur)

@@ -1,0 +1,85 @@
+"""The certificates that go beyond Cohen's radius from one class's votes, against closed forms."""
+
+import pytest
+import torch
+from torch import nn
+from torch.special import ndtr, ndtri
+
+import sepbench
+from sepbench_defenses.baselines.gaussian import quadrature
+from support.baselines import NORMS, blobs, nearest_errors
+
+SIGMA = 0.3
+
+
+def quadrant():
+    """Class 1 where both features exceed 0.5."""
+    module = nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)).requires_grad_(False)
+    values = {"0.weight": -torch.eye(2), "0.bias": [0.5, 0.5], "2.weight": [[1e3, 1e3], [0, 0]], "2.bias": [0, 1e-2]}
+    module.load_state_dict({name: torch.as_tensor(value) for name, value in values.items()})
+    return sepbench.Model(module, 2)
+
+
+def in_quadrant(x):
+    return ndtr((x.double() - 0.5) / SIGMA).prod(-1)
+
+
+@pytest.fixture(autouse=True)
+def few_squares(monkeypatch):
+    monkeypatch.setattr(quadrature, "MOST_SQUARES", 4096)
+
+
+def test_quadrature_brackets_the_chance_of_a_quadrant_and_answers_where_votes_cannot():
+    smoothed = sepbench.build(blobs(2, 2), f"gaussian:sigma={SIGMA},n=100", model=quadrant()).classifier
+    x = torch.cartesian_prod(*[torch.linspace(-0.2, 1.2, 25)] * 2)
+    x, truth = torch.cat([x, 30 * x[:9]]), in_quadrant(torch.cat([x, 30 * x[:9]]))
+    least, doubt = smoothed.plane.chances(x)
+    assert (least <= torch.stack([1 - truth, truth], 1) + 1e-4).all()
+    assert doubt[:-9].max() < 0.03
+    clear = ((truth - 0.5).abs() > 0.03) & (smoothed(x) == sepbench.ABSTAIN)
+    assert clear.any()
+    assert torch.equal(smoothed.resolve(x[clear]), (truth[clear] > 0.5).long())
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_in_the_plane_the_bracket_closes_on_the_ideal_classifier(norm):
+    built = sepbench.build(blobs(2, 2), f"gaussian:sigma={SIGMA}", model=quadrant(), eps=(0.1, 0.3), norm=norm)
+    x = 0.3 + torch.rand(40, 2, generator=torch.Generator().manual_seed(0))
+    points = sepbench.Split(x, (in_quadrant(x) > 0.5).long())
+    truth, step = nearest_errors(lambda z: (in_quadrant(z) > 0.5).long(), points, 0.4, norm, None, 101)
+    radius = built.classifier.certify(points.x, points.y, built.setting.threat).radius
+    assert (radius <= truth).all()
+    found = built.classifier.candidates(points.x, points.y, built.setting.threat)
+    wrong = ((in_quadrant(found) > 0.5) != points.y) & ~found[..., 0].isnan()
+    assert torch.equal(wrong[0], ~found[0, :, 0].isnan())
+    for eps in (0.1, 0.3):
+        assert (radius >= eps)[truth > eps + step + 0.02].all()
+        assert (wrong & (sepbench.distance(found, x, norm) <= eps)).any(0)[truth < eps - 0.03].all()
+
+
+def test_a_plurality_is_certified_and_false_radii_are_rarer_than_alpha():
+    """Class 0 has 40% of the noise at one end, class 1 has 20% at the other, and four more share the middle."""
+    cuts = ndtri(torch.tensor([0.4, 0.5, 0.6, 0.7, 0.8]))
+    base = sepbench.Model(lambda x: torch.tensor([0, 2, 3, 4, 5, 1])[torch.bucketize(x[:, 0].contiguous(), cuts)], 6)
+    exact = float(cuts[0] + cuts[-1]) / 2
+    built = sepbench.build(blobs(4, 6), "gaussian:sigma=1,n=2000,alpha=0.3", model=base, eps=(0.2, 1.001 * exact))
+    generator, x, y = torch.Generator().manual_seed(0), torch.zeros(1, 4), torch.tensor([0])
+    draws = (built.classifier.redraw(generator) for _ in range(40))
+    radii = torch.cat([draw.certify(x, y, built.setting.threat).radius for draw in draws])
+    assert (radii >= 0.2).double().mean() > 0.8
+    assert (radii > exact).double().mean() < 0.3
+
+
+@pytest.mark.parametrize(("alpha", "inherited"), [(0.0, True), (0.01, False)])
+def test_a_base_models_own_certificate_is_handed_on_if_it_is_deterministic(alpha, inherited):
+    class HalfSpace:
+        def __call__(self, x):
+            return (x[:, 0] > 0).long()
+
+        def certify(self, x, y, threat):
+            return sepbench.Certificate(((2 * y - 1) * x[:, 0].double()).clamp(min=0), alpha)
+
+    built = sepbench.build(blobs(4, 2), "gaussian:sigma=0.1", model=sepbench.Model(HalfSpace(), 2), eps=(0.1, 2.0))
+    x = torch.tensor([1.9, 1.99, 2.1, 5.0])[:, None].repeat(1, 4)
+    radius = built.classifier.certify(x, torch.ones(4, dtype=torch.int64), built.setting.threat).radius
+    assert (radius >= 2).tolist() == [False, False, inherited, inherited]
