@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import sepbench
+from sepbench_defenses.constancy import Constancy, constancy_of
 from sepbench_defenses.objective import Objective, require_data
 from sepbench_defenses.partition.arrays import Floats, Ints
 from sepbench_defenses.partition.classifier import Family, PartitionSmoothing, Recipe, Voters
@@ -20,6 +21,8 @@ from sepbench_defenses.partition.votes import Ballot
 
 _TUNING_WORK = 2 * 10**10
 """Tuning begins with so few unlabeled points that their number squared, times the dimension, stays below this."""
+_PROOF_WORK = 1e7
+"""For a proof on the base model, at one point and one ε, in the verifiers' unit."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,12 @@ def assemble(
         figures = PartitionSmoothing(recipe(diameter, len(voters.points)), seed).statistics(objective.points.x)
         return figures["outside"] + (figures["empty"] if voters.ask is None else 0) > 0.5
 
+    def constancy() -> Constancy | None:
+        """Every cell must have voters, and they must ask the very model that is read. The search runs on the CPU."""
+        if voters.ask is None or setting.base.adapted.original or setting.device.type != "cpu":
+            return None
+        return constancy_of(setting.base, setting.unlabeled, setting.box, _PROOF_WORK)
+
     chosen = {**chosen, **electorate.chosen}
     diameter = options.diameter
     if diameter == "auto":
@@ -104,4 +113,4 @@ def assemble(
         if size < len(voters.points) and not clear:
             diameter = descend(lambda trial: laps(recipe(trial, len(voters.points))), deserted, diameter, objective)
         chosen["diameter"] = diameter
-    return PartitionSmoothing(replace(recipe(diameter, len(voters.points)), chosen=chosen), seed)
+    return PartitionSmoothing(replace(recipe(diameter, len(voters.points)), chosen=chosen, constancy=constancy), seed)

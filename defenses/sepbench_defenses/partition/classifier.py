@@ -11,6 +11,7 @@ from torch import Tensor
 
 import sepbench
 from sepbench_defenses.bracket import Bracket, Searched
+from sepbench_defenses.constancy import Constancy
 from sepbench_defenses.partition.arrays import Floats, Ints
 from sepbench_defenses.partition.carving import BallCarving
 from sepbench_defenses.partition.cells import OUTSIDE, Partition
@@ -60,6 +61,7 @@ class Recipe:
     voters: Voters
     box: sepbench.Box | None
     chosen: Mapping[str, float | int | str] = field(default_factory=dict)
+    constancy: Callable[[], Constancy | None] | None = None
 
 
 class PartitionSmoothing:
@@ -85,7 +87,7 @@ class PartitionSmoothing:
 
     def search(self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat, *, thorough: bool = True) -> Bracket:
         """Certificates and witnesses, as `Searcher` finds them."""
-        searcher = Searcher(self.partition, self._labels, self.recipe.frame, self.predict)
+        searcher = Searcher(self.partition, self._labels, self.recipe.frame, self.predict, lambda: self._constancy)
         here = replace(moves, x=moves.x.detach().cpu(), bounds=None if moves.bounds is None else moves.bounds.cpu())
         found = searcher.search(here, y.cpu().numpy(), threat, thorough=thorough)
         return Bracket(found.radius.to(y.device), found.candidate.to(y.device))
@@ -140,6 +142,10 @@ class PartitionSmoothing:
         elif not self.partition.stateful:
             figures["cells"] = len(number_cells(self.partition, self.recipe.voters.points)[0])
         return figures
+
+    @cached_property
+    def _constancy(self) -> Constancy | None:
+        return self.recipe.constancy() if self.recipe.constancy else None
 
     @cached_property
     def _stored(self) -> Cells:

@@ -181,3 +181,55 @@ def test_a_huge_eps_certifies_nothing(dimension, norm, eps):
     x = uniform(100, dimension)
     g, setting = defend("ball-carving:diameter=0.8", x, eps=eps, norm=norm)
     assert not g.certify(x[:2], g(x[:2]), setting.threat).radius.any()
+
+
+def network(dimension):
+    with sepbench.global_seed(0):
+        module = torch.nn.Sequential(torch.nn.Linear(dimension, 8), torch.nn.ReLU(), torch.nn.Linear(8, 2))
+    module.requires_grad_(False)[2].bias[1] -= module(uniform(200, dimension)).diff().median()
+    return module
+
+
+def cubes_with_limits(monkeypatch, first, most, norm, eps, diameter, box=None):
+    """The bracket of one and the same classifier, when `first` and then `most` cells may be listed for a point."""
+    monkeypatch.setattr("sepbench_defenses.partition.search.cubes.cell_limit", lambda *_, **__: first)
+    monkeypatch.setattr("sepbench_defenses.partition.search.cubes._MOST_CELLS", most)
+    x, base = uniform(60, 4), network(4)
+    spec = f"cube:scheme=B,diameter={diameter},p=inf,votes=1"
+    g, setting = defend(spec, x, base, eps=eps, norm=norm, box=box, classes=2, truth=lambda x: base(x).argmax(1))
+    return bracket(g, x, g(x), setting.threat, box)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_proof_on_the_base_model_agrees_with_the_votes_of_all_cells(norm, monkeypatch):
+    """With one vote a cell, the least stray answer of the base model would show."""
+    listed, broken = cubes_with_limits(monkeypatch, 4096, 0, norm, (0.01, 0.05), 0.06)
+    inherited, _ = cubes_with_limits(monkeypatch, 0, 0, norm, (0.01, 0.05), 0.06)
+    assert (listed | broken).all()
+    assert broken.any()
+    assert not (inherited & ~listed).any()
+    assert inherited.sum() > listed.sum() / 2
+
+
+@pytest.mark.parametrize("box", [None, UNIT])
+@pytest.mark.parametrize("norm", NORMS)
+def test_cells_that_vote_only_until_one_is_wrong_give_the_same_bracket(norm, box, monkeypatch):
+    eager = cubes_with_limits(monkeypatch, 4096, 0, norm, (0.1, 0.2), 0.25, box)
+    lazy = cubes_with_limits(monkeypatch, 0, 4096, norm, (0.1, 0.2), 0.25, box)
+    assert all(map(torch.equal, eager, lazy))
+    assert all(side.any() for side in lazy)
+
+
+@pytest.mark.parametrize("norm", NORMS)
+def test_a_base_models_own_certificate_proves_more_cells_than_can_be_listed(norm):
+    class HalfSpace:
+        def __call__(self, x):
+            return (x[:, 0] > 0.5).long()
+
+        def certify(self, x, y, threat):
+            return sepbench.Certificate(((2 * y - 1) * (x[:, 0].double() - 0.5)).clamp(min=0))
+
+    x = uniform(40, 64)
+    g, setting = defend("cube:scheme=B,diameter=0.1", x, HalfSpace(), eps=0.1, norm=norm, classes=2)
+    certified, _ = bracket(g, x, g(x), setting.threat, None)
+    assert torch.equal(certified[:, 0], (x[:, 0] - 0.5).abs() > 0.2)

@@ -1,8 +1,22 @@
 """The exact search for the cube partition: look at the label of every cell within reach."""
 
-import numpy as np
+from collections.abc import Callable
 
-from sepbench_defenses.partition.arrays import Floats, Ints, firsts, least_of_each, length
+import numpy as np
+import torch
+
+from sepbench_defenses.constancy import Constancy
+from sepbench_defenses.partition.arrays import (
+    FARTHEST,
+    Floats,
+    Ints,
+    Mask,
+    blocks,
+    firsts,
+    least_of_each,
+    length,
+    ranks_within,
+)
 from sepbench_defenses.partition.cube import Cubes
 from sepbench_defenses.partition.grid import integer_points
 from sepbench_defenses.partition.schemes import CellLabels
@@ -10,6 +24,9 @@ from sepbench_defenses.partition.search.inquiry import Inquiry
 from sepbench_defenses.partition.search.programs import enter_cube, programs_allowed
 
 _FACES = 4
+_MOST_CELLS, _MOST_NUMBERS = 2**12, 2**18
+"""Of a point with more cells than `cell_limit`, and in all their keys."""
+_FIRST_ROUND = 4
 
 
 def cell_limit(dimension: int, *, thorough: bool) -> int:
@@ -18,12 +35,28 @@ def cell_limit(dimension: int, *, thorough: bool) -> int:
     return limit if thorough else limit // 16
 
 
-def search_cubes(inquiry: Inquiry, cubes: Cubes, labels: CellLabels) -> None:
-    """Decide every point that has no more cells within reach than the limit."""
+def search_cubes(inquiry: Inquiry, cubes: Cubes, labels: CellLabels, constancy: Callable[[], Constancy | None]) -> None:
+    """Decide every point that has no more cells within reach than the limit; if thorough, some of the others too."""
     reach = inquiry.reach
     if inquiry.thorough and cubes.width > 3:
         _cross_nearest_faces(inquiry, cubes)
-    rows = np.flatnonzero(inquiry.undecided)
+    limit = cell_limit(reach.dimension, thorough=inquiry.thorough)
+    crowded = _list_cells(inquiry, cubes, labels, np.flatnonzero(inquiry.undecided), limit)
+    if not inquiry.thorough or not len(crowded) or reach.frame.axes is not None:
+        return
+    if proof := constancy():
+        _inherit(inquiry, cubes, crowded, proof)
+    if limit < (most := min(_MOST_CELLS, _MOST_NUMBERS // cubes.width)):
+        crowded = crowded[~inquiry.safe[crowded]]
+        for part in blocks(len(crowded), most * cubes.width // 4):
+            _list_cells(inquiry, cubes, labels, crowded[part], most, lazily=True)
+
+
+def _list_cells(
+    inquiry: Inquiry, cubes: Cubes, labels: CellLabels, rows: Ints, limit: int, *, lazily: bool = False
+) -> Ints:
+    """Decide those of the `rows` that have at most `limit` cells within reach, and return the others."""
+    reach = inquiry.reach
     # Cell v is the unit cube about v in these units.
     at, slack = cubes.position(reach.z[rows]) - 0.5, 0.5 + reach.tolerance / cubes.side + 1e-12
     (radius, p), (low, high) = reach.outline, reach.extent
@@ -35,22 +68,47 @@ def search_cubes(inquiry: Inquiry, cubes: Cubes, labels: CellLabels) -> None:
         p=p,
         slack=slack,
         groups=np.arange(len(rows)),
-        limit=cell_limit(reach.dimension, thorough=inquiry.thorough),
+        limit=limit,
     )
-    wrong = inquiry.wrong(labels(keys), rows[found])
-    points = rows[found[wrong]]
+    points = rows[found]
+    if reach.frame.axes is None and reach.regions.unit is not None:
+        corners = cubes.corner(keys) - reach.z[points]
+        gaps = np.maximum(np.abs(np.clip(0, corners, corners + cubes.side)) - reach.tolerance - 1e-12 * cubes.side, 0)
+        possible = reach.size(points, gaps) <= radius
+        points, keys = points[possible], keys[possible]
+    wrong = _first_wrong(inquiry, cubes, labels, points, keys) if lazily else inquiry.wrong(labels(keys), points)
+    points = points[wrong]
     corners = cubes.corner(keys[wrong]) - reach.z[points]
     if reach.frame.axes is not None:
-        possible = _possible(inquiry, points, corners, cubes.side)
-        points, corners = points[possible], corners[possible]
-    elif reach.regions.unit is not None:
-        gaps = np.maximum(np.abs(np.clip(0, corners, corners + cubes.side)) - reach.tolerance - 1e-12 * cubes.side, 0)
-        possible = np.flatnonzero(reach.size(points, gaps) <= radius)
-        points, corners = points[possible], corners[possible]
+        kept = _possible(inquiry, points, corners, cubes.side)
+        points, corners = points[kept], corners[kept]
     inquiry.safe[np.setdiff1d(rows[~crowded], points)] = True
-    if not inquiry.thorough:
-        return
+    if inquiry.thorough:
+        _enter(inquiry, cubes, points, corners)
+    return rows[crowded]
 
+
+def _first_wrong(inquiry: Inquiry, cubes: Cubes, labels: CellLabels, points: Ints, keys: Ints) -> Mask:
+    """Marks some wrong cells of each point that has any. A vote costs far more than listing a cell does.
+
+    So cells vote in growing rounds, and first those whose middle the base model gets wrong.
+    """
+    suspect = np.zeros(len(keys), dtype=bool)
+    if labels.b is not None:
+        suspect = inquiry.wrong(labels.b.ask(cubes.corner(keys) + cubes.side / 2), points)
+    # Neighbours in the list are neighbours in space, so a shuffle spreads each round over all the reach.
+    order = np.lexsort((np.random.default_rng(0).random(len(keys)), ~suspect, points))
+    turns, wrong, start = ranks_within(np.bincount(points)), np.zeros(len(keys), dtype=bool), 0
+    while start <= turns.max(initial=-1):
+        stop = max(_FIRST_ROUND, 2 * start)
+        due = order[(start <= turns) & (turns < stop) & ~np.isin(points, points[wrong])]
+        wrong[due], start = inquiry.wrong(labels(keys[due]), points[due]), stop
+    return wrong
+
+
+def _enter(inquiry: Inquiry, cubes: Cubes, points: Ints, corners: Floats) -> None:
+    """Offer a move into the nearest of each point's wrong cells."""
+    reach = inquiry.reach
     hair = _hair(inquiry, cubes)[points, None]
     changes = np.clip(0, corners + hair, corners + cubes.side - hair)
     gaps = reach.size(points, changes)
@@ -60,6 +118,18 @@ def search_cubes(inquiry: Inquiry, cubes: Cubes, labels: CellLabels) -> None:
         for row in np.intersect1d(points, np.flatnonzero(inquiry.undecided)):
             own = np.flatnonzero(points == row)
             _solve(inquiry, row, corners[own[np.argsort(gaps[own])]], cubes.side)
+
+
+def _inherit(inquiry: Inquiry, cubes: Cubes, rows: Ints, proof: Constancy) -> None:
+    """Prove all of a point's cells at once, where they vote on the base model's answers inside them.
+
+    A voter shares its cube with an input within reach, so it is less than a side away from that in each feature. If
+    the base model has one answer at all such places, then every vote is unanimous.
+    """
+    reach = inquiry.reach
+    rows = rows[length(reach.x[rows], np.inf) + reach.eps < FARTHEST / 2 * cubes.side]
+    regions, y = reach.regions[torch.from_numpy(rows)], torch.from_numpy(inquiry.y[rows])
+    inquiry.safe[rows] = proof.blurred(cubes.side + reach.tolerance).holds(regions, y).numpy()
 
 
 def _hair(inquiry: Inquiry, cubes: Cubes) -> Floats:

@@ -9,6 +9,7 @@ import torch
 
 import sepbench
 from sepbench_defenses.bracket import Bracket
+from sepbench_defenses.constancy import Constancy
 from sepbench_defenses.partition.arrays import Floats, Ints, blocks
 from sepbench_defenses.partition.cells import Carved, Partition
 from sepbench_defenses.partition.cube import Cubes
@@ -30,6 +31,8 @@ class Searcher:
     labels: CellLabels
     frame: Frame
     predict: Callable[[Floats], Ints]
+    constancy: Callable[[], Constancy | None]
+    """The base model's proof, if its answers in a cell are all that the cell's label depends on."""
 
     def search(self, moves: sepbench.Moves, y: Ints, threat: sepbench.Threat, *, thorough: bool) -> Bracket:
         """The largest ε of the threat at which each label is proven, and an error at the least where one is found.
@@ -56,7 +59,7 @@ class Searcher:
     def _decide(self, inquiry: Inquiry) -> None:
         partition, reach = self.partition, inquiry.reach
         if isinstance(partition, Cubes):
-            search_cubes(inquiry, partition, self.labels)
+            search_cubes(inquiry, partition, self.labels, self.constancy)
             return
         assert isinstance(partition, Carved)
         near = partition.nearby(reach.z, reach.radius(partition.p) + 2 * reach.tolerance + 2e-11 * partition.radius)
