@@ -15,8 +15,10 @@ from sepbench_defenses.baselines.gaussian.noise import BATCH, Bank
 from sepbench_defenses.constancy import Constancy, constancy_of
 from sepbench_verifiers.problems.regions import Regions
 
-WORK = 4e7
+WORK = 1.3e7
 """For one point at one ε, in the verifiers' unit."""
+L1_FACTOR = 3
+"""More work pays in ℓ1, whose ball is a tiny part of the ℓ2 ball that Cohen's radius must cover."""
 LEAST_PAIRS, MOST_PAIRS = 32, 4096
 FIRST_LOOK = 6
 HOPE = 0.5
@@ -31,10 +33,11 @@ class Inheritance:
     pairs: int
 
     @classmethod
-    def of(cls, base: sepbench.Model, x: Tensor, box: sepbench.Box | None) -> "Inheritance | None":
+    def of(cls, base: sepbench.Model, x: Tensor, norm: float, box: sepbench.Box | None) -> "Inheritance | None":
         """None unless the base model has a proof that is cheap enough. `x` are sample inputs."""
         proof = constancy_of(base, x, box, WORK / 2 / LEAST_PAIRS)
-        return cls(base, proof, min(int(WORK / 2 / proof.work), MOST_PAIRS)) if proof else None
+        work = WORK * (L1_FACTOR if norm == 1 else 1)
+        return cls(base, proof, min(int(work / 2 / proof.work), MOST_PAIRS)) if proof else None
 
     def extend(
         self,

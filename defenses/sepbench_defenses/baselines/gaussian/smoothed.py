@@ -71,7 +71,7 @@ class Smoothed:
         if self.full or not len(x):
             return sepbench.Certificate(self.voted_radius(x, y, threat, [(self.n, self.alpha)]), self.alpha)
         stages = confidence.stages(self.n, self.alpha)
-        inheritance = None if self.plane else Inheritance.of(self.voter.base, x, self.box)
+        inheritance = None if self.plane else Inheritance.of(self.voter.base, x, threat.norm, self.box)
         inherited, rivals = INHERITED if inheritance else 0.0, RIVALS if self.voter.base.classes > 2 else 0.0
         # The early looks hold half of α, and give up these shares.
         early = [(size, alpha * (1 - 2 * (inherited + rivals))) for size, alpha in stages[:-1]]
