@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench import Logits, Method, NotApplicable, Setting, Target
+from sepbench import Logits, Method, NotApplicable, Partitioned, Setting, Target
 from sepbench_attacks.extraction import survey
 from sepbench_attacks.extraction.grid import Grid, find_grid
 from sepbench_attacks.extraction.knapsack import steepest_on_grid
@@ -50,7 +50,9 @@ def learn(probe: Probe, budget: int) -> Copy:
     """Spends at most `budget` queries, in a way that does not depend on the probe's points."""
     weights = (probe.setting.classes - 1) * (probe.dimension + 1)
     affordable = 3 * budget // (4 * survey.COST)
-    fits = weights <= min(MAX_WEIGHTS, affordable // 2)
+    # A partition's cells vote on the base model, so where that has a gradient, only the grid is worth learning.
+    known = isinstance(probe.target.classifier, Partitioned) and probe.target.transfer is not None
+    fits = not known and weights <= min(MAX_WEIGHTS, affordable // 2)
     if not fits and 8 * probe.dimension > budget:
         return Copy()
     count = min(affordable, 4 * weights + 256) if fits else _FEWEST_CROSSINGS
