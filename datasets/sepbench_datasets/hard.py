@@ -72,6 +72,14 @@ class OwnModel:
     off_support: OffSupport
 
     def __call__(self, x: Tensor) -> Tensor:
+        return (self._margin(x) >= 0).long()
+
+    def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
+        radius = (2 * y - 1) * self._margin(x) - 1e-12 * (sepbench.length(x.double(), 2) + RATIO**self.copies)
+        return sepbench.Certificate(radius.clamp(min=0) / sepbench.norm_ratio(threat.norm, 2, x.shape[1]))
+
+    def _margin(self, x: Tensor) -> Tensor:
+        """Negative where it answers −1. It is made of distances, and changes by no more than x moves in ℓ2."""
         scale, offset = _placement(torch.arange(self.copies, device=x.device))
         first, second = x[:, :1].double(), x[:, 1:2].double()
         rest = torch.linalg.vector_norm(x[:, 2:], dim=1, keepdim=True, dtype=torch.float64).square()
@@ -80,10 +88,10 @@ class OwnModel:
         to_shell = (to_origin - scale).abs()
         radius = RADIUS * scale
         if self.off_support == "negative":
-            return (to_shell <= radius).any(1).long()  # type: ignore[no-any-return]
+            return (radius - to_shell).amax(1)  # type: ignore[no-any-return]
         to_negative = ((across + (first - FAR * scale).square()).sqrt() - radius).amin(1)
         to_positive = (torch.minimum(to_origin, to_shell) - radius).amin(1)
-        return ((to_positive <= to_negative) & (to_origin > radius).all(1)).long()  # type: ignore[no-any-return]
+        return ((to_negative - to_positive) / 2).minimum((to_origin - radius).amin(1))  # type: ignore[no-any-return]
 
 
 def _placement(copy: Tensor) -> tuple[Tensor, Tensor]:

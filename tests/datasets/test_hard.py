@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from sepbench import estimate_separation, load_task
+from sepbench import Threat, estimate_separation, load_task
 from sepbench_datasets.spherical_code import SphericalCode
 
 SMALL = "train=50,unlabeled=50"
@@ -69,3 +69,17 @@ def test_floor_is_zero_until_the_classes_meet():
         assert task.closed_form(2.0, eps) == floor
         assert estimate_separation(task.test.x, task.test.y, eps).lower == pytest.approx(floor, abs=floor / 10)
     assert task.closed_form(2.0, 2.0) is None
+
+
+@pytest.mark.parametrize("off_support", ["nearest", "negative"])
+@pytest.mark.parametrize("name", ["hard", "hard-multiscale"])
+def test_no_other_answer_lies_within_the_own_models_radius(name, off_support):
+    model = load_task(f"{name}:d=3,off_support={off_support},n=10,{SMALL}").own_model
+    line = torch.linspace(-2, 6, 1601)[:, None] * torch.tensor([1.0, 0, 0])
+    x = torch.cat([line, line + torch.tensor([0, 0.5, 0])])
+    y = model(x)
+    truth = torch.cdist(x.double(), x.double()).masked_fill(y[:, None] == y, math.inf).amin(1)
+    radius = model.certify(x, y, Threat(2, (1.0,))).radius
+    assert (radius <= truth).all()
+    assert (truth - radius)[(x[:, 1] == 0) & (x[:, 0] > -0.5) & (x[:, 0] < 4)].max() < 0.011
+    assert not model.certify(x, 1 - y, Threat(2, (1.0,))).radius.any()
