@@ -49,7 +49,6 @@ def worst_logits(
             radius = high - centre
         elif isinstance(layer, nn.Linear | nn.Conv2d):
             centre, radius, dual = layer(centre), _spread(layer, radius, dual), L1
-            centre, radius, dual = layer(centre), _spread(layer, radius, dual), 1.0
         elif isinstance(layer, Centre):
             centre = layer(centre)
         else:
