@@ -41,8 +41,10 @@ def constancy_of(base: sepbench.Model, x: Tensor, box: sepbench.Box | None, work
             pass
         else:
             return bounded if bounded.work <= work else None
+    # Anyone else's certificate is only claimed, and would rank as proved once a built-in defense handed it on.
+    ours = type(base.source).__module__.startswith("sepbench_datasets.")
     # A model's own certificate covers valid inputs only, and defenses ask it outside the box too.
-    return Certified(base, work) if base.certify and box is None else None
+    return Certified(base, work) if base.certify and ours and box is None else None
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Bounded:
 
 @dataclass(frozen=True)
 class Certified:
-    """By the model's own certificate, if that is deterministic. Its cost is unknown, and counts as `work`."""
+    """By the certificate of a built-in task's own model, if deterministic. Its unknown cost counts as `work`."""
 
     base: sepbench.Model
     work: float

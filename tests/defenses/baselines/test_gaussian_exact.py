@@ -70,9 +70,14 @@ def test_a_plurality_is_certified_and_false_radii_are_rarer_than_alpha():
     assert (radii > exact).double().mean() < 0.3
 
 
-@pytest.mark.parametrize(("alpha", "inherited"), [(0.0, True), (0.01, False)])
-def test_a_base_models_own_certificate_is_handed_on_if_it_is_deterministic(alpha, inherited):
+@pytest.mark.parametrize(
+    ("home", "alpha", "inherited"),
+    [("sepbench_datasets.hard", 0.0, True), ("sepbench_datasets.hard", 0.01, False), ("mine", 0.0, False)],
+)
+def test_a_base_models_own_certificate_is_handed_on_if_it_is_built_in_and_deterministic(home, alpha, inherited):
     class HalfSpace:
+        __module__ = home
+
         def __call__(self, x):
             return (x[:, 0] > 0).long()
 

@@ -220,9 +220,11 @@ def test_cells_that_vote_only_until_one_is_wrong_give_the_same_bracket(norm, box
     assert all(side.any() for side in lazy)
 
 
-@pytest.mark.parametrize("norm", NORMS)
-def test_a_base_models_own_certificate_proves_more_cells_than_can_be_listed(norm):
+@pytest.mark.parametrize(("norm", "built_in"), [*((norm, True) for norm in NORMS), (2.0, False)])
+def test_only_a_built_in_models_certificate_proves_more_cells_than_can_be_listed(norm, built_in):
     class HalfSpace:
+        __module__ = "sepbench_datasets.hard" if built_in else "mine"
+
         def __call__(self, x):
             return (x[:, 0] > 0.5).long()
 
@@ -232,4 +234,4 @@ def test_a_base_models_own_certificate_proves_more_cells_than_can_be_listed(norm
     x = uniform(40, 64)
     g, setting = defend("cube:scheme=B,diameter=0.1", x, HalfSpace(), eps=0.1, norm=norm, classes=2)
     certified, _ = bracket(g, x, g(x), setting.threat, None)
-    assert torch.equal(certified[:, 0], (x[:, 0] - 0.5).abs() > 0.2)
+    assert torch.equal(certified[:, 0], ((x[:, 0] - 0.5).abs() > 0.2) & built_in)
