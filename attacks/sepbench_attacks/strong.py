@@ -31,7 +31,7 @@ _FEW_FEATURES = 16
 """Up to here, attacks on labels need no surrogate."""
 
 
-@sepbench.attack("strong", standalone=True, version="2", default=True)
+@sepbench.attack("strong", standalone=True, version="3", default=True)
 def strong(setting: Setting, *, effort: Positive = 1.0, audit: Natural = 32) -> Cascade:
     """White-box, gradient, score and decision-based attacks in turn, each on the points that are still undecided.
 
