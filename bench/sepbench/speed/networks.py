@@ -71,7 +71,7 @@ ROWS = {
     "wong-kolter": Published(
         "Wong–Kolter", "wong-kolter-mnist.pth", _MNIST, "mnist-test.npz", "inf", "0.1", "94.18%", block=2000
     ),
-    "mnist-cnn": _adv(effort=3),
+    "mnist-cnn": _adv(effort=5),
     "cifar-cnn": _mix(effort=3),
     "spectral-1": _spectral(effort=1),
     "spectral-10": _spectral(),

@@ -24,6 +24,8 @@ from sepbench_verifiers.methods.work import Steps, metered
 from sepbench_verifiers.problems.problems import Proved
 
 ROOT = Schedule(14, 0.3, 0.04)
+THOROUGH, LARGE = replace(SCHEDULE, steps=24, last=0.005), 8000
+"""A problem that has needed so many domains is a close call, where better multipliers save more than they cost."""
 CLOSING = 0.05
 """Trees are worth keeping if this share of a round's domains closed."""
 STEADYING = 0.25
@@ -129,9 +131,10 @@ class Search:
         self._settle()
 
     def _grow(self, work: float) -> Steps[None]:
-        count = work / domain_work(self.program, self._cuts, SCHEDULE) / int(self.judge.open.sum())
+        schedule = THOROUGH if self.trees.bounded > LARGE * len(self.judge.place) else SCHEDULE
+        count = work / domain_work(self.program, self._cuts, schedule) / int(self.judge.open.sum())
         for domains in self.trees.pile.turn(max(2, count), batch_size(self.program)):
-            yield from self.trees.expand(domains, SCHEDULE)
+            yield from self.trees.expand(domains, schedule)
             self._settle()
 
     def _constrain(self, work: float) -> Steps[None]:
