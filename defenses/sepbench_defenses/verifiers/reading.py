@@ -16,9 +16,9 @@ from sepbench_verifiers.methods.network import Network
 from sepbench_verifiers.problems.conditions import Conditions
 from sepbench_verifiers.problems.problems import Oracle, Problems
 
-FULL_SIZE = 2e5
+FULL_SIZE = 1.4e5
 """The `least_work` of a network of about 150,000 weights."""
-LEAST_SHARE = 0.1
+LEAST_SHARE = 0.25
 LEAST_CURVED_SHARE = 0.5
 """Bounds on other operators than ReLUs cost more, and a longer search does gain."""
 HAIR = 2e-4

@@ -1,5 +1,6 @@
 """Branch and bound on ReLUs (Wang et al. 2021), with the domains of many clauses and points in each batch."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -20,6 +21,8 @@ SCHEDULE = Schedule(7, 0.07, 0.012, beta=5, share=8, aim=2.5, rows=6, paced=True
 PATIENT = Schedule(40, 0.2, 0.004, beta=5, rows=6)
 PROBING = 4
 """Batches from one look for a counterexample to the next."""
+LEVELS, SPARE = 3, 8
+"""A domain is split at most so often at once, while a step's fixed cost is so many times that of the parts."""
 STALLS = 4
 """How often a domain with no neuron left to split is given more steps."""
 
@@ -83,8 +86,20 @@ class Trees:
         """Pile up the halves of the `chosen` domains. Returns those that have no neuron left to split."""
         neuron = solved.best(chosen)
         whole, chosen, neuron = chosen[neuron < 0], chosen[neuron >= 0], neuron[neuron >= 0]
-        if len(chosen):
-            node = self.record.split(self.program, solved.domains.node[chosen], neuron)
-            halves = solved.domains.halves(chosen, neuron, solved.positive[neuron, chosen])
-            self.pile.push(replace(halves, node=node))
+        if not len(chosen):
+            return whole
+        # Where a step costs the same for a few more domains, the next best neurons are split at once too.
+        fixed, one = (step_work(self.program, False, count) for count in (0, 1))
+        room = fixed / (one - fixed) / SPARE / (len(chosen) + int(self.pile.waiting.sum()))
+        scores, parts, place = columns(solved.scores, chosen), solved.domains, chosen
+        for level in range(max(1, min(LEVELS, int(math.log2(room))))):
+            if level:
+                score, neuron = scores.scatter_(0, neuron[None], 0).max(0)
+                if not (score > 0).all():
+                    break
+                place = torch.arange(len(parts)).to(chosen)
+            each, positive = neuron.repeat(2**level), solved.positive[neuron, chosen].repeat(2**level)
+            node = self.record.split(self.program, parts.node[place], each)
+            parts = replace(parts.halves(place, each, positive), node=node)
+        self.pile.push(parts)
         return whole
