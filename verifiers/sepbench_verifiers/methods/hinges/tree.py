@@ -21,7 +21,7 @@ SCHEDULE = Schedule(7, 0.07, 0.012, beta=5, share=8, aim=2.5, rows=6, paced=True
 PATIENT = Schedule(40, 0.2, 0.004, beta=5, rows=6)
 PROBING = 4
 """Batches from one look for a counterexample to the next."""
-LEVELS, SPARE = 3, 8
+LEVELS, SPARE = 3, 4
 """A domain is split at most so often at once, while a step's fixed cost is so many times that of the parts."""
 STALLS = 4
 """How often a domain with no neuron left to split is given more steps."""
