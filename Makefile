@@ -24,9 +24,11 @@ speed: $(VENV)/.installed-peers
 leaderboard: $(VENV)/.installed
 	$(BIN)/sepbench run full --out runs/full
 	$(BIN)/sepbench run images --out runs/images
+	$(BIN)/sepbench run fashion --out runs/fashion
+	$(BIN)/sepbench run mnist --out runs/mnist
 	rm -rf leaderboard
 	$(BIN)/sepbench claims --out leaderboard/claims
-	$(BIN)/sepbench leaderboard runs/full runs/images --out leaderboard
+	$(BIN)/sepbench leaderboard runs/full runs/images runs/fashion runs/mnist --out leaderboard
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
