@@ -9,5 +9,6 @@ LEAST_FEATURES = 256
 
 def quick_dtype(x: Tensor) -> torch.dtype:
     """bfloat16 for wide rows on a processor with instructions for it, where it is about four times as fast."""
-    native = x.device.type == "cpu" and getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16")
+    known = x.device.type == "cpu" and hasattr(torch.cpu, "get_capabilities")
+    native = known and torch.cpu.get_capabilities().get("avx512_bf16")
     return torch.bfloat16 if native and x.shape[1] >= LEAST_FEATURES else torch.float32

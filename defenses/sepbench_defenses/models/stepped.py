@@ -71,7 +71,8 @@ def _train(
     start_narrow(network, generator)
     *hidden, _ = (layer for layer in network if isinstance(layer, nn.Linear | nn.Conv2d))
     centres = {layer: Centre(len(layer.weight)).to(training.device) for layer in hidden}
-    centred = nn.Sequential(*(each for layer in network for each in (layer, centres.get(layer)) if each is not None))
+    after: dict[nn.Module, Centre] = dict(centres.items())
+    centred = nn.Sequential(*(each for layer in network for each in (layer, after.get(layer)) if each is not None))
     for layer in hidden:
         layer.bias = None
     optimiser, dtype = interval_optimiser(centred), quick_dtype(training.train.x)

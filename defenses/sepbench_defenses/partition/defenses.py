@@ -21,6 +21,7 @@ from sepbench_defenses.partition.learned import CELLS, EPOCHS, Margin, VoronoiSm
 from sepbench_defenses.partition.lookup import Indexer, Lookup
 from sepbench_defenses.partition.net import Net, greedy_net, patience_for
 from sepbench_defenses.partition.sampling import Sampler
+from sepbench_verifiers.problems.norms import L2
 
 Order: TypeAlias = Annotated[float, Field(ge=1)] | Literal["inf", "auto"]
 Spacing: TypeAlias = Annotated[float, Field(ge=2)] | Auto
@@ -136,7 +137,7 @@ def lipschitz(
 
 
 def _check_margin(threat: sepbench.Threat, dimension: int, **params: Any) -> None:
-    if params["margin"] == "polyhedron" and (threat.norm != 2 or (params["radius"] == "auto" and not any(threat.eps))):
+    if params["margin"] == "polyhedron" and (threat.norm != L2 or (params["radius"] == "auto" and not any(threat.eps))):
         raise sepbench.NotApplicable("margin=polyhedron learns for a positive radius in ℓ2. Use margin=bisector.")
 
 
