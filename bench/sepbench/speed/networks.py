@@ -69,11 +69,12 @@ _adv = partial(Published, "MNIST CNN-A-Adv", "mnist_cnn_a_adv.model", _MNIST, "m
 _mix = partial(Published, "CIFAR CNN-A-Mix", "cifar_cnn_a_mix.model", _CIFAR, "cifar-200.npz", "inf", "2/255", "48.0%")
 ROWS = {
     "wong-kolter": Published(
-        "Wong–Kolter", "wong-kolter-mnist.pth", _MNIST, "mnist-test.npz", "inf", "0.1", "94.18%", block=2000
+        "Wong–Kolter", "wong-kolter-mnist.pth", _MNIST, "mnist-test.npz", "inf", "0.1", "94.18%", effort=1, block=2000
     ),
     "mnist-cnn": _adv(effort=5),
-    "cifar-cnn": _mix(effort=3),
+    "cifar-cnn": _mix(effort=2),
     "spectral-1": _spectral(effort=1),
+    "spectral-2": _spectral(effort=2),
     "spectral-10": _spectral(),
     "mnist-cnn-long": _adv(effort=100),
     "cifar-cnn-long": _mix(effort=20),
