@@ -16,7 +16,7 @@ from sepbench.adapters.feeds import Units, own_layout, white_of
 from sepbench.adapters.original import Original
 from sepbench.adapters.outputs import Output
 from sepbench.adapters.probe import ROWS, Probe, refusing, sample
-from sepbench.adapters.readings import LAYOUTS, SIGNIFICANT, Reading, is_clearly_better, is_competent, lead
+from sepbench.adapters.readings import FEWEST, LAYOUTS, Reading, is_clearly_better, is_competent, lead
 from sepbench.adapters.verdicts import ByLabels, ByScores, Verdict, other_orders, verdicts
 from sepbench.contracts.cost import Cost
 from sepbench.contracts.errors import InputError, ambiguous, suggest
@@ -109,7 +109,7 @@ def declare(original: Original, probe: Probe, declared: Reading, *, native: bool
     candidates = _candidates(original, first, declared, native=native)
     plain = next(candidates)
     doubted = declared.scaled is None and _is_rescaled(probe)
-    if native or (int((~plain.right).sum()) <= SIGNIFICANT**2 and not doubted):
+    if native or (int((~plain.right).sum()) < FEWEST and not doubted):
         return plain
     rivals = list(candidates)
     for trial in trials:

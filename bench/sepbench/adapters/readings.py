@@ -12,7 +12,9 @@ from sepbench.contracts.errors import InputError, suggest
 
 LAYOUTS = ("channels-first", "channels-last")
 SIGNIFICANT = 3
-"""Standard errors of a sign test. So a reading with fewer than ten errors is never refused."""
+"""Standard errors of a sign test."""
+FEWEST = 5
+"""Errors that can refute a reading: a rival that is no better mends that many, and has none, once in 32 times."""
 LISTED = 24
 """The most names that a message spells out."""
 
@@ -114,7 +116,19 @@ def is_clearly_better(right: Tensor, plain: Tensor, y: Tensor, fitted: int = 0) 
     """
     gain, errors = float(right.double().mean() - plain.double().mean()), float((~plain).double().mean())
     broad = _balanced(right, y) - _balanced(plain, y) > gain / 2 or gain > errors / 2
-    return lead(right, plain, fitted) > SIGNIFICANT and is_competent(right, y) and broad
+    return (
+        (lead(right, plain, fitted) > SIGNIFICANT or _sweeps(right, plain, fitted)) and is_competent(right, y) and broad
+    )
+
+
+def _sweeps(right: Tensor, plain: Tensor, fitted: int) -> bool:
+    """Whether the rival mends nearly every error, which shows on fewer points than a mere lead does.
+
+    This is Wald's likelihood ratio, over the points that either reading gets wrong, between a rival that is right at
+    nine in ten of them and one that is right at half. A point won multiplies it by 1.8 and any other by 0.2, so one
+    error costs three wins. Of the `fitted` classes, all but the last could win a point by its placing alone.
+    """
+    return int((right & ~plain).sum()) - max(0, fitted - 1) >= FEWEST + 3 * int((~right).sum())
 
 
 def _balanced(right: Tensor, y: Tensor) -> float:

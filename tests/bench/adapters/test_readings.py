@@ -1,5 +1,6 @@
 """Where the clean points favour another reading, the refusal names an argument that gives the right answers."""
 
+import math
 import re
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from torch import nn
 
 import sepbench
+from sepbench.adapters.readings import is_clearly_better
 from sepbench.plugins.models import adapted_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -78,6 +80,29 @@ def test_a_refusal_names_the_argument_and_that_argument_is_taken(model, x, y, ar
 )
 def test_an_ordinary_model_needs_no_argument(model, x, y):
     assert errors(model, x, y) == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "y", "argument"),
+    [
+        (nn.Identity(), X[:12], ANIMALS[Y[:12]], "classes=cat+dog+horse+fox"),
+        (lambda x: x.roll(1, 1), X[:8], Y[:8], "classes=3+0+1+2"),
+        (lambda x: -x, LINE[::20], SIDE[::20], "classes=1+0"),
+        (nearest_pattern(PATTERNS), FIRST[:12], Y[:12], "layout=channels-last"),
+    ],
+)
+def test_a_few_errors_refute_a_reading_if_another_mends_them_all(model, x, y, argument):
+    with pytest.raises(sepbench.InputError, match=f"Say {re.escape(argument)} if"):
+        errors(model, x, y)
+
+
+@pytest.mark.parametrize("n", range(2, 41))
+def test_a_coin_is_seldom_taken_for_a_model_with_its_classes_swapped(n):
+    y, chance = torch.arange(n) % 2, 0
+    for wrong in range(n + 1):
+        swapped = torch.arange(n) < wrong
+        chance += math.comb(n, wrong) / 2**n * is_clearly_better(swapped, ~swapped, y, fitted=2)
+    assert chance <= (1 / 64 if n < 20 else 1 / 400)
 
 
 @pytest.mark.parametrize("classes", [2, 10, 50])
