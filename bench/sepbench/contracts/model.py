@@ -1,7 +1,7 @@
 """The base model f, as defenses and attacks see it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from sepbench.contracts.cost import Cost
 from sepbench.contracts.errors import PluginError, Unfaithful
 from sepbench.contracts.protocols import ABSTAIN, Certifier, Classifier, Differentiable, Logits, Searchable
+from sepbench.host.arithmetic import PresentSettings
 from sepbench.host.quiet import checkpoint
 
 LARGEST = 2**22
@@ -160,7 +161,7 @@ class Model:
     def _labels(self, x: Tensor, original: Classifier | None) -> Tensor:
         if not len(x):
             return torch.empty(0, dtype=torch.int64, device=x.device)
-        with torch.no_grad():
+        with torch.no_grad(), PresentSettings() if x.is_cuda and self.adapted.original else nullcontext():
             parts = [self._answer(part.float(), original) for part in x.split(self.batch(x))]
         labels = parts[0] if len(parts) == 1 else torch.cat(parts)
         if not (void := labels == VOID).any():

@@ -20,6 +20,7 @@ from sepbench.contracts.protocols import ABSTAIN, Certifier, Classifier
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.setting import Setting
 from sepbench.contracts.task import Split, Task
+from sepbench.host.arithmetic import plain_arithmetic
 from sepbench.keeping.recipes import Given, Recipe
 from sepbench.keeping.rows import Intake, as_labels
 from sepbench.plugins.building import load_task
@@ -82,7 +83,7 @@ class Built:
     def _points(self, rows: Any) -> Split:
         """The rows' features, with the defense's answers."""
         x, values = self._intake.read(rows)
-        with self.task.own.joined_by(x, values) if self.task.own else nullcontext():
+        with plain_arithmetic(), self.task.own.joined_by(x, values) if self.task.own else nullcontext():
             answers = [self._contestant.judge.labels(x[part]) for part in chunks(len(x), x.shape[1])]
         return Split(x, torch.cat(answers))
 

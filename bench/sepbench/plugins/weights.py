@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sepbench.contracts.randomness import generator_for, global_seed, seed_of
 from sepbench.contracts.setting import Fit
+from sepbench.host.arithmetic import with_cudnn
 
 Weights = dict[str, Tensor]
 """The tensors of every module fitted for a defense, or for a model and those it wraps."""
@@ -24,7 +25,7 @@ def fitter(stored: Weights, seed: int, device: torch.device) -> Fit:
         if state:
             module.load_state_dict(state)
         else:
-            with global_seed(seed_of(prefix)):
+            with global_seed(seed_of(prefix)), with_cudnn():
                 train(generator_for(prefix))
             for name, value in module.state_dict().items():
                 stored[prefix + name] = value.detach().cpu().contiguous().clone()

@@ -112,9 +112,11 @@ def _work(instance: Instance, means: Means, deadline: float, pipe: Connection) -
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     import torch
 
+    from sepbench.host.arithmetic import keep_plain
     from sepbench_verifiers.competition.solving import solve
 
     torch.set_num_threads(means.threads)
+    keep_plain()
     try:
         pipe.send(solve(instance.network, instance.property, deadline, device=means.device, proofs=means.proofs))
     except BadInstance as error:

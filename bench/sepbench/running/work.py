@@ -13,6 +13,7 @@ from sepbench.contracts.errors import PluginError
 from sepbench.contracts.model import Model
 from sepbench.contracts.task import Task
 from sepbench.host import progress, quiet
+from sepbench.host.arithmetic import keep_plain
 from sepbench.plugins.building import build_task
 from sepbench.plugins.declaring import Kind
 from sepbench.plugins.digests import is_python
@@ -210,8 +211,7 @@ def configure(device: str) -> None:
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.nnpack.set_flags(False)  # Its convolutions, by Winograd's and Fourier's methods, round more.
+    keep_plain()
     if device.startswith("cuda"):
         torch.cuda.set_device(torch.device(device).index or 0)
         torch.backends.cudnn.allow_tf32 = False
