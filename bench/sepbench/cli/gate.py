@@ -53,8 +53,13 @@ class Gate:
         if void := sorted(flags.AGAINST_PROOF.intersection(row["flags"].split(";"))):
             yield f"its rates do not count, since it is flagged {void[0]}"
             return
-        if self.robust is not None and 1 - row["adv_risk"] < self.robust - 1e-12:
-            yield f"robust accuracy {1 - row['adv_risk']:.2%} is below {self.robust:.2%}"
+        if self.robust is not None:
+            doubts = [flag for flag in row["flags"].split(";") if flag and flag not in flags.HARMLESS]
+            proved = 0 if row["claimed"] or math.isnan(row["adv_risk_certified"]) else 1 - row["adv_risk_certified"]
+            if 1 - row["adv_risk"] < self.robust - 1e-12:
+                yield f"robust accuracy {1 - row['adv_risk']:.2%} is below {self.robust:.2%}"
+            elif doubts and proved < self.robust - 1e-12:
+                yield f"its robust accuracy rests on attacks that are flagged {doubts[0]}"
         if not self.certified:
             return
         if math.isnan(row["adv_risk_certified"]):

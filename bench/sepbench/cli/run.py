@@ -69,10 +69,10 @@ def run_command(
             with display.progress:
                 runner.run()
         except KeyboardInterrupt:
-            publish(store, plan.jobs.values())
+            publish(store, plan.jobs.values(), accuracy=accuracy)
             display.console.print("Interrupted. The work so far is kept: repeat the command to resume.")
             return 130
-        tables = publish(store, plan.jobs.values())
+        tables = publish(store, plan.jobs.values(), accuracy=accuracy)
     except OSError as error:
         cause = error.strerror or error
         display.console.print(f"error: cannot write to {out}: {cause}. Finished jobs are kept: repeat the command.")

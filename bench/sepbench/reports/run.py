@@ -34,31 +34,32 @@ def claim_folder(folder: Path) -> Output:
     return output
 
 
-def write_run_report(tables: Tables, folder: Path) -> None:
+def write_run_report(tables: Tables, folder: Path, *, accuracy: bool = False) -> None:
     """Write `run_report_files` into `folder`, each file whole or not at all."""
     output = claim_folder(folder)
-    files = run_report_files(tables) | (dict(_curves(tables)) if tables.results["curve"].any() else {})
+    files = run_report_files(tables, accuracy=accuracy)
+    files |= dict(_curves(tables, wording.Display(accuracy))) if tables.results["curve"].any() else {}
     for name, contents in files.items():
         output.write(name, contents)
     for name in set(output.existing(CURVES)) - files.keys():
         output.discard(name)
 
 
-def run_report_files(tables: Tables) -> dict[str, bytes]:
-    """The contents of each file of text, by name: a function of `tables` alone."""
-    return csv_files(tables) | {"README.md": _page(tables)}
+def run_report_files(tables: Tables, *, accuracy: bool = False) -> dict[str, bytes]:
+    """The contents of each file of text, by name: a function of the arguments alone."""
+    return csv_files(tables) | {"README.md": _page(tables, wording.Display(accuracy))}
 
 
-def _curves(tables: Tables) -> Iterator[tuple[str, bytes]]:
+def _curves(tables: Tables, display: wording.Display) -> Iterator[tuple[str, bytes]]:
     from sepbench.reports.figures.plots import paper_figure
 
     for chapter in chapters(tables):
         for contest in filter(chapter.curve_plot, chapter.contests):
-            yield chapter.curve_plot(contest), paper_figure(contest, wording.Display(), kinds=["png"])["png"]
+            yield chapter.curve_plot(contest), paper_figure(contest, display, kinds=["png"])["png"]
 
 
-def _page(tables: Tables) -> bytes:
-    display, parts = wording.Display(), [chapter for chapter in chapters(tables) if chapter.contests]
+def _page(tables: Tables, display: wording.Display) -> bytes:
+    parts = [chapter for chapter in chapters(tables) if chapter.contests]
     every = [contest for chapter in parts for contest in chapter.contests]
     breakdown = Breakdown(totals(tables.attacks), display)
     datasets = []
@@ -70,7 +71,8 @@ def _page(tables: Tables) -> bytes:
         for contest in chapter.contests:
             datasets += [
                 f"### {md.text(wording.threat(contest, chapter.contests))}",
-                (plot := chapter.curve_plot(contest)) and f"![Adversarial risk against ε]({plot})",
+                (plot := chapter.curve_plot(contest))
+                and f"![{display.term('attacked').capitalize()} against ε]({plot})",
                 sections.contest(contest, breakdown, display),
                 sections.classes(contest, tables.class_names, display),
             ]

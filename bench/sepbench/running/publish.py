@@ -9,7 +9,7 @@ from sepbench.results.store import Store
 from sepbench.results.tables import Tables, row_owners, tables_of
 
 
-def publish(store: Store, jobs: Iterable[Job]) -> Tables:
+def publish(store: Store, jobs: Iterable[Job], *, accuracy: bool = False) -> Tables:
     """Write the tables of the whole folder, in which `jobs` outrank earlier runs. Returns the tables of `jobs`."""
     keys = {job.key for job in jobs}
     with store.locked():
@@ -22,5 +22,5 @@ def publish(store: Store, jobs: Iterable[Job]) -> Tables:
             for record in outranked:
                 store.write(record)
             records = store.read().records
-        write_run_report(tables_of(records), store.folder)
+        write_run_report(tables_of(records), store.folder, accuracy=accuracy)
     return tables_of([record for record in records if record.header.job.key in keys])

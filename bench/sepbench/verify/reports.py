@@ -22,10 +22,16 @@ def table_discrepancies(tables: Tables, folder: Path, *, same_release: bool) -> 
                 yield f"{name} is missing"
         elif path.suffix == ".csv":
             yield from _compare(name, _rows(expected), _rows(path.read_bytes()), same_release=same_release)
-        elif same_release and path.read_bytes().splitlines() != expected.splitlines():
-            pairs = zip([*path.read_bytes().splitlines(), None], [*expected.splitlines(), None], strict=False)
-            line = next(number for number, (a, b) in enumerate(pairs, 1) if a != b)
-            yield f"{name}, line {line}: differs from what the records give"
+        elif same_release and (line := _parting(path.read_bytes(), expected)):
+            other = _parting(path.read_bytes(), run_report_files(tables, accuracy=True)[name])
+            if other:
+                yield f"{name}, line {max(line, other)}: differs from what the records give"
+
+
+def _parting(found: bytes, expected: bytes) -> int:
+    """The first line that differs, from 1; or 0."""
+    pairs = zip([*found.splitlines(), None], [*expected.splitlines(), None], strict=False)
+    return next((number for number, (a, b) in enumerate(pairs, 1) if a != b), 0)
 
 
 def _rows(data: bytes) -> list[dict[str, str]]:

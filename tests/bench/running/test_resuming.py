@@ -1,5 +1,7 @@
 """What a repeated command does again: nothing that is finished, and all that has changed."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +9,11 @@ import torch
 from safetensors.torch import save_file
 
 from sepbench import Evidence
+from sepbench.cli.gate import Gate
 from sepbench.host import progress
+from sepbench.results.store import Store
+from sepbench.results.tables import tables_of
+from sepbench.verify.reports import table_discrepancies
 from support.command import results, sepbench
 from support.line import line_task, score
 
@@ -113,11 +119,31 @@ def test_without_eps_each_point_gets_its_own_bracket(folder):
 
 def test_a_gate_exits_3_when_a_row_misses(folder):
     command = [*RUN, "--eps", 2.5]
-    assert sepbench(*command, "--min-certified", "90%", "--min-robust", 0.9).code == 0
+    assert sepbench(*command, "--min-certified", "90%", "--min-robust", 0.9, "--accuracy").code == 0
+    assert "Robust accuracy" in (folder / "out/README.md").read_text()
+    assert not list(
+        table_discrepancies(tables_of(Store(folder / "out").read().records), folder / "out", same_release=True)
+    )
     for flag in ("--min-certified", "--min-robust"):
         outcome = sepbench(*command, flag, 0.91)
         assert outcome.code == 3 and "accuracy 90.00% is below 91.00%" in outcome.err
     assert sepbench(*command, "--defense", "voronoi", "--min-robust", 0).code == 3  # It does not apply.
+
+
+@pytest.mark.parametrize(
+    ("flags", "certified", "claimed", "passes"),
+    [
+        ("timing-contended", np.nan, False, True),
+        ("no-gradient-or-proof", np.nan, False, False),
+        ("over-budget:pgd", 0.3, False, False),
+        ("over-budget:pgd", 0.2, False, True),
+        ("zero-gradients", 0.2, True, False),
+    ],
+)
+def test_a_gate_trusts_a_flagged_attack_only_as_far_as_proofs_go(flags, certified, claimed, passes):
+    row = {"flags": flags, "adv_risk": 0.1, "adv_risk_certified": certified, "claimed": claimed}
+    rows = pd.DataFrame([row | {"dataset": "d", "model": "m", "label": "undefended", "eps": 1, "seed": 0}])
+    assert (not list(Gate(robust=0.8).misses(SimpleNamespace(results=rows, skipped=rows[:0])))) == passes
 
 
 @pytest.mark.parametrize(
