@@ -159,3 +159,22 @@ def test_many_test_rows_sorted_by_class_are_shuffled():
     task = Task.from_arrays(x_test=x, y_test=y)
     assert np.array_equal(task.test.x, x[task.index])
     assert 0.4 < task.test.y[:500].float().mean() < 0.6
+
+
+LEVELS = np.random.default_rng(0).integers(256, size=(40, 64))
+
+
+@pytest.mark.parametrize(
+    ("x", "top"),
+    [
+        (LEVELS, 255),
+        ((LEVELS / 255).astype("f"), 1),
+        (LEVELS[:, :20] / 255, None),
+        (LEVELS // 2, None),
+        (LEVELS % 6 / 5, None),
+        (LEVELS % 2, None),
+        (LEVELS / 256, None),
+    ],
+)
+def test_flat_rows_are_images_only_if_they_show_8_bit_pixels(x, top):
+    assert Task.from_arrays(x, np.arange(40) % 2).box == (top and Box(0, top))

@@ -168,3 +168,9 @@ def test_parquet_keeps_its_types(tmp_path):
     table.assign(embedding=[[0.5, 1.5]] * 40).to_parquet(tmp_path / "t.parquet")
     with pytest.raises(InputError, match="'embedding' holds lists"):
         load_task(str(tmp_path / "t.parquet"))
+
+
+@pytest.mark.parametrize(("name", "step"), [("AnnualSalary", 1), ("gehalt", 50)])
+def test_sums_of_money_are_not_taken_for_counts_of_days(load, name, step):
+    sums = np.random.default_rng(0).integers(37_000 // step, 47_000 // step, 40) * step
+    assert load({name: sums, "height": HEIGHT, "label": Y}).schema.names == (name, "height")

@@ -25,6 +25,7 @@ PerChannel: TypeAlias = End | None
 BOUNDS_IMAGES = ContextVar("bounds_images", default=True)
 """False while the data of an earlier release's record is read, which may be by a plugin that cannot be told."""
 CHANNELS = (1, 3, 4)
+_FEWEST_PIXELS = 64
 _SLACK = 1e-3
 """The share of the pixels' range that normalising in half precision may have lost."""
 
@@ -60,7 +61,7 @@ class Domain:
         from 0, and those in `fixed` never move.
 
         Images in [0, 1], or of whole numbers up to 255, get that box by default, and other images are refused
-        unless they are `bounded` in another way.
+        unless they are `bounded` in another way. Flat rows are images only if they show 8-bit pixels.
         With `mean` and `std`, the values are (pixel − mean) / std, and the features are the pixels.
         """
         shape = (values.shape[1],) if schema.columns else tuple(shape)
@@ -68,6 +69,8 @@ class Domain:
             domain = cls._normalised(values, shape, schema, box, mean, std)
         elif box is None and sum(side > 1 for side in shape) > 1 and BOUNDS_IMAGES.get():
             domain = cls._of_images(values, shape, schema, bounded=bounded or bool(ranges))
+        elif box is None and _are_8_bit(values) and BOUNDS_IMAGES.get():
+            domain = cls._of_images(values, shape, schema, bounded=True)
         else:
             domain = cls(shape, schema, _declared(box, shape))
         columns, still = schema.columns, set(fixed)
@@ -171,6 +174,17 @@ def _span(values: NDArray[Any], schema: Schema | None = None) -> tuple[float, fl
 
 def _has_channels(shape: tuple[int, ...]) -> bool:
     return len(shape) == 3 and any(channels in CHANNELS and min(sides) > 1 for channels, *sides in (shape, shape[::-1]))
+
+
+def _are_8_bit(values: NDArray[Any]) -> bool:
+    """Whether wide rows hold whole numbers that stop at 255 in several columns, or steps of 1/255 and none coarser."""
+    sample = values[: 1 + 2**18 // values.shape[1]].astype(np.float64)
+    if values.shape[1] < _FEWEST_PIXELS or not 0 <= sample.min() <= sample.max() <= 255:
+        return False
+    if sample.max() > 1:
+        return is_whole(sample) and (sample == 255).any(0).sum() > 2
+    levels = (255 * sample).round()
+    return bool(abs(255 * sample - levels).max() < 1e-3 and np.gcd.reduce(levels.astype(int), None) == 1)
 
 
 def _has_levels(values: NDArray[Any]) -> bool:

@@ -21,6 +21,7 @@ _SAMPLED = 1000
 _ID_WORDS = {"id", "uuid", "guid"}
 _SERIAL_WORDS = {"idx", "index", "key", "no", "nr", "num", "number", "row", "serial", "code"}
 _DATE_WORDS = {"date", "datetime", "timestamp", "time", "day", "dob", "dt", "ts", "at", "on", "birthdate", "birthday"}
+_AMOUNT_WORDS = {"salary", "wage", "wages", "income", "price", "cost", "amount", "revenue", "balance", "sales"}
 _YEAR, _PART = r"(1[6-9]|2[01])\d\d", r"[0-3]?\d"
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|ember|ober)?(?![a-z])"
 _DATE = re.compile(
@@ -92,9 +93,9 @@ def _of_numbers(cells: Cells, words: list[str]) -> Role | None:
     distinct = len(np.unique(sample))
     if distinct > 2 and words[-1] in ("date", "datetime", "timestamp"):
         return Role("a date", "possible")
-    if not whole or len(sample) < ENOUGH:
+    if not whole or len(sample) < ENOUGH or (words[-1] in _AMOUNT_WORDS and not named):
         return None
-    if unix or 36_526 <= low <= high <= 48_000:
+    if unix or (36_526 <= low <= high <= 48_000 and (sample % 10).any()):  # Sums are often round, and days are not.
         return Role("a date, as a count of days or seconds", "possible")
     if low >= 2**53:
         return Role("an identifier", "possible")
