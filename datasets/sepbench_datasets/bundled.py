@@ -52,9 +52,7 @@ def _table(name: str, split: Rows, seed: int) -> Task:
 def _measuring(task: Task, split: Rows) -> Task:
     """The split and the float32 values are part of these datasets' definition."""
     schema = Schema(captions=task.schema.captions)
-    return replace(
-        task, rows=task.rows if split == "all" else None, schema=schema, own=None, test_split="defined", notes=()
-    )
+    return replace(task, rows=task.rows if split == "all" else None, schema=schema, own=None, notes=())
 
 
 def _load(name: str) -> Any:

@@ -54,6 +54,7 @@ def _declare(name: str, description: str, read: Callable[[list[Path]], tuple[Ima
             units="pixel values / 255, in [0, 1]",
             model="cnn",
             rows=rows,
+            test_split="drawn" if score == "validation" else "defined",
         )
 
     dataset.__doc__ = f"""{description}

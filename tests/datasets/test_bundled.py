@@ -1,7 +1,9 @@
+import joblib
 import pytest
 import torch
+from sklearn.tree import DecisionTreeClassifier
 
-from sepbench import Box, estimate_separation, load_task
+from sepbench import Box, InputError, benchmark, estimate_separation, load_task
 
 
 @pytest.mark.parametrize(
@@ -34,3 +36,17 @@ def test_digits_are_images_in_a_box():
 def test_all_digits_give_the_reference_bounds(eps, bound):
     rows = load_task("digits:split=all").rows
     assert estimate_separation(rows.x, rows.y, eps).lower * 1797 == pytest.approx(bound)
+
+
+@pytest.mark.parametrize("name", ["digits", "breast-cancer", "wine", "iris"])
+def test_a_trained_model_is_scored_only_if_it_is_declared_to_know_the_split(name, tmp_path):
+    task, file = load_task(name), tmp_path / "tree.joblib"
+    joblib.dump(tree := DecisionTreeClassifier(max_depth=3, random_state=0).fit(task.train.x, task.train.y), file)
+    quick = {"eps": 0.01, "points": 20, "attacks": "known-errors", "verifiers": "none"}
+    for model in (tree, tree.predict, str(file)):
+        with pytest.raises(InputError, match=r"already trained.*trained_on=train"):
+            benchmark(name, model=model, **quick)
+    for model in ({"model": tree, "trained_on": "train"}, {"model": f"{file}:trained_on=train"}):
+        assert 1 - benchmark(name, **model, **quick).risk[0] == pytest.approx(
+            tree.score(task.test.x[:20], task.test.y[:20])
+        )

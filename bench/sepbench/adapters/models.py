@@ -16,6 +16,7 @@ from sepbench.adapters.probe import Probe
 from sepbench.adapters.readers import opened, read
 from sepbench.adapters.readings import Reading
 from sepbench.adapters.wrapping import Source, has_protocols, wrap
+from sepbench.contracts.errors import InputError
 from sepbench.contracts.model import Adapted
 from sepbench.contracts.randomness import global_seed
 from sepbench.contracts.task import Split, Task
@@ -30,6 +31,7 @@ def adapt(
     native: bool = False,
     lent: bool = False,
     keep_numbers: bool = False,
+    trained_on: str | None = None,
     **declared: Any,
 ) -> Source:
     """`model` on the task's flat features and numbered classes; or an `InputError`.
@@ -42,22 +44,26 @@ def adapt(
         native: whether a plugin made it from the training split, for flat features and numbered classes.
         lent: whether it is a caller's own object. Otherwise a module is put into evaluation mode in place.
         keep_numbers: whether classes that are called 0, 1, 2… keep those numbers, though the data lacks some.
+        trained_on: "train" declares that it learnt from the task's training split, and so from no test point.
         declared: the fields of a `Reading`.
     """
+    if trained_on not in (None, "train"):
+        raise InputError(f"trained_on: expected train, got {trained_on!r}.")
     probe, reading = Probe.of(task, who), Reading.of(**declared)
     with torch.no_grad(), global_seed(0):
         model = opened(model, probe, weights)
-    if has_protocols(model) and not isinstance(model, nn.Module):
-        return model  # type: ignore[no-any-return]
-    unfitted = is_unfitted(model, probe)
+    as_given = has_protocols(model) and not isinstance(model, nn.Module)
+    unfitted = not as_given and is_unfitted(model, probe)
     native = native or unfitted
+    if not (native or trained_on):
+        task.require_own_test(who)
+    if as_given:
+        return model  # type: ignore[no-any-return]
     if native:  # It knows the features, and not the user's own values or layout.
         probe = replace(probe, own=None, schema=replace(probe.schema, channels_last=False))
     if unfitted:
         original = fitted(model, task, probe)
     else:
-        if not native:
-            task.require_own_test(who)
         with torch.no_grad(), global_seed(0):
             original = read(model, probe, reading, lent=lent)
         reading = reading.over(Reading(scaled=True)) if native else reading

@@ -30,13 +30,13 @@ class Probe:
     schema: Schema = field(default_factory=Schema)
     own: OwnRows | None = None
     class_orders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    cropped: bool = False
+    framing: str = "own"
 
     @classmethod
     def of(cls, task: Task, who: str) -> "Probe":
         shape = task.shape or (task.dimension,)
         rows = sample(task.test, ROWS)
-        return cls(who, rows, shape, task.class_names, task.box, task.schema, task.own, task.class_orders, task.cropped)
+        return cls(who, rows, shape, task.class_names, task.box, task.schema, task.own, task.class_orders, task.framing)
 
     def batch(self, size: int) -> Tensor:
         """A copy of `size` inputs from all over the rows, which repeat if there are too few."""

@@ -41,12 +41,14 @@ def benchmark(
     increase: Any = (),
     decrease: Any = (),
     target: object = None,
+    trained_on: str | None = None,
 ) -> "DataFrame":
     """Score one defense as `sepbench run` would, without workers or a results folder.
 
     `defense`, each attack and each verifier are specs or plugin factories. `model` is a spec, or anything that
     `evaluate` takes. The result's `attrs["details"]` is a `Details`. `unit` to `target` declare the threat model, as
-    in `evaluate`; `box` is (low, high) with a row for each test point.
+    in `evaluate`; `box` is (low, high) with a row for each test point. `trained_on="train"` says that a model
+    which is no spec was trained on the dataset's training split.
     Raises `NotApplicable` if no row applies, and `FalseCertificate`, which holds the rows, if a certificate is false.
     """
     from sepbench.api.details import Details
@@ -72,7 +74,7 @@ def benchmark(
         warnings.warn(caution, stacklevel=4)
     run_check(guard, threat, task.dimension)
     model = task.model if model is None else model
-    base = base_of(registry, model, task)
+    base = base_of(registry, model, task, trained_on)
     labels = (dataset if isinstance(dataset, str) else "arrays", model if isinstance(model, str) else "given")
     unstored = StoredSpec(name="", params={})
     records = []

@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import torch
-
 from sepbench.contracts.errors import InputError
 from sepbench.contracts.model import Model
 from sepbench.contracts.task import Task
 from sepbench.host import progress
+from sepbench.host.arithmetic import plain_arithmetic
 from sepbench.plugins import declaring
 from sepbench.plugins.declaring import Kind, Plugin
 from sepbench.plugins.models import build_model, given_model, warn
@@ -43,11 +42,13 @@ def stages(registry: Registry, kind: Kind, given: Stages) -> list[Bound]:
     return [bound(registry, kind, each) for each in kept]
 
 
-def base_of(registry: Registry, model: Any, task: Task) -> Model:
+def base_of(registry: Registry, model: Any, task: Task, trained_on: str | None = None) -> Model:
     from sepbench.running.plan import run_check
 
     if not isinstance(model, str):
-        return given_model(model, task)
+        return given_model(model, task, trained_on)
+    if trained_on:
+        raise InputError(f"trained_on: give it in the model's spec, as in net.onnx:trained_on={trained_on}.")
     plugin = registry.bind("model", model)
     run_check(plugin, task)
     return warn(build_model(registry, plugin, task))
@@ -55,13 +56,6 @@ def base_of(registry: Registry, model: Any, task: Task) -> Model:
 
 @contextmanager
 def working(title: str) -> Iterator[None]:
-    """Shows progress, and turns off TF32 and NNPACK's fast convolutions, which round more than certificates allow."""
-    before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
-    try:
-        with progress.shown(title), torch.backends.nnpack.flags(enabled=False):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(before[0])
-        torch.backends.cudnn.allow_tf32 = before[1]
+    """Shows progress, and keeps to the arithmetic that certificates allow for."""
+    with progress.shown(title), plain_arithmetic():
+        yield

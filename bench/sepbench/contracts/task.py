@@ -95,15 +95,15 @@ class Task:
     own: OwnRows | None = field(default=None, repr=False)
     """The test points' values as the user gave them, unless `test.x` holds those."""
     test_split: Literal["defined", "given", "drawn"] = "defined"
-    """Whether the test points are part of the task's definition, were given by the user, or were drawn from theirs."""
+    """Whether the test points are part of the task's definition, were given by the user, or were drawn by sepbench."""
     split_seed: int | None = None
     """The seed of the `Division` that ordered the test points, if one did."""
     class_orders: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Other orders in which a model may have been taught the classes, each under the name of what sorts them so."""
     declared: Rules = PLAIN
     """What the user has said of the threat model. `declare` sets it, and `rules` completes it."""
-    cropped: bool = False
-    """Whether the images were scaled and cropped to a size that the user did not choose."""
+    framing: Literal["own", "default", "processor"] = "own"
+    """Who scaled and cropped the images: the user, if anyone; sepbench, unasked; or a model's image processor."""
 
     def __post_init__(self) -> None:
         splits = {"train": self.train, "validation": self.validation, "test": self.test}
@@ -146,9 +146,10 @@ class Task:
         """Refuse to score `who`, a model that was trained elsewhere, on test rows that were drawn here."""
         if self.test_split == "drawn":
             raise InputError(
-                f"{who} is already trained, and the data does not say which of its rows are unseen. If all are, give "
-                "test=all, as in data.csv:test=all. Otherwise give the unseen rows apart: test=FILE for a table, "
-                "x_test and y_test for arrays, or a test/ folder."
+                f"{who} is already trained, and may have seen the test rows, which sepbench drew from the data. Give a "
+                "file of unseen rows, as in data.csv:test=all; or give them apart, as test=FILE for a table, x_test "
+                "and y_test for arrays, or a test/ folder. If it was trained on sepbench.load_task(DATASET).train, "
+                "give the model trained_on=train."
             )
 
     def values(self, x: Tensor, points: Tensor | None = None) -> NDArray[np.float64]:

@@ -17,7 +17,7 @@ from sepbench.contracts.task import Split, Task
 
 Arrays = dict[str, NDArray[Any]]
 _SPLITS = ("train", "validation", "test")
-_TASK = ("class_names", "shape", "units")
+_TASK = ("class_names", "shape", "units", "framing")
 _SCHEMA = ("channels_last", "label", "captions", "shape", "whole", "labels", "left_out", "divisor")
 _COLUMN = ("name", "kind", "fixed", "categories", "whole", "gaps", "fill", "marker")
 

@@ -71,7 +71,8 @@ def _as_released(task: Task, written_as: int) -> Task:
         if written_as == 1:
             order = order[torch.from_numpy(np.random.default_rng(task.split_seed).permutation(len(order)))]
         task = replace(task, test=task.test[order], index=task.index[order])
-    task = replace(task, test_split="defined", schema=replace(task.schema, whole=()), own=None, class_orders={})
+    schema = replace(task.schema, whole=())
+    task = replace(task, test_split="defined", framing="own", schema=schema, own=None, class_orders={})
     return _as_first_released(task) if written_as == 1 else task
 
 

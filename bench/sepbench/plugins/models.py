@@ -55,9 +55,9 @@ def build_model(registry: Registry, model: Bound, task: Task, weights: Weights |
     return Model(source, task.classes)
 
 
-def given_model(model: Any, task: Task) -> Model:
+def given_model(model: Any, task: Task, trained_on: str | None = None) -> Model:
     """The base model that `benchmark` was given as an object or a path, after issuing its warnings."""
-    return model if isinstance(model, Model) else warn(adapted_model(model, task))
+    return model if isinstance(model, Model) else warn(adapted_model(model, task, trained_on=trained_on))
 
 
 def adapted_model(model: Any, task: Task, **options: Any) -> Model:

@@ -150,12 +150,19 @@ class Plan:
                 self.plugins[job.slot] = (*model.plugins, *(bound.plugin for bound in used[1:]))
 
     def _as_paired(self, dataset: Spec, model: Spec | None) -> Spec:
-        """A model that was trained elsewhere is scored on all of a folder, unless the spec says otherwise."""
-        plugin = self.registry.find("dataset", dataset.name)
-        holds_out = plugin.suffixes == (FOLDERS,) and "test" in parameters(plugin) and "test" not in dataset.params
-        if holds_out and model and self.registry.find("model", model.name).suffixes:
-            return Spec(dataset.name, dataset.params | {"test": "all"})
-        return dataset
+        """A model that was trained elsewhere is scored on all of a folder, behind any image processor of its own.
+
+        What the spec says stands.
+        """
+        plugin, reader = self.registry.find("dataset", dataset.name), model and self.registry.bind("model", model)
+        if plugin.suffixes != (FOLDERS,) or not reader or not reader.plugin.suffixes:
+            return dataset
+        implied = {} if reader.values.get("trained_on") else {"test": "all"}
+        if FOLDERS in reader.plugin.suffixes and is_built_in(reader.plugin.factory):
+            places = [*(given for given, _ in reader.files.values()), reader.values["name"]]
+            implied |= {"processor": places[0]} if places[0] and not {"size", "resize"} & {*dataset.params} else {}
+        implied = {key: value for key, value in implied.items() if key in parameters(plugin).keys() - dataset.params}
+        return Spec(dataset.name, dataset.params | implied)
 
     def _add_model(self, dataset: Bound, spec: Spec) -> BaseModel:
         task, model = self.tasks[dataset.label], self.registry.bind("model", spec)

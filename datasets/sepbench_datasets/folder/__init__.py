@@ -13,6 +13,7 @@ import sepbench
 from sepbench import Auto, Box, Division, InputError, Natural, Schema, Task
 from sepbench_datasets.folder.framing import Framing
 from sepbench_datasets.folder.listing import Listing
+from sepbench_datasets.folder.processing import Processing
 from sepbench_datasets.preparing import MAX_PIXELS, UNITS, Share, listed, share_of, split_note
 
 Side: TypeAlias = Annotated[int, Field(ge=1, le=4096)]
@@ -28,6 +29,7 @@ def folder(
     size: Side | Auto = "auto",
     resize: Side | Auto = "auto",
     resample: Literal["bilinear", "bicubic"] = "bilinear",
+    processor: str | None = None,
     channels: Literal["auto", 1, 3] = "auto",
     scale: Literal["pixels"] = "pixels",
     test: Share = 0.3,
@@ -36,14 +38,16 @@ def folder(
     """Your images: a folder with a subfolder for each class, or with train/ and test/ folders of those.
 
     Pixels are in [0, 1]. An image's shorter side is scaled to `resize`, and its central `size` × `size` pixels are
-    kept: by default 256 and 224, unless all are small and of one size. `test` is the share held out for testing, or
-    `all`, if there is no test/ folder.
+    kept: by default 256 and 224, unless all are small and of one size. `processor` names a Hugging Face model whose own
+    recipe replaces that default. `test` is the share held out for testing, or `all`, if there is no test/ folder.
     """
     if not path.is_dir():
         raise InputError(f"{path.name} is not a folder.")
     listing = Listing.of(path)
     files, division = _divided(listing, share_of(test), seed)
-    frame = Framing.fitting(files, resample, *(None if each == "auto" else each for each in (size, resize, channels)))
+    plain = Framing.fitting(files, resample, *(None if each == "auto" else each for each in (size, resize, channels)))
+    unasked = plain.resize is not None and size == resize == "auto"
+    frame = Processing(processor, plain.shape[0], files[0]) if processor and unasked else plain
     if (values := len(files) * math.prod(frame.shape)) > MAX_PIXELS:
         raise InputError(f"{values:,} values, and the limit is {MAX_PIXELS:,}. Take fewer images, or a smaller size=.")
     x, order = sepbench.mapped_zeros((len(files), math.prod(frame.shape))), division.order
@@ -59,7 +63,7 @@ def folder(
         model="cnn",
         schema=Schema(shape=frame.shape, labels=listing.classes, decoded=True),
         split_seed=None,
-        cropped=frame.resize is not None and size == resize == "auto",
+        framing="own" if not unasked else "processor" if processor else "default",
         class_orders={} if (by_text := tuple(sorted(listing.classes))) == listing.classes else {"ImageFolder": by_text},
         notes=(f"The classes are {listed(listing.classes)}, in that order.", frame.note, split_note(division)),
         warnings=listing.warnings,

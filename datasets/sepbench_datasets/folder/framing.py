@@ -53,23 +53,30 @@ class Framing:
         return f"Images are {how} {height}×{width}, in {'RGB' if channels == 3 else 'grey'}, with pixels in [0, 1]."
 
     def read(self, file: Path) -> NDArray[np.uint8]:
-        """The pixels, in `shape`, upright as the camera meant them. Transparency is dropped."""
-        from PIL import Image, ImageOps
+        """The pixels, in `shape`."""
+        from PIL import Image
 
         channels, height, width = self.shape
-        with _opened(file) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            if image.mode == "F":
-                raise ValueError("its pixels are floating-point numbers, of unknown range")
-            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255.
-                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-            image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB" if channels == 3 else "L")
+        image = upright(file, channels)
         if self.resize:
             across, down = (side * self.resize // min(image.size) for side in image.size)
             left, top = round((across - width) / 2), round((down - height) / 2)
             image = image.resize((across, down), Image.Resampling[self.resample.upper()])
             image = image.crop((left, top, left + width, top + height))
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def upright(file: Path, channels: int) -> "Image":
+    """In 8-bit grey or RGB, and turned as the camera meant it. Transparency is dropped."""
+    from PIL import Image, ImageOps
+
+    with _opened(file) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "F":
+            raise ValueError("its pixels are floating-point numbers, of unknown range")
+        if image.mode.startswith("I"):  # 16 bits, which `convert` would clip at 255.
+            image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+        return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB" if channels == 3 else "L")
 
 
 def _header(file: Path) -> tuple[tuple[int, int], bool]:

@@ -19,6 +19,7 @@ Threshold: TypeAlias = Later[float | None]
 Scaled: TypeAlias = Later[bool | None]
 Pixels: TypeAlias = Later[Literal[1, 255] | None]
 Layout: TypeAlias = Later[Literal["channels-first", "channels-last"] | None]
+TrainedOn: TypeAlias = Later[Literal["train"] | None]
 READING: dict[str, Any] = {
     "classes": Names,
     "output": Output,
@@ -27,8 +28,9 @@ READING: dict[str, Any] = {
     "pixels": Pixels,
     "layout": Layout,
     "columns": Names,
+    "trained_on": TrainedOn,
 }
-"""The parameters that say how a model is read. docs/your-model.md explains each."""
+"""The parameters that say how a model meets the data. docs/your-model.md explains each."""
 
 
 def _read_as_declared(plugin: Callable[..., Source]) -> Callable[..., Source]:

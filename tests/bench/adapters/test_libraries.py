@@ -9,6 +9,9 @@ import torch
 from PIL import Image
 
 import sepbench
+from sepbench.running.plan import Plan
+from sepbench.suites.experiment import read_experiment
+from sepbench.suites.suite import Suite
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 RNG = np.random.default_rng(0)
@@ -101,22 +104,35 @@ def test_a_hugging_face_model_sees_its_own_processors_pixels(tmp_path, kind, opt
     assert (base.logits(test.x) - scores).abs().max() < (1e-3 if exact else 0.2) * scores.abs().max()
 
 
-def test_a_hugging_face_model_is_not_given_photographs_that_are_cropped_twice(tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("ViT", {"size": {"height": 14, "width": 14}}),
+        ("ConvNext", {"size": {"shortest_edge": 14}, "crop_pct": 0.875, "resample": 3}),
+        ("MobileViT", {"size": {"shortest_edge": 9}, "crop_size": {"height": 8, "width": 8}}),
+    ],
+)
+def test_photographs_are_framed_by_the_models_own_processor_and_only_once(tmp_path, kind, options):
     transformers = pytest.importorskip("transformers")
-    processor = transformers.ConvNextImageProcessor(size={"shortest_edge": 14}, crop_pct=0.875, resample=3)
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**options)
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic", num_labels=2)
-    photos = [Image.fromarray(RNG.integers(256, size=(32, 40 + 8 * (i % 2), 3), dtype="u1")) for i in range(12)]
+    photos = [Image.fromarray(RNG.integers(256, size=(32, 40 + i, 3), dtype="u1")) for i in range(12)]
     with sepbench.global_seed(0), torch.no_grad():
         network = transformers.ResNetForImageClassification(config).eval()
         pixels = processor(photos, return_tensors="pt")
         network.classifier[1].bias -= network(**pixels).logits.mean(0)
-        labels = network(**pixels).logits.argmax(1).tolist()
+        scores = network(**pixels).logits
+    model, labels = tmp_path / "model", scores.argmax(1)
     for part in (network, processor):
-        part.save_pretrained(tmp_path / "model")
-    for place, (photo, label) in enumerate(zip(photos, labels, strict=True)):
+        part.save_pretrained(model)
+    for place, (photo, label) in enumerate(zip(photos, labels.tolist(), strict=True)):
         (folder := tmp_path / "photos" / str(label)).mkdir(parents=True, exist_ok=True)
-        photo.save(folder / f"{place}.png")
-    with pytest.raises(sepbench.InputError, match="already cropped them to 224×224"):
-        sepbench.build(f"{tmp_path / 'photos'}:test=all", model=tmp_path / "model")
-    built = sepbench.build(f"{tmp_path / 'photos'}:test=all,size=16,resample=bicubic", model=tmp_path / "model")
-    assert torch.equal(built.setting.base(built.task.test.x), built.task.test.y)
+        photo.save(folder / f"{place:02}.png")
+    with pytest.raises(sepbench.InputError, match=r"already cropped them to 224×224.*photos:processor=/"):
+        sepbench.build(f"{tmp_path / 'photos'}:test=all", model=model)
+    plan, keys = Plan(sepbench.Registry()), {"defense": "undefended", "eps": 0.1}
+    plan.add_suite(Suite((read_experiment({"dataset": f"{tmp_path}/photos", "model": str(model), **keys}),)))
+    (task,) = plan.tasks.values()
+    base, own = sepbench.build(task, model=model).setting.base, scores[labels.argsort(stable=True)][task.index]
+    assert torch.equal(base(task.test.x), task.test.y) and isinstance(base.source, torch.nn.Module)
+    assert (base.logits(task.test.x) - own).abs().max() < 1e-3 * own.abs().max()

@@ -176,7 +176,9 @@ def test_loading_the_test_points_is_flagged():
         test = sepbench.load_task("iris").test
         return lambda x: nearest_label(x, test.x, test.y)
 
-    rows = sepbench.benchmark("iris", peek, model=lambda x: sign(x), attacks=["line-search"], eps=0.05)
+    rows = sepbench.benchmark(
+        "iris", peek, model=lambda x: sign(x), trained_on="train", attacks="line-search", eps=0.05
+    )
     assert "read-test-points" in flags(rows)
 
 

@@ -60,17 +60,19 @@ def of_pretrained(network: Any, processor: Any, probe: Probe) -> Original:
         channels = 1
     else:
         raise probe.refusal(f"classifies grey or RGB images, and an input here has the shape {probe.shape}.")
+    if probe.framing == "default":
+        raise probe.refusal(
+            f"prepares photographs in its own way, and the folder has already cropped them to {sides[0]}×{sides[1]}. "
+            f"Leave that to its processor, as in photos:processor={network.name_or_path or 'NAME'}."
+        )
     process = _Processor(processor, (channels, *sides), getattr(network.config, "num_channels", 3))
     with refusing(f"{probe.who} has an image processor that fails on images of shape {process.shape}."):
-        linear = _Linear(process).to(probe.rows.x.device)
-    if probe.cropped and not all(linear.same):
-        raise probe.refusal(
-            f"scales or crops its images, and the folder has already cropped them to {sides[0]}×{sides[1]}. Give the "
-            "folder the size and filter by which the processor scales, as in photos:size=256,resample=bicubic."
-        )
+        linear = _Linear(process, framed=probe.framing == "processor").to(probe.rows.x.device)
     translation = Translation(nn.Sequential(linear, _Logits(network)), approximate=not linear.exact)
+    if probe.framing == "processor" and list(linear.black.shape[1:]) != sides:
+        raise probe.refusal(f"has another processor than the folder's, which made images of {sides[0]}×{sides[1]}.")
     return Original(
-        _Pipeline(process, linear, _Logits(network)),
+        translation.module if probe.framing == "processor" else _Pipeline(process, linear, _Logits(network)),
         dtype=torch.float32,
         translations=(translation,),
         classes=Pretrained.names(network.config.id2label),
@@ -101,6 +103,7 @@ class _Linear(nn.Module):
 
     Resizing and cropping act on rows and on columns apart, so channel c of the result is
     black[c] + rows · (Σ mix[c, k]·image[k]) · columnsᵀ. It is `exact` if they only pick pixels, with no rounding.
+    Images that it has already `framed` are only normalised.
     """
 
     black: Tensor
@@ -108,7 +111,7 @@ class _Linear(nn.Module):
     rows: Tensor
     columns: Tensor
 
-    def __init__(self, process: _Processor) -> None:
+    def __init__(self, process: _Processor, *, framed: bool) -> None:
         super().__init__()
         self.shape = process.shape
         channels, height, width = process.shape
@@ -124,7 +127,7 @@ class _Linear(nn.Module):
             spread = [(process(part)[:, 0] - grey).select(2 - axis, middle[1 - axis]) for part in lines.split(32)]
             return (torch.cat(spread) / mix[0].sum()).round().T / STEP
 
-        rows, columns = weights(height, 0), weights(width, 1)
+        rows, columns = (torch.eye(height), torch.eye(width)) if framed else (weights(height, 0), weights(width, 1))
         self.exact = all(((each == 0) | (each == 1)).all() for each in (rows, columns))
         for name, value in (("black", black), ("mix", mix), ("rows", rows), ("columns", columns)):
             self.register_buffer(name, value)
