@@ -91,6 +91,14 @@ class Resolvable(Protocol):
 
 
 @runtime_checkable
+class Screened(Protocol):
+    """A built-in `Sampled` defense that can tell cheaply which candidates are not worth its full tests."""
+
+    def may_err(self, x: Tensor, y: Tensor) -> Tensor:
+        """(n,) false where the answer is very unlikely to be anything but `y`, even an abstention."""
+
+
+@runtime_checkable
 class Redrawable(Protocol):
     def redraw(self, generator: torch.Generator) -> Classifier:
         """The same defense with independent random bits, which depend on `generator` alone."""

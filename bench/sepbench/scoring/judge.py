@@ -3,10 +3,11 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from sepbench.contracts.own_rows import moved_from
-from sepbench.contracts.protocols import ABSTAIN, Classifier, Resolvable
+from sepbench.contracts.protocols import ABSTAIN, Classifier, Resolvable, Screened
 from sepbench.contracts.target import ask, is_wrong
 
 
@@ -43,6 +44,12 @@ class Judge:
     def wrong(self, x: Tensor, y: Tensor, origins: Tensor | None = None) -> Tensor:
         """Whether each row of `x` is a witness against its `y`."""
         return self.verdict(x, y, origins)[0]
+
+    def worth_asking(self, x: Tensor, y: Tensor) -> Tensor:
+        """False at the rows of `x` that sepbench's own sampled defense sees at a glance to be no witnesses."""
+        if self.sampled and self.trusted and isinstance(self.classifier, Screened) and len(x):
+            return self.classifier.may_err(x.float(), y)
+        return torch.ones_like(y, dtype=torch.bool)
 
     def verdict(self, x: Tensor, y: Tensor, origins: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Which rows are witnesses, and which others got an abstention that may hide an error."""

@@ -69,7 +69,11 @@ class Ledger:
         if minimal:
             for variant in stretched(moves, candidates, self.threat.eps):
                 self._try(source, rows, variant, tally)
-            self._try(source, rows, scaled(moves, candidates, _DEEPER), tally)
+            if self.judge.sampled:  # Its tests are costly, and cannot tell such near inputs apart.
+                new = ~torch.isclose(moves.distance(candidates)[:, None], self.grid, rtol=_DEEPER - 1, atol=0).any(1)
+                rows, candidates = rows[new], candidates[new]
+            else:
+                self._try(source, rows, scaled(moves, candidates, _DEEPER), tally)
         self._try(source, rows, candidates, tally)
 
     def tighten(self) -> None:
@@ -127,6 +131,7 @@ class Ledger:
         better = self.level_of(gap) < self.level_of(tally[rows])
         if not self.judge.sampled:
             better |= gap * _DEEPER**2 < tally[rows]
+        better[better.clone()] = self.judge.worth_asking(candidates[better], self.points.y[rows[better]])
         rows, candidates, gap = rows[better], candidates[better], gap[better]
         if not len(rows):
             return

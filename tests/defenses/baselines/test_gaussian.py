@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -207,12 +208,33 @@ def test_candidates_break_a_linear_model_wherever_its_margin_allows(norm):
     x, y = task.test.x, task.test.y
     margin = torch.tensor(sepbench.radii(plain.classifier, x, y, norm=norm, box=task.box, attacks="none").lower)
     built = sepbench.build(task, "gaussian:sigma=0.6", model=plain.setting.base, eps=eps, norm=norm)
-    for budget, found in zip(eps, built.classifier.candidates(x, y, built.setting.threat), strict=True):
+    found = built.classifier.candidates(x, y, built.setting.threat)
+    found = found.where(found.isfinite(), x)
+    wrong = torch.stack([(plain.classifier(each) != y) & task.box.holds(each) for each in found])
+    for budget in eps:
         breakable = margin < 0.95 * budget
         assert breakable.any()
-        assert (plain.classifier(found[breakable]) == 1 - y[breakable]).all()
-        assert task.box.holds(found[breakable]).all()
-        assert (sepbench.distance(found, x, norm)[breakable] <= budget).all()
+        assert (wrong & (sepbench.distance(found, x, norm) <= budget)).any(0)[breakable].all()
+
+
+def test_a_glance_keeps_the_errors_and_drops_the_rest_for_few_samples():
+    built = build("gaussian:sigma=1", half_space(opaque=True))
+    x, y = at([-2, -0.3, -0.03, 0.03, 0.3, 2])
+    assert built.classifier.may_err(x, 1 - y).all()
+    assert not built.classifier.may_err(x, y).any()
+    assert built.setting.base.evaluations < 1000 * 2 * len(x)
+
+
+def test_pushing_noise_through_a_convolution_changes_no_vote():
+    with sepbench.global_seed(0):
+        layers = [nn.Unflatten(1, (2, 3, 4)), nn.Conv2d(2, 5, 2, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(100, 3)]
+        base, x = sepbench.Model(nn.Sequential(*layers).requires_grad_(False), 3), torch.randn(7, 24)
+    voter = noise.Voter.of(base, 0 * x[:1], None)
+    whole = replace(voter, affine=None, tail=None)
+    pushed, plain = (noise.Bank(each, 2.0, 0).votes(each.head(x), 0, 1500) for each in (voter, whole))
+    assert voter.affine is not None
+    assert (plain[:, 1:] > 20).all()
+    assert (pushed - plain).abs().max() <= 1
 
 
 def test_an_outlier_in_the_training_data_does_not_swallow_the_noise():

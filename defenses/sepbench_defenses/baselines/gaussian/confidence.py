@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 FIRST_STAGE = 16
+GIVE_UP = 0.01
+"""About the chance, at each stage, of dropping a radius that the remaining samples would have certified."""
 
 
 def stages(n: int, alpha: float) -> list[tuple[int, float]]:
@@ -22,6 +24,8 @@ def lower_radius(hits: NDArray[np.int64], n: int, alpha: float) -> NDArray[np.fl
     """Φ⁻¹ of the one-sided Clopper–Pearson lower bound on a class's probability. Negative below one half."""
     from scipy import special
 
+    if not alpha:
+        return np.full(hits.shape, -math.inf)
     distinct, place = np.unique(hits, return_inverse=True)
     lower = np.where(distinct > 0, special.betaincinv(distinct.clip(min=1), n - distinct + 1, alpha), 0.0)
     radius: NDArray[np.float64] = special.ndtri(lower)[place]
@@ -31,6 +35,14 @@ def lower_radius(hits: NDArray[np.int64], n: int, alpha: float) -> NDArray[np.fl
 def upper_radius(hits: NDArray[np.int64], n: int, alpha: float) -> NDArray[np.float64]:
     """Φ⁻¹ of the matching upper bound."""
     return -lower_radius(n - hits, n, alpha)
+
+
+def fewest(count: NDArray[np.int64], size: int, n: int) -> NDArray[np.int64]:
+    """What a `count` among `size` samples may with luck grow to among `n`: at the lower bound on its rate."""
+    from scipy import special
+
+    rate = special.ndtr(lower_radius(count, size, GIVE_UP))
+    return count + (rate * (n - size)).astype(np.int64)
 
 
 def largest_radius(n: int, alpha: float) -> float:

@@ -2,9 +2,27 @@
 
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 RESHAPING = (nn.Flatten, nn.Unflatten, nn.Identity, nn.Dropout)
+
+
+class Pack(nn.Module):
+    """Images as flat rows with the channels last, the order in which small convolutions are fastest."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.movedim(1, -1).flatten(1)
+
+
+class Unpack(nn.Module):
+    """Undoes `Pack` for images of this `shape`, without a copy."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.shape = shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.view(len(x), *self.shape[1:], self.shape[0]).movedim(-1, 1)
 
 
 def leaves(module: nn.Module) -> Iterator[nn.Module]:

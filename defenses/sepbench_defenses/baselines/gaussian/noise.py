@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import takewhile
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 import sepbench
 from sepbench_defenses.baselines.gaussian.confidence import FIRST_STAGE
-from sepbench_defenses.baselines.gaussian.layers import RESHAPING, is_plain, leaves
+from sepbench_defenses.baselines.gaussian.layers import RESHAPING, Pack, Unpack, is_plain, leaves
 from sepbench_defenses.models.layers import Standardise
 
 BLOCK = 1024
@@ -20,6 +21,10 @@ KEPT = 2**25
 """Numbers of a bank that stay in memory. Later blocks are drawn again each time."""
 BATCH = 2**18
 """Numbers in one batch of noisy copies, so that it stays in the processor's cache."""
+FEWEST = 256
+"""Copies in a batch, however wide, for smaller ones pay too much for each call."""
+WIDEST = 2**13
+"""The most outputs of a convolution in the head. A bank of wider samples would not fit in memory."""
 NEGLIGIBLE = 1e-5
 """Where float32 moves head(x) by less than this share of the noise, the two are added in float32, which is faster."""
 
@@ -44,11 +49,16 @@ class Voter:
     def of(cls, base: sepbench.Model, zero: Tensor, box: sepbench.Box | None) -> "Voter":
         fixed = box.fixed if box else ()
         parts = list(leaves(base.source)) if isinstance(base.source, nn.Module) else []
-        head = list(takewhile(lambda part: is_plain(part, (Standardise, nn.Linear, *RESHAPING)), parts))
-        if not any(isinstance(part, nn.Linear) for part in head):
+        head = list(takewhile(lambda part: is_plain(part, (Standardise, nn.Linear, nn.Conv2d, *RESHAPING)), parts))
+        if not any(isinstance(part, nn.Linear | nn.Conv2d) for part in head):
             return cls(base, None, None, zero, fixed)
-        affine = copy.deepcopy(nn.Sequential(*head)).double().requires_grad_(False)
-        return cls(base, affine, nn.Sequential(*parts[len(head) :]), zero, fixed)
+        affine, tail = copy.deepcopy(nn.Sequential(*head)).double().requires_grad_(False), parts[len(head) :]
+        shape = affine(zero.double()).shape[1:]
+        if len(shape) > 1:
+            if shape.numel() > WIDEST:
+                return cls(base, None, None, zero, fixed)
+            affine, tail = affine.append(Pack()), [Unpack(shape), *tail]
+        return cls(base, affine, nn.Sequential(*tail), zero, fixed)
 
     @property
     def dimension(self) -> int:
@@ -71,29 +81,43 @@ class Voter:
         scores: Tensor = self.tail(h)
         return scores
 
+    def noisy_scores(self, x: Tensor, lifted: Tensor) -> Tensor:
+        """(n, samples, classes) under `lifted` noise at each row of `x`. They have gradients."""
+        h = x if self._single is None else self._single(x.float())
+        return torch.unflatten(self.scores((h[:, None] + lifted).flatten(0, 1)), 0, (len(x), len(lifted)))
+
     def mean_scores(self, x: Tensor, lifted: Tensor) -> Tensor:
-        """The logarithm of the mean softmax over `lifted` noise at each row of `x`. It has gradients."""
-        scores = self.scores((self.head(x).float()[:, None] + lifted).flatten(0, 1)).log_softmax(1)
-        return torch.unflatten(scores, 0, (len(x), len(lifted))).logsumexp(1) - math.log(len(lifted))
+        """The logarithm of the mean softmax of the `noisy_scores`."""
+        return self.noisy_scores(x, lifted).log_softmax(2).logsumexp(1) - math.log(len(lifted))
+
+    def copies_at_once(self, lifted: Tensor) -> int:
+        return max(FEWEST, (BATCH if lifted.is_cpu else 64 * BATCH) // lifted.shape[1])
 
     def ballots(self, h: Tensor, lifted: Tensor) -> Tensor:
         """(n, samples) answers under `lifted` noise at each row of `h` = head(x), from 0 for an abstention."""
         ballots = torch.empty(len(h), len(lifted), dtype=torch.int64, device=h.device)
-        rows = max(1, (BATCH if h.is_cpu else 64 * BATCH) // lifted.numel())
+        most = self.copies_at_once(lifted)
+        rows = max(1, most // len(lifted))
         coarse = h.float()
         if ((h - coarse).abs() <= NEGLIGIBLE * lifted[:FIRST_STAGE].abs().amax(0)).all():
             h = coarse
-        for part, out in zip(h.split(rows), ballots.split(rows), strict=True):
-            sepbench.checkpoint()
-            copies = (part[:, None] + lifted).float().flatten(0, 1)
-            labels = self.base(copies) if self.tail is None else self.scores(copies).max(1).indices
-            out.copy_(labels.view(len(part), len(lifted)))
+        for noise, columns in zip(lifted.split(most), ballots.split(most, 1), strict=True):
+            for part, out in zip(h.split(rows), columns.split(rows), strict=True):
+                sepbench.checkpoint()
+                copies = (part[:, None] + noise).float().flatten(0, 1)
+                labels = self.base(copies) if self.tail is None else self.scores(copies).max(1).indices
+                out.copy_(labels.view(len(part), len(noise)))
         return ballots.sub_(sepbench.ABSTAIN)
 
     def votes(self, h: Tensor, lifted: Tensor) -> Tensor:
         """(n, classes + 1) counts of the `ballots`."""
         ballots = self.ballots(h, lifted)
         return ballots.new_zeros(len(h), self.base.classes + 1).scatter_add_(1, ballots, torch.ones_like(ballots))
+
+    @cached_property
+    def _single(self) -> nn.Module | None:
+        """The head in float32, which is enough for a gradient."""
+        return None if self.affine is None else copy.deepcopy(self.affine).float()
 
 
 @dataclass(frozen=True)
@@ -108,6 +132,11 @@ class Bank:
     def votes(self, h: Tensor, start: int, stop: int) -> Tensor:
         """`Voter.votes` over the samples from `start` to `stop`."""
         return torch.stack([self.voter.votes(h, block) for block in self.blocks(start, stop)]).sum(0)
+
+    def pairs(self, start: int, stop: int) -> Tensor:
+        """The samples from `start` to `stop`, and then their opposites."""
+        half = torch.cat(list(self.blocks(start, stop)))
+        return torch.cat([half, -half])
 
     def blocks(self, start: int, stop: int) -> Iterator[Tensor]:
         """The samples from `start` to `stop`. Blocks start small, so that a few samples cost little."""

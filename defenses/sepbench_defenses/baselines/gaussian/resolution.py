@@ -19,6 +19,30 @@ FIRST_LOOK = 256
 HOPE = 1.5
 """Sampling stops where a lead this many standard errors above the one seen would still not decide in time."""
 VOTES_KEPT = 2**22
+FIRST_GLANCE = 8
+SURE = 2.5
+"""A glance ends at a lead of this many standard errors."""
+
+
+def may_err(bank: Bank, x: Tensor, y: Tensor, pairs: int) -> Tensor:
+    """(n,) false where a glance at up to `pairs` pairs shows `y` well ahead.
+
+    It proves nothing, and so needs far fewer samples than to show that y wins.
+    """
+    voter, rows, own = bank.voter, torch.arange(len(x), device=x.device), y[:, None] - sepbench.ABSTAIN
+    h, kept, votes, done = voter.head(x), torch.ones_like(y, dtype=torch.bool), rows.new_empty(2, len(x), 0), 0
+    while len(rows) and done < pairs:
+        stop = min(pairs, max(FIRST_GLANCE, 2 * done))
+        votes, done = torch.cat([votes, _opposite_votes(bank, h[rows], done, stop)], 2), stop
+        flat = votes.transpose(0, 1).flatten(1)
+        tally = flat.new_zeros(len(rows), voter.base.classes + 1).scatter_add_(1, flat, torch.ones_like(flat))
+        rival = tally.scatter(1, own[rows], -1).argmax(1, keepdim=True)
+        gains = ((votes == rival).float() - (votes == own[rows]).float()).mean(0)
+        lead, error = gains.sum(1), (done * gains.var(1, correction=0) + 1).sqrt()
+        kept[rows] = lead > -SURE * error
+        going = lead.abs() < SURE * error
+        rows, votes = rows[going], votes[:, going]
+    return kept
 
 
 def resolve(bank: Bank, x: Tensor, pairs: int, alpha: float) -> Tensor:
@@ -34,9 +58,7 @@ def _resolve(bank: Bank, h: Tensor, pairs: int, alpha: float) -> Tensor:
     answers, votes, done = torch.zeros_like(rows), rows.new_empty(2, len(h), 0), 0
     while len(rows) and done < pairs:
         stop = min(pairs, max(FIRST_LOOK, 2 * done))
-        blocks = bank.blocks(done, stop)
-        fresh = [torch.stack([voter.ballots(h[rows], sign * block) for sign in (1, -1)]) for block in blocks]
-        votes, done = torch.cat([votes, *fresh], 2), stop
+        votes, done = torch.cat([votes, _opposite_votes(bank, h[rows], done, stop)], 2), stop
         leader, counts = _differences(votes, voter.base.classes + 1)
         values = counts.new_tensor([1, 0.5, -0.5, -1])
         beaten = betting.is_positive(counts, values, delta).scatter(1, leader, True)
@@ -46,6 +68,14 @@ def _resolve(bank: Bank, h: Tensor, pairs: int, alpha: float) -> Tensor:
         going = ~decided & (beaten | hopeful).all(1)
         rows, votes = rows[going], votes[:, going]
     return answers
+
+
+def _opposite_votes(bank: Bank, h: Tensor, start: int, stop: int) -> Tensor:
+    """(2, n, pairs)"""
+    blocks = bank.blocks(start, stop)
+    return torch.cat(
+        [torch.stack([bank.voter.ballots(h, block), bank.voter.ballots(h, -block)]) for block in blocks], 2
+    )
 
 
 def _differences(votes: Tensor, width: int) -> tuple[Tensor, Tensor]:

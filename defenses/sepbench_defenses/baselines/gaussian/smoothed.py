@@ -12,13 +12,11 @@ from torch import Tensor
 import sepbench
 from sepbench_defenses.baselines.gaussian import confidence
 from sepbench_defenses.baselines.gaussian.inheritance import Inheritance
-from sepbench_defenses.baselines.gaussian.noise import Bank, Voter
+from sepbench_defenses.baselines.gaussian.noise import BLOCK, Bank, Voter
 from sepbench_defenses.baselines.gaussian.quadrature import Plane, Quadrature
-from sepbench_defenses.baselines.gaussian.resolution import resolve
-from sepbench_defenses.baselines.gaussian.search import ascend
+from sepbench_defenses.baselines.gaussian.resolution import may_err, resolve
+from sepbench_defenses.baselines.gaussian.search import Search
 
-GIVE_UP = 0.01
-"""The chance, at each stage, of dropping a radius that the remaining samples could have certified."""
 INHERITED = 0.1
 """The share of α that goes to the certificate inherited from the base model."""
 RIVALS = 0.15
@@ -66,6 +64,11 @@ class Smoothed:
         return labels
 
     @torch.no_grad()
+    def may_err(self, x: Tensor, y: Tensor) -> Tensor:
+        """(n,) false where quadrature, or else a few other samples, show a lead of `y` that `resolve` would find."""
+        return self.plane(x) != y if self.plane else may_err(self._third_bank, x, y, self.n // 4)
+
+    @torch.no_grad()
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
         """The largest of Cohen's radius and, where they apply, those of quadrature and of the base model."""
         if self.full or not len(x):
@@ -100,7 +103,7 @@ class Smoothed:
         true runner-up's, so one test covers all classes.
 
         The bounds of all `stages` hold together, so their chances cover every ε. As y is known beforehand, no samples
-        go to guessing the class. A point stops once no ε lies between its lower and upper bound.
+        go to guessing the class. A point stops once no ε lies between its radius and what luck could yet make of it.
         """
         unit = self.sigma / sepbench.norm_ratio(threat.norm, 2, self.voter.dimension)
         # Even ε = 0 needs a positive radius, since the answer at the point itself is only a test's.
@@ -109,16 +112,23 @@ class Smoothed:
         h, own = self.voter.head(x), y[:, None] - sepbench.ABSTAIN
         radius, rows, done = np.zeros(len(x)), np.arange(len(x)), 0
         votes = y.new_zeros(len(x), self.voter.base.classes + 1)
-        for (size, alpha), rival_alpha in zip_longest(stages, rivals):
+        chances = {size: (alpha, rival) for (size, alpha), rival in zip_longest(stages, rivals)}
+        n = max(chances)
+        last_alpha, last_rival_alpha = chances[n]
+        # A look that may only give up needs no share of α.
+        for size in sorted({*chances, *(each * 3 // 2 for each in chances if BLOCK <= each < n * 2 // 3)}):
+            alpha, rival_alpha = chances.get(size, (0.0, 0.0))
             if not len(rows):
                 break
             votes[rows], done = votes[rows] + self._bank.votes(h[rows], done, size), size
             hits = votes[rows].gather(1, own[rows])[:, 0].cpu().numpy()
-            least, hope = confidence.lower_radius(hits, size, alpha), confidence.upper_radius(hits, size, GIVE_UP)
-            if rival_alpha:
+            least = confidence.lower_radius(hits, size, alpha)
+            hope = confidence.lower_radius(n - confidence.fewest(size - hits, size, n), n, last_alpha)
+            if last_rival_alpha:
                 second = votes[rows].scatter(1, own[rows], 0).amax(1).cpu().numpy()
                 least = np.maximum(least, (least - confidence.upper_radius(second, size, rival_alpha)) / 2)
-                hope = np.maximum(hope, (hope - confidence.lower_radius(second, size, GIVE_UP)) / 2)
+                rival = confidence.upper_radius(confidence.fewest(second, size, n), n, last_rival_alpha)
+                hope = np.maximum(hope, (hope - rival) / 2)
             radius[rows] = np.maximum(radius[rows], least)
             rows = rows[((radius[rows, None] < goals) & (goals <= hope[:, None])).any(1)]
         return torch.from_numpy(radius * unit).to(x.device)
@@ -145,10 +155,14 @@ class Smoothed:
         return Bank(self.voter, self.sigma, sepbench.seed_of(self.seed, "resolve"))
 
     @cached_property
+    def _third_bank(self) -> Bank:
+        return Bank(self.voter, self.sigma, sepbench.seed_of(self.seed, "glance"))
+
+    @cached_property
     def _frozen(self) -> "Frozen":
         bank = Bank(self.voter, self.sigma, sepbench.seed_of(self.seed, "frozen"))
-        half = torch.cat(list(bank.blocks(0, Frozen.PAIRS)))
-        return Frozen(self.voter, torch.cat([half, -half, torch.zeros_like(half[:1])]))
+        pairs = bank.pairs(0, Frozen.PAIRS)
+        return Frozen(self.voter, torch.cat([pairs, torch.zeros_like(pairs[:1])]))
 
 
 @dataclass(frozen=True)
@@ -157,7 +171,7 @@ class SmoothedWithLogits(Smoothed):
         return self.voter.mean_scores(x, self._frozen.lifted)
 
     def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
-        found = ascend(Bank(self.voter, self.sigma, sepbench.seed_of(self.seed, "search")), self.box, x, y, threat)
+        found = Search(Bank(self.voter, self.sigma, sepbench.seed_of(self.seed, "search")), self.box, threat)(x, y)
         return torch.cat([self.plane.searched.candidates(x, y, threat)[None], found]) if self.plane else found
 
 
