@@ -92,7 +92,8 @@ class Verifier:
         while groups := [g for g in self._groups if not g.ended and g.spent < budget and undecided[g.problems].any()]:
             # A round that would leave little of the budget is joined to the last.
             limit = budget if 4 * self._limit > budget or len(groups) == 1 else self._limit
-            for group in groups:
+            # Paused searches go first, before those that start again push them out of memory.
+            for group in sorted(groups, key=lambda each: each.steps is None):
                 while not group.ended and group.spent < limit and (count := int(undecided[group.problems].sum())):
                     if (deadline is not None and time.monotonic() >= deadline) or (
                         until_refuted and self._judge.refuted
