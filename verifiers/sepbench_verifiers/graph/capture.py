@@ -60,7 +60,8 @@ class Reading:
                 claims += [(inner, before[rows]) for before in befores]
             if not all(_agrees(self.outputs, values, at, theirs, far) for at, theirs in claims):
                 raise Unsupported("the model's outputs differ from those of its graph")
-            if not _agrees(lowered, lowered.values(x[rows]), -1, self.graph(x[rows]), far):
+            meant = values[-1] if self.graph is self.outputs else self.graph(x[rows])
+            if not _agrees(lowered, lowered.values(x[rows]), -1, meant, far):
                 raise Unsupported("the model's graph changes when it is rewritten for bounds")
 
     def _answers(self, x: Tensor, size: int) -> tuple[Tensor, Tensor | None]:

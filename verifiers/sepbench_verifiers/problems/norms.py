@@ -235,16 +235,16 @@ class _L2(Norm):
         tiny, radius = torch.finfo(normal.dtype).tiny ** 0.25, _column(eps, normal, dim)
         squares, area = normal.square(), radius.square()
         t = first = radius.clamp(min=tiny) / squares.sum(dim, keepdim=True).sqrt().clamp(min=tiny)
+        wanted = normal * -t
+        step = wanted.clamp(low, high)
         for _ in range(_ROUNDS):
-            wanted = normal * -t
-            step = wanted.clamp(low, high)
             clipped = wanted.sub_(step).sign_().abs_()
             spent = step.square_().mul_(clipped).sum(dim, keepdim=True)
-            free = torch.addcmul(squares, squares, clipped, value=-1).sum(dim, keepdim=True)
+            free = torch.addcmul(squares, squares, clipped, value=-1, out=step).sum(dim, keepdim=True)
             t = ((area - spent).clamp(min=0) / free.clamp(min=tiny**2)).sqrt().clamp(first / 1e3, first * 1e6)
-        step = (normal * -t).clamp(low, high)
-        penalty = (step.square().sum(dim, keepdim=True) - area) / (2 * t)
-        return (normal * step).sum(dim) + penalty.squeeze(dim), step
+            torch.clamp(torch.mul(normal, -t, out=wanted), low, high, out=step)
+        penalty = (torch.square(step, out=wanted).sum(dim, keepdim=True) - area) / (2 * t)
+        return torch.mul(normal, step, out=wanted).sum(dim) + penalty.squeeze(dim), step
 
     def _gaining(self, slope: Tensor, room: Tensor, needed: Tensor, start: Tensor) -> Tensor:
         speed = torch.where(slope > 0, slope, 1.0)

@@ -17,6 +17,8 @@ from sepbench_verifiers.arrays import Floats
 MAX_ITERATIONS = 30
 DAMPING = 0.8
 """The share of the way to the cone's boundary that a step goes."""
+STRIP = 64
+"""Columns of Newton's matrix that are worked out together, so that their parts stay in the cache."""
 
 
 @dataclass(frozen=True)
@@ -124,12 +126,14 @@ class _Newton:
         self.residual = self.wanted + surplus - present
 
         gram, matrix = forms @ forms.T, np.empty((len(prices), len(prices)))
-        by_left, by_right = (np.ascontiguousarray((each @ gram).T) for each in (program.left, program.right))
-        products, mixed = program.left @ by_left, program.left @ by_right
-        products *= program.right @ by_right
-        mixed *= program.right @ by_left
-        products += mixed
-        np.multiply(products, 0.5, out=matrix[:-1, :-1])
+        with_left, with_right = program.left @ gram, program.right @ gram
+        for strip in (slice(start, start + STRIP) for start in range(0, len(with_left), STRIP)):
+            by_left, by_right = (np.ascontiguousarray(each[strip].T) for each in (with_left, with_right))
+            products, mixed = program.left @ by_left, program.left @ by_right
+            products *= program.right @ by_right
+            mixed *= program.right @ by_left
+            products += mixed
+            np.multiply(products, 0.5, out=matrix[:-1, :-1][:, strip])
         matrix[-1] = matrix[:, -1] = self.measured(self.ball)
         np.fill_diagonal(matrix, matrix.diagonal() * (1 + 1e-12) + surplus * self.reciprocal)
         self.factor, failed = lapack.dpotrf(matrix.T, lower=1, clean=0, overwrite_a=1)
