@@ -60,7 +60,15 @@ def pull(
 
 
 def pick(values: Tensor, support: Support, owner: Tensor | None) -> Tensor:
-    """`values` (size, n) at `support`, to broadcast against groups in the regions `owner`, or one in each region."""
+    """`values` (size, n) at `support`, to broadcast against groups in the regions `owner`, or one in each region.
+
+    A `support` (entries, g) gives each group positions of its own, and the value at a negative one is 0.
+    """
+    if support is not None and support.ndim == 2:
+        places = support.clamp(min=0)
+        if (count := values.shape[1]) > 1:
+            places.mul_(count).add_(torch.arange(count).to(places) if owner is None else owner)
+        return within(values.flatten(), places.flatten()).view(places.shape).masked_fill_(support < 0, 0)[..., None]
     values = within(values, support)
     if owner is not None and values.shape[1] > 1:
         values = values.gather(1, owner.expand(len(values), -1))
@@ -160,7 +168,7 @@ class Moves:
         first, second, *unit = (pick(each, support, owner) for each in self._ends)
         if self.regions.norm.is_box:
             step = torch.addcmul(first, normal.sign(), second, value=-1)
-            return (normal * step).sum(0), step
+            return dot(normal, step), step
         eps = pick(self.regions.eps[None], None, owner)[0]
         bound, step = self.regions.norm.lowest(normal * unit[0] if unit else normal, first, second, eps, 0)
         return bound, step * unit[0] if unit else step

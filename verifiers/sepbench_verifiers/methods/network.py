@@ -6,10 +6,12 @@ from functools import cached_property
 from itertools import accumulate
 
 import torch
+from torch import Tensor
 
 from sepbench_verifiers.graph.graph import Graph, Node
+from sepbench_verifiers.methods.work import block
 from sepbench_verifiers.operators.affine import Affine
-from sepbench_verifiers.operators.maps import Conv, Dense, Gather, Linear, Support
+from sepbench_verifiers.operators.maps import Dense, Gather, Linear, Patches, Support
 
 PRODUCT = 0.07
 """The work of one multiplication and addition inside a float64 matrix product."""
@@ -87,12 +89,39 @@ class Network:
         pixels = [1]
         for node in self.nodes[1:]:
             maps = node.operator.affine.maps if node.operator.affine else ()
-            own = [math.prod(each.output_shape[1:]) for each in maps if isinstance(each, Conv)]
+            own = [math.prod(each.output_shape[1:]) for each in maps if each.output_shape]
             # Pooling changes the size, and keeps the channels.
             channels = [self.nodes[source].size // pixels[source] for source in node.sources if pixels[source] > 1]
             kept = [node.size // count for count in channels if node.size % count == 0]
             pixels.append(max(own or ([] if any(isinstance(each, Dense) for each in maps) else kept), default=1))
         return pixels
+
+    def patches(self, start: int, pixel: Tensor) -> dict[int, Patches]:
+        """What each `pixel` (g,) of a node depends on, by node, back to the input.
+
+        It is empty unless that is one chain of maps and entrywise operators, in which no patch outgrows its image.
+        """
+        chain = [start]
+        while len(sources := self.nodes[chain[-1]].sources) == 1:
+            chain += sources
+        maps = {at: affine.maps[0] for at in chain[:-1] if (affine := self.nodes[at].operator.affine)}
+        shape = next((each.output_shape for each in maps.values() if each.output_shape), None)
+        if chain[-1] or not shape or not all(at in maps or self.nodes[at].operator.entrywise for at in chain[:-1]):
+            return {}
+        path = [Patches(shape, (1, 1), torch.stack([pixel // shape[2], pixel % shape[2]]))]
+        for at in chain[:-1]:
+            behind = maps[at].behind(path[-1]) if at in maps else path[-1]
+            if behind is None or behind.size > math.prod(behind.shape):
+                return {}
+            path.append(behind)
+        return dict(zip(chain, path, strict=True))
+
+    @cached_property
+    def patch_sizes(self) -> dict[int, int]:
+        """The most entries in one of a node's `patches`, if it has any and all of a pixel's channels fit in memory."""
+        pixel, room = torch.zeros(1, dtype=torch.int64, device=self.graph.device), 4 * block(self.graph.device)
+        sizes = {at: [each.size for each in self.patches(at, pixel).values()] for at in self.read}
+        return {at: max(each) for at, each in sizes.items() if each and each[0] * max(each) <= room}
 
     @cached_property
     def row_work(self) -> dict[int, float]:

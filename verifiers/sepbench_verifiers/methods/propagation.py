@@ -6,6 +6,7 @@ They hold for the model's own forward pass, in which each node may be off by its
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeAlias
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from sepbench_verifiers.methods.backward import Moves, Part, Pulled, blocks, filled, pick, pull, units
 from sepbench_verifiers.methods.network import Network
+from sepbench_verifiers.methods.patches import patch_blocks, pull_patches
 from sepbench_verifiers.methods.work import Steps, block
 from sepbench_verifiers.operators.base import LARGEST, Range, Relaxation
 from sepbench_verifiers.operators.maps import Support
@@ -210,10 +212,15 @@ def entry_work(network: Network, at: int) -> float:
 def tighten(bounds: Bounds, at: int, bent: Tensor) -> Steps[None]:
     """A `Narrow`, by the default relaxations."""
     network, most, (low, high) = bounds.network, functions_at_once(bounds.network, at), bounds.ranges[at]
+    patched = at in network.patch_sizes
     for sign, side in ((-1.0, high), (1.0, low)):
-        for entry, owner in blocks(bent, network.pixels[at], most):
-            part = units(entry[..., None], low.new_tensor(sign), len(bent))
-            least = bounds.least(bounds.below(at, part, owner), owner)
+        for entry, owner in patch_blocks(network, at, bent) if patched else blocks(bent, network.pixels[at], most):
+            if patched:
+                cross = partial(bounds.cross, owner=owner)
+                pulled = bounds.centred(pull_patches(network, at, entry, sign, cross, bounds.rounding, owner), owner)
+            else:
+                pulled = bounds.below(at, units(entry[..., None], low.new_tensor(sign), len(bent)), owner)
+            least = bounds.least(pulled, owner)
             side[owner[:, None], entry] = sign * torch.fmax(sign * side[owner[:, None], entry], least)
             yield network.row_work[at] * entry.numel() + CALL * (at + 3)
         if network.nodes[len(bounds.ranges)].operator.hinge:

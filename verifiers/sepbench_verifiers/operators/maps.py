@@ -12,6 +12,40 @@ from torch.nn import functional
 
 Support: TypeAlias = Tensor | None
 """Ascending positions in a vector, outside which some coefficients are 0. None stands for every position."""
+Shape: TypeAlias = tuple[int, int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Patches:
+    """g rectangles of the same `sides`, through all the channels of an image of `shape`.
+
+    Their `corners` are (2, g), and they may reach past the image's edge, where coefficients are 0.
+    """
+
+    shape: Shape
+    sides: tuple[int, int]
+    corners: Tensor
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * math.prod(self.sides)
+
+    @cached_property
+    def inside(self) -> Tensor:
+        """(pixels, g): whether each lies in the image."""
+        (row, column), (_, height, width) = self._lines, self.shape
+        return (((row >= 0) & (row < height))[:, None] & (column >= 0) & (column < width)).flatten(0, 1)
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """(size, g): the place of each entry in the flat image. It is negative past the edge."""
+        (row, column), (channels, height, width) = self._lines, self.shape
+        pixel = (row[:, None] * width + column).flatten(0, 1).where(self.inside, -channels * height * width)
+        return (torch.arange(channels).to(pixel)[:, None, None] * (height * width) + pixel).flatten(0, 1)
+
+    @cached_property
+    def _lines(self) -> list[Tensor]:
+        return [torch.arange(side).to(at)[:, None] + at for side, at in zip(self.sides, self.corners, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +80,19 @@ class Linear(ABC):
         if support is None:
             return None
         return self.pull(self.weight.new_zeros(len(support), 1), support)[1]
+
+    @property
+    def output_shape(self) -> Shape | None:
+        """Channels, height and width, if the map itself makes an image."""
+        return None
+
+    def behind(self, patches: Patches) -> Patches | None:
+        """The patches of the input that `patches` of the output depend on, if the map has such and can pull them."""
+        return None
+
+    def pull_patches(self, columns: Tensor, patches: Patches) -> Tensor:
+        """Mᵀ·c on the patches `behind`, for `columns` (entries, k, g)."""
+        raise NotImplementedError
 
     def transpose(self, rows: Tensor) -> Tensor:
         """r·M for each row r of `rows` (n, outputs)."""
@@ -172,6 +219,12 @@ class Scale(Linear):
     def pull(self, columns: Tensor, support: Support) -> tuple[Tensor, Support]:
         return columns * within(self.weight, support)[:, None], support
 
+    def behind(self, patches: Patches) -> Patches:
+        return patches
+
+    def pull_patches(self, columns: Tensor, patches: Patches) -> Tensor:
+        return columns * self.weight[patches.positions][:, None]
+
     def transpose(self, rows: Tensor) -> Tensor:
         return rows * self.weight
 
@@ -218,7 +271,7 @@ class Gather(Linear):
 class Conv(Linear):
     """`conv2d` with zero padding and no bias, on images of `shape` (channels, height, width)."""
 
-    shape: tuple[int, int, int]
+    shape: Shape
     stride: tuple[int, int] = (1, 1)
     padding: tuple[int, int] = (0, 0)
     dilation: tuple[int, int] = (1, 1)
@@ -231,7 +284,7 @@ class Conv(Linear):
         return height, width
 
     @cached_property
-    def output_shape(self) -> tuple[int, int, int]:
+    def output_shape(self) -> Shape:
         sides = zip(self.shape[1:], self.padding, self.span, self.stride, strict=True)
         height, width = ((side + 2 * pad - span) // step + 1 for side, pad, span, step in sides)
         return len(self.weight), height, width
@@ -256,24 +309,21 @@ class Conv(Linear):
         """Only the rectangle of the image that holds `support` is worked on."""
         if columns.requires_grad and torch.is_grad_enabled():
             return _Pulled.apply(spread(columns, support, self.outputs), self), None  # type: ignore[no-untyped-call]
-        count = columns.shape[1]
-        columns, corner, (height, width) = self._cropped(columns, support)
-        (down, right), channels = self.stride, self.shape[0]
-        sides = ((height - 1) * down + self.span[0], (width - 1) * right + self.span[1])
-        pulled = columns.new_zeros(channels, *sides, count)
-        parts = self._taps @ columns.reshape(self.groups, -1, height * width * count)
-        grouped = pulled.unflatten(0, (self.groups, -1))
-        for tap, part in enumerate(
-            parts.view(self.groups, -1, channels // self.groups, height, width, count).unbind(1)
-        ):
-            top, left = (at * gap for at, gap in zip(divmod(tap, self.weight.shape[3]), self.dilation, strict=True))
-            grouped[:, :, top : top + height * down : down, left : left + width * right : right].add_(part)
+        columns, corner, sides = self._cropped(columns, support)
+        pulled = self._overlaid(columns, sides)
         starts = [at * step - pad for at, step, pad in zip(corner, self.stride, self.padding, strict=True)]
-        inside = [slice(max(0, at), max(0, at + side)) for at, side in zip(starts, sides, strict=True)]
+        inside = [slice(max(0, at), max(0, at + side)) for at, side in zip(starts, pulled.shape[1:3], strict=True)]
         reached = self._positions[:, inside[0], inside[1]]
         top, left = (max(0, -at) for at in starts)
-        pulled = pulled[:, top : top + reached.shape[1], left : left + reached.shape[2]].reshape(-1, count)
+        pulled = pulled[:, top : top + reached.shape[1], left : left + reached.shape[2]].flatten(0, 2)
         return pulled, None if reached.numel() == self.inputs else reached.flatten()
+
+    def behind(self, patches: Patches) -> Patches | None:
+        return self._behind(patches) if patches.shape == self.output_shape else None
+
+    def pull_patches(self, columns: Tensor, patches: Patches) -> Tensor:
+        pulled = self._overlaid(columns.flatten(1), patches.sides).view(self.shape[0], -1, *columns.shape[1:])
+        return pulled.mul_(self._behind(patches).inside[:, None].to(columns)).flatten(0, 1)
 
     def rows(self) -> tuple[Tensor, Tensor]:
         # Unfolding the positions, counted from 1, leaves 0 in the padding.
@@ -286,12 +336,35 @@ class Conv(Linear):
 
     @cached_property
     def _taps(self) -> Tensor:
-        """(groups, kernel positions × a group's input channels, a group's output channels)."""
-        return torch.unflatten(self.weight, 0, (self.groups, -1)).permute(0, 3, 4, 2, 1).flatten(1, 3).contiguous()
+        """(groups, a group's input channels × kernel positions, a group's output channels)."""
+        return torch.unflatten(self.weight, 0, (self.groups, -1)).flatten(2).mT.contiguous()
 
     @cached_property
     def _positions(self) -> Tensor:
         return torch.arange(self.inputs, device=self.weight.device).view(self.shape)
+
+    def _behind(self, patches: Patches) -> Patches:
+        stride, padding = patches.corners.new_tensor([self.stride, self.padding])[..., None]
+        return Patches(self.shape, self._covered(patches.sides), patches.corners * stride - padding)
+
+    def _covered(self, sides: tuple[int, int]) -> tuple[int, int]:
+        """The sides of the rectangle of the padded input that a rectangle of the output reads."""
+        return (sides[0] - 1) * self.stride[0] + self.span[0], (sides[1] - 1) * self.stride[1] + self.span[1]
+
+    def _overlaid(self, columns: Tensor, sides: tuple[int, int]) -> Tensor:
+        """Mᵀ·c for columns on a rectangle of the output, as (channels, height, width, k) on the one that it covers."""
+        (height, width), (down, right), count = sides, self.stride, columns.shape[1]
+        parts = self._taps @ columns.reshape(self.groups, -1, height * width * count)
+        parts = parts.view(self.groups, -1, *self.weight.shape[2:], height, width, count)
+        if sides == (1, 1) and self.dilation == (1, 1):
+            return parts.view(self.shape[0], *self.span, count)
+        pulled = columns.new_zeros(*parts.shape[:2], *self._covered(sides), count)
+        for row, line in enumerate(parts.unbind(2)):
+            band = pulled[:, :, row * self.dilation[0] :: down][:, :, :height]
+            for column, part in enumerate(line.unbind(2)):
+                left = column * self.dilation[1]
+                band[:, :, :, left : left + width * right : right].add_(part)
+        return pulled.flatten(0, 1)
 
     def _cropped(self, columns: Tensor, support: Support) -> tuple[Tensor, tuple[int, int], tuple[int, int]]:
         """`columns` on the least rectangle that holds `support`; its corner; and its sides."""

@@ -70,6 +70,8 @@ class Planes:
     def _default(self) -> tuple[Tensor, ...]:
         if self.start is None:
             return self.below[0, ..., None], self.above[0, ..., None]
+        if len(self.below) == 2:
+            return tuple(side[0].lerp(side[1], self.start)[..., None] for side in (self.below, self.above))
         return tuple(self._mixed(self.start[..., None], side) for side in (False, True))
 
     @cached_property
@@ -113,4 +115,6 @@ def dot(columns: Tensor, values: Tensor) -> Tensor:
     """(size, n, k) by (size, n, k or 1), to (n, k)."""
     if values.shape[1:] == (1, 1):
         return (values[:, 0, 0] @ columns.flatten(1)).view(columns.shape[1:])
-    return (columns * values).sum(0)
+    terms = columns * values
+    # A sum is several times quicker when its result is laid out as its terms are.
+    return terms.mT.sum(0).T if terms.stride(1) < terms.stride(2) else terms.sum(0)
