@@ -15,6 +15,7 @@ from torch import Tensor
 from sepbench_verifiers.methods.network import Network
 from sepbench_verifiers.operators.maps import Support, spread, within
 from sepbench_verifiers.operators.planes import dot
+from sepbench_verifiers.problems.norms import lowest_corner
 from sepbench_verifiers.problems.regions import Regions
 
 Part: TypeAlias = tuple[Tensor, Support]
@@ -167,7 +168,7 @@ class Moves:
         """A lower bound (g, k) on `normal`·δ over moves δ from a region's centre, and a δ that nearly attains it."""
         first, second, *unit = (pick(each, support, owner) for each in self._ends)
         if self.regions.norm.is_box:
-            step = torch.addcmul(first, normal.sign(), second, value=-1)
+            step = lowest_corner(normal, first, second)
             return dot(normal, step), step
         eps = pick(self.regions.eps[None], None, owner)[0]
         bound, step = self.regions.norm.lowest(normal * unit[0] if unit else normal, first, second, eps, 0)
@@ -177,5 +178,4 @@ class Moves:
         """That δ alone."""
         if not self.regions.norm.is_box:
             return self.lowest(normal, None, owner)[1]
-        middle, half = (pick(each, None, owner) for each in self._ends)
-        return torch.addcmul(middle, normal.sign(), half, value=-1)
+        return lowest_corner(normal, *(pick(each, None, owner) for each in self._ends))

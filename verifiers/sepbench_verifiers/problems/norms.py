@@ -278,7 +278,7 @@ class _LInf(Norm):
     def lowest(
         self, normal: Tensor, low: Tensor, high: Tensor, eps: float | Tensor, dim: int = -1
     ) -> tuple[Tensor, Tensor]:
-        step = torch.addcmul((low + high) / 2, normal.sign(), (low - high) / 2)
+        step = lowest_corner(normal, (low + high) / 2, (high - low) / 2)
         return (normal * step).sum(dim), step
 
     def _gaining(self, slope: Tensor, room: Tensor, needed: Tensor, start: Tensor) -> Tensor:
@@ -287,6 +287,11 @@ class _LInf(Norm):
 
 _CLASSES: dict[float, type[Norm]] = {1: _L1, 2: _L2, math.inf: _LInf}
 L1, L2, LINF = Norm(1), Norm(2), Norm(math.inf)
+
+
+def lowest_corner(normal: Tensor, middle: Tensor, half: Tensor) -> Tensor:
+    """Where `normal`·δ is least in the box `middle` ± `half`."""
+    return torch.addcmul(middle, normal.sign(), half, value=-1)
 
 
 def _all_at_once(slope: Tensor, room: Tensor, needed: Tensor, speed: Tensor, delay: Tensor) -> Tensor:
