@@ -22,7 +22,7 @@ NORMS = {norm.name: norm for norm in (L1, L2, LINF)}
 
 def norm_name(norm: float) -> str:
     """`"1"`, `"2"` or `"inf"`."""
-    return f"{norm:g}"
+    return Norm(norm).name
 
 
 def parse_norm(norm: object) -> Norm:

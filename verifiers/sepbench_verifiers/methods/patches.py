@@ -23,8 +23,8 @@ def patch_blocks(network: Network, at: int, chosen: Tensor) -> Iterator[tuple[Te
     pixels, most = network.pixels[at], 2 * block(chosen.device) // network.patch_sizes[at]
     by_pixel = chosen.reshape(-1, pixels, chosen.shape[1]).permute(2, 1, 0).flatten(0, 1)
     counts, channel = by_pixel.sum(1), by_pixel.nonzero()[:, 1]
-    stop, (lengths, order) = counts.cumsum(0), counts.sort(descending=True, stable=True)
-    done, lengths = 0, lengths[lengths > 0].tolist()
+    stop, (ranked, order) = counts.cumsum(0), counts.sort(descending=True, stable=True)
+    done, lengths = 0, ranked[ranked > 0].tolist()
     while done < len(lengths):
         rows = order[done : min(len(lengths), done + max(1, most // lengths[done]))]
         places = (stop - counts)[rows, None] + torch.arange(lengths[done], device=chosen.device)
