@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, ClassVar, Literal, TypeAlias
 
 import torch
 from pydantic import Field
@@ -70,6 +70,8 @@ class OwnModel:
 
     copies: int
     off_support: OffSupport
+    axes: ClassVar[int] = 2
+    """It sees the features after these only by their ℓ2 length, so a proof may give that in their place."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return (self._margin(x) >= 0).long()

@@ -16,6 +16,7 @@ from sepbench_verifiers.methods.work import finish
 from sepbench_verifiers.operators.affine import Affine
 from sepbench_verifiers.operators.base import UNIT
 from sepbench_verifiers.operators.maps import Scale
+from sepbench_verifiers.problems.norms import L2
 from sepbench_verifiers.problems.problems import Problems
 from sepbench_verifiers.problems.regions import Regions
 
@@ -97,3 +98,29 @@ class Certified:
 
     def blurred(self, blur: float) -> "Certified":
         return replace(self, blur=blur)
+
+    @property
+    def axes(self) -> int | None:
+        """Set if the model sees the features after so many only by their ℓ2 length, which may be given in their place."""
+        return getattr(self.base.source, "axes", None)
+
+    def holds_folded(self, low: Tensor, high: Tensor, y: Tensor, limit: int) -> Tensor:
+        """(n,) the boxes (n, `axes` + 1) of such inputs on which it answers `y`, by halving each up to `limit` times."""
+        assert self.base.certify is not None
+        held, spent = torch.ones_like(y, dtype=torch.bool), torch.zeros_like(y)
+        owner = torch.arange(len(y))
+        while len(owner):
+            sepbench.checkpoint()
+            middle, needed = (low + high) / 2, L2.length(high - low) * (0.5 + 1e-9)
+            found = self.base.certify(middle, y[owner], sepbench.Threat(L2, (1.0,)))
+            if found is None or found.alpha:
+                return torch.zeros_like(held)
+            short = ~(found.radius > needed + 1e-15 * L2.length(middle))
+            spent += owner[short].bincount(minlength=len(y))
+            held[owner[~(found.radius > 0)]] = False
+            held &= spent <= limit
+            owner, low, middle, high = (each[short & held[owner]] for each in (owner, low, middle, high))
+            cut = nn.functional.one_hot((high - low).argmax(1), low.shape[1]).bool()
+            owner = owner.repeat(2)
+            low, high = torch.cat([low, middle.where(cut, low)]), torch.cat([middle.where(cut, high), high])
+        return held

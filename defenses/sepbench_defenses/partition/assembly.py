@@ -113,4 +113,7 @@ def assemble(
         if size < len(voters.points) and not clear:
             diameter = descend(lambda trial: laps(recipe(trial, len(voters.points))), deserted, diameter, objective)
         chosen["diameter"] = diameter
-    return PartitionSmoothing(replace(recipe(diameter, len(voters.points)), chosen=chosen, constancy=constancy), seed)
+    scores = setting.base.logits
+    logits = None if scores is None else lambda x: scores(x.to(setting.device)).cpu()
+    final = replace(recipe(diameter, len(voters.points)), chosen=chosen, constancy=constancy, logits=logits)
+    return PartitionSmoothing(final, seed)

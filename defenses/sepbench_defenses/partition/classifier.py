@@ -15,9 +15,10 @@ from sepbench_defenses.constancy import Constancy
 from sepbench_defenses.partition.arrays import Floats, Ints
 from sepbench_defenses.partition.carving import BallCarving
 from sepbench_defenses.partition.cells import OUTSIDE, Partition
+from sepbench_defenses.partition.cube import Cubes
 from sepbench_defenses.partition.frame import Frame
 from sepbench_defenses.partition.proofs import proofs_of
-from sepbench_defenses.partition.schemes import EMPTY, CellLabels, SchemeA, SchemeB, number_cells
+from sepbench_defenses.partition.schemes import EMPTY, CellLabels, CubeSchemeB, SchemeA, SchemeB, number_cells
 from sepbench_defenses.partition.search import Searcher
 from sepbench_defenses.partition.table import distinct
 from sepbench_defenses.partition.votes import Ballot
@@ -45,11 +46,12 @@ class Voters:
 
     def labelling(self, partition: Partition, seed: int) -> CellLabels:
         """The labels that these voters give to the cells of `partition`."""
-        return CellLabels(
-            partition,
-            None if self.labels is None else SchemeA(partition, self.points, self.labels, self.ballot),
-            None if self.ask is None else SchemeB(partition, self.ask, self.ballot, seed),
-        )
+        a = None if self.labels is None else SchemeA(partition, self.points, self.labels, self.ballot)
+        if self.ask is None:
+            return CellLabels(partition, a, None)
+        if isinstance(partition, Cubes):
+            return CellLabels(partition, a, CubeSchemeB(partition, self.ask, self.ballot, seed))
+        return CellLabels(partition, a, SchemeB(partition, self.ask, self.ballot, seed))
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class Recipe:
     box: sepbench.Box | None
     chosen: Mapping[str, float | int | str] = field(default_factory=dict)
     constancy: Callable[[], Constancy | None] | None = None
+    logits: sepbench.Logits | None = None
+    """The base model's, from the CPU to the CPU."""
 
 
 class PartitionSmoothing:
@@ -87,7 +91,8 @@ class PartitionSmoothing:
 
     def search(self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat, *, thorough: bool = True) -> Bracket:
         """Certificates and witnesses, as `Searcher` finds them."""
-        searcher = Searcher(self.partition, self._labels, self.recipe.frame, self.predict, lambda: self._constancy)
+        frame, logits = self.recipe.frame, self.recipe.logits
+        searcher = Searcher(self.partition, self._labels, frame, self.predict, lambda: self._constancy, logits)
         here = replace(moves, x=moves.x.detach().cpu(), bounds=None if moves.bounds is None else moves.bounds.cpu())
         found = searcher.search(here, y.cpu().numpy(), threat, thorough=thorough)
         return Bracket(found.radius.to(y.device), found.candidate.to(y.device))

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
 import sepbench
 from sepbench_defenses.partition.arrays import Floats, Ints, Mask, blocks, distances, length, ranks_within
 from sepbench_defenses.partition.cells import OUTSIDE, Partition
+from sepbench_defenses.partition.cube import Cubes
 from sepbench_defenses.partition.table import ABSENT, Table, distinct
 from sepbench_defenses.partition.votes import Ballot
 
@@ -19,6 +21,9 @@ UNKNOWN = -3
 
 MAX_CACHED_NUMBERS = 2**23
 _CELLS_ONE_BY_ONE = 12
+
+_Draw: TypeAlias = Callable[[Ints, slice], list[Floats] | Floats]
+"""For some of a batch of cells, the voters whose turns come next."""
 
 
 class SchemeA:
@@ -88,25 +93,47 @@ class SchemeB:
 
     def _vote(self, keys: Ints) -> Ints:
         ballot = self.ballot
-        rngs = [np.random.default_rng(sepbench.seed_of(self.seed, key.tobytes())) for key in keys]
-        samples = [self.partition.sample(key, ballot.first, rng) for key, rng in zip(keys, rngs, strict=True)]
-        tally = self._tally(samples)
-        split = np.flatnonzero(~_unanimous(tally))
-        if len(split) and ballot.votes > ballot.first:
-            more = [self.partition.sample(keys[i], ballot.votes - ballot.first, rngs[i]) for i in split]
-            tally[split] += self._tally(more)
-            for i, points in zip(split, more, strict=True):
-                samples[i] = np.concatenate([samples[i], points])
+        draw = self._drawer(keys)
+        early = draw(np.arange(len(keys)), slice(0, ballot.first))
+        tally = self._tally(early)
+        split = np.flatnonzero(~_unanimous(tally) & (ballot.votes > ballot.first))
+        late = draw(split, slice(ballot.first, ballot.votes))
+        if len(split):
+            tally[split] += self._tally(late)
         # A float32 model can answer a borderline point differently in a batch of another shape. Where one
         # vote could turn the result, the count that stands is the one made with the cell alone in its batch.
         top = np.sort(tally, axis=1)
         for i in np.flatnonzero(top[:, -1] - top[:, -2] <= 2):
-            tally[i] = self._tally(samples[i : i + 1])[0]
+            tally[i] = self._tally([np.concatenate([early[i], *(late[j] for j in np.flatnonzero(split == i))])])[0]
         return ballot.winner(tally)
 
-    def _tally(self, samples: list[Floats]) -> Ints:
+    def _drawer(self, keys: Ints) -> _Draw:
+        rngs = [np.random.default_rng(sepbench.seed_of(self.seed, key.tobytes())) for key in keys]
+        return lambda rows, turns: [self.partition.sample(keys[i], turns.stop - turns.start, rngs[i]) for i in rows]
+
+    def _tally(self, samples: list[Floats] | Floats) -> Ints:
         cells = np.repeat(np.arange(len(samples)), [len(points) for points in samples])
-        return self.ballot.tally(cells, self.ask(np.concatenate(samples)), len(samples))
+        points = np.concatenate(samples) if isinstance(samples, list) else samples.reshape(len(cells), -1)
+        return self.ballot.tally(cells, self.ask(points), len(samples))
+
+
+@dataclass(frozen=True)
+class CubeSchemeB(SchemeB):
+    """All cubes seat their voters alike. Each still has independent uniform ones, as the `Ballot` needs.
+
+    So an adversary cannot shop among countless cubes for an unlucky sample, and a proof can follow a voter through them.
+    """
+
+    partition: Cubes
+
+    @cached_property
+    def voters(self) -> Floats:
+        """(votes, d), in the cube whose key is 0."""
+        rng = np.random.default_rng(sepbench.seed_of(self.seed, "voters"))
+        return self.partition.sample(np.zeros(self.partition.width, dtype=np.int64), self.ballot.votes, rng)
+
+    def _drawer(self, keys: Ints) -> _Draw:
+        return lambda rows, turns: self.voters[turns] + self.partition.side * keys[rows, None]
 
 
 class CellLabels:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import sepbench
-from sepbench_defenses.partition.arrays import Ints
+from sepbench_defenses.partition.arrays import Ints, Mask
 
 LEAD = 0.5
 """The guarantee covers cells in which the commonest label's share exceeds every other's by this much."""
@@ -35,6 +35,12 @@ class Ballot:
         """(count, classes + 1) votes by cell. The last column counts the base model's abstentions."""
         width = self.classes + 1
         return np.bincount(cells * width + labels % width, minlength=count * width).reshape(count, width)
+
+    def carried(self, loyal: Mask) -> Mask:
+        """Whether a label wins however the others vote, if those marked in `loyal` (n, at least `first`) give it."""
+        early = loyal[:, : self.first]
+        won: Mask = early.all(1) | (early.any(1) & (2 * loyal.sum(1) > self.votes))
+        return won
 
     def winner(self, tally: Ints) -> Ints:
         """The plurality of each row, the lowest label in a tie."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+import sepbench
 from sepbench_defenses.constancy import Constancy
 from sepbench_defenses.partition.arrays import (
     FARTHEST,
@@ -19,8 +20,10 @@ from sepbench_defenses.partition.arrays import (
 )
 from sepbench_defenses.partition.cube import Cubes
 from sepbench_defenses.partition.grid import integer_points
-from sepbench_defenses.partition.schemes import CellLabels
+from sepbench_defenses.partition.schemes import CellLabels, CubeSchemeB
+from sepbench_defenses.partition.search.climbing import climb
 from sepbench_defenses.partition.search.inquiry import Inquiry
+from sepbench_defenses.partition.search.majority import prove_majorities
 from sepbench_defenses.partition.search.programs import enter_cube, programs_allowed
 
 _FACES = 4
@@ -35,7 +38,13 @@ def cell_limit(dimension: int, *, thorough: bool) -> int:
     return limit if thorough else limit // 16
 
 
-def search_cubes(inquiry: Inquiry, cubes: Cubes, labels: CellLabels, constancy: Callable[[], Constancy | None]) -> None:
+def search_cubes(
+    inquiry: Inquiry,
+    cubes: Cubes,
+    labels: CellLabels,
+    constancy: Callable[[], Constancy | None],
+    logits: sepbench.Logits | None,
+) -> None:
     """Decide every point that has no more cells within reach than the limit; if thorough, some of the others too."""
     reach = inquiry.reach
     if inquiry.thorough and cubes.width > 3:
@@ -44,10 +53,16 @@ def search_cubes(inquiry: Inquiry, cubes: Cubes, labels: CellLabels, constancy: 
     crowded = _list_cells(inquiry, cubes, labels, np.flatnonzero(inquiry.undecided), limit)
     if not inquiry.thorough or not len(crowded) or reach.frame.axes is not None:
         return
+    near = crowded[length(reach.x[crowded], np.inf) + reach.eps < FARTHEST / 2 * cubes.side]
+    if isinstance(labels.b, CubeSchemeB) and logits is not None:
+        climb(inquiry, labels.b, near, logits, _hair(inquiry, cubes))
     if proof := constancy():
-        _inherit(inquiry, cubes, crowded, proof)
+        _inherit(inquiry, cubes, near[inquiry.undecided[near]], proof)
+        if isinstance(labels.b, CubeSchemeB) and labels.a is None:
+            near = near[inquiry.undecided[near]]
+            inquiry.safe[near] = prove_majorities(inquiry, labels.b, near, proof)
     if limit < (most := min(_MOST_CELLS, _MOST_NUMBERS // cubes.width)):
-        crowded = crowded[~inquiry.safe[crowded]]
+        crowded = crowded[inquiry.undecided[crowded]]
         for part in blocks(len(crowded), most * cubes.width // 4):
             _list_cells(inquiry, cubes, labels, crowded[part], most, lazily=True)
 
@@ -127,7 +142,6 @@ def _inherit(inquiry: Inquiry, cubes: Cubes, rows: Ints, proof: Constancy) -> No
     the base model has one answer at all such places, then every vote is unanimous.
     """
     reach = inquiry.reach
-    rows = rows[length(reach.x[rows], np.inf) + reach.eps < FARTHEST / 2 * cubes.side]
     regions, y = reach.regions[torch.from_numpy(rows)], torch.from_numpy(inquiry.y[rows])
     inquiry.safe[rows] = proof.blurred(cubes.side + reach.tolerance).holds(regions, y).numpy()
 

@@ -33,6 +33,7 @@ class Searcher:
     predict: Callable[[Floats], Ints]
     constancy: Callable[[], Constancy | None]
     """The base model's proof, if its answers in a cell are all that the cell's label depends on."""
+    logits: sepbench.Logits | None
 
     def search(self, moves: sepbench.Moves, y: Ints, threat: sepbench.Threat, *, thorough: bool) -> Bracket:
         """The largest ε of the threat at which each label is proven, and an error at the least where one is found.
@@ -59,7 +60,7 @@ class Searcher:
     def _decide(self, inquiry: Inquiry) -> None:
         partition, reach = self.partition, inquiry.reach
         if isinstance(partition, Cubes):
-            search_cubes(inquiry, partition, self.labels, self.constancy)
+            search_cubes(inquiry, partition, self.labels, self.constancy, self.logits)
             return
         assert isinstance(partition, Carved)
         near = partition.nearby(reach.z, reach.radius(partition.p) + 2 * reach.tolerance + 2e-11 * partition.radius)
