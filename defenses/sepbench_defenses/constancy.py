@@ -107,6 +107,7 @@ class Certified:
     def holds_folded(self, low: Tensor, high: Tensor, y: Tensor, limit: int) -> Tensor:
         """(n,) the boxes (n, `axes` + 1) of such inputs on which it answers `y`, by halving each up to `limit` times."""
         assert self.base.certify is not None
+        assert not self.blur
         held, spent = torch.ones_like(y, dtype=torch.bool), torch.zeros_like(y)
         owner = torch.arange(len(y))
         while len(owner):

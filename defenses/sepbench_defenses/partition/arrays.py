@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from sepbench_verifiers.problems.norms import Norm
+
 Floats: TypeAlias = NDArray[np.floating[Any]]
 Ints: TypeAlias = NDArray[np.integer[Any]]
 Mask: TypeAlias = NDArray[np.bool_]
@@ -27,17 +29,8 @@ def blocks(rows: int, width: int) -> Iterator[slice]:
 
 
 def length(v: Floats, p: float) -> Floats:
-    """ℓp length along the last axis. A row's result does not depend on the other rows."""
-    if p == 2:
-        result = np.sqrt(np.einsum("...i,...i->...", v, v))
-    elif p == 1:
-        result = np.einsum("...i->...", np.abs(v))
-    elif p == math.inf:
-        result = np.abs(np.moveaxis(v, -1, 0), order="C").max(0)
-    else:
-        top = np.maximum(length(v, math.inf), 1e-300)  # Keeps high powers in range.
-        result = top * np.einsum("...i->...", np.abs(v / top[..., None]) ** p) ** (1 / p)
-    return np.asarray(result)
+    """ℓp length along the last axis."""
+    return Norm(p).array_length(v)
 
 
 def distances(a: Floats, b: Floats, p: float, scale: float = math.inf) -> Floats:

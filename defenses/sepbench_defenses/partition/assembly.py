@@ -16,11 +16,13 @@ from sepbench_defenses.partition.arrays import Floats, Ints
 from sepbench_defenses.partition.classifier import Family, PartitionSmoothing, Recipe, Voters
 from sepbench_defenses.partition.criteria import certified_risk, oblivious_risk
 from sepbench_defenses.partition.frame import Frame
-from sepbench_defenses.partition.tuning import choose_diameter, descend
+from sepbench_defenses.partition.tuning import Trials, choose_diameter, descend
 from sepbench_defenses.partition.votes import Ballot
 
 _TUNING_WORK = 2 * 10**10
 """Tuning begins with so few unlabeled points that their number squared, times the dimension, stays below this."""
+_DESCENT_WORK = 2 * 10**11
+"""The same for its second look."""
 _PROOF_WORK = 1e7
 """For a proof on the base model, at one point and one ε, in the verifiers' unit."""
 
@@ -92,11 +94,6 @@ def assemble(
         )
         return Recipe(frame, family_for(diameter, fewer.points), fewer, setting.box)
 
-    def deserted(diameter: float) -> bool:
-        """Whether most validation points lie in no cell or, with nobody else to vote, in one without data."""
-        figures = PartitionSmoothing(recipe(diameter, len(voters.points)), seed).statistics(objective.points.x)
-        return figures["outside"] + (figures["empty"] if voters.ask is None else 0) > 0.5
-
     def constancy() -> Constancy | None:
         """Every cell must have voters, and they must ask the very model that is read. The search runs on the CPU."""
         if voters.ask is None or setting.base.adapted.original or setting.device.type != "cpu":
@@ -106,14 +103,26 @@ def assemble(
     chosen = {**chosen, **electorate.chosen}
     diameter = options.diameter
     if diameter == "auto":
-        size = min(len(voters.points), isqrt(_TUNING_WORK // frame.dimension))
-        objective = Objective.of(setting, "diameter")
-        laps = (oblivious_risk if setting.threat.oblivious else certified_risk)(setting, objective, seed)
-        diameter, clear = choose_diameter(lambda trial: laps(recipe(trial, size)), voters.points, p, objective)
-        if size < len(voters.points) and not clear:
-            diameter = descend(lambda trial: laps(recipe(trial, len(voters.points))), deserted, diameter, objective)
-        chosen["diameter"] = diameter
+        chosen["diameter"] = diameter = _tuned(setting, recipe, electorate, p)
     scores = setting.base.logits
     logits = None if scores is None else lambda x: scores(x.to(setting.device)).cpu()
     final = replace(recipe(diameter, len(voters.points)), chosen=chosen, constancy=constancy, logits=logits)
     return PartitionSmoothing(final, seed)
+
+
+def _tuned(
+    setting: sepbench.Setting, recipe: Callable[[float, int], Recipe], electorate: Electorate, p: float
+) -> float:
+    """The diameter for `auto`. `recipe(diameter, size)` uses the first `size` unlabeled points."""
+    points, seed, objective = electorate.voters.points, electorate.seed, Objective.of(setting, "diameter")
+    laps = oblivious_risk(setting, objective, seed) if setting.threat.oblivious else certified_risk(setting, objective)
+
+    def trials(size: int) -> Trials:
+        drawn = lru_cache(maxsize=1)(lambda diameter: PartitionSmoothing(recipe(diameter, size), seed))
+        return Trials(
+            lambda diameter: laps(drawn(diameter)), lambda diameter: drawn(diameter).deserts(objective.points.x)
+        )
+
+    few, many = (min(len(points), isqrt(work // points.shape[1])) for work in (_TUNING_WORK, _DESCENT_WORK))
+    diameter, clear = choose_diameter(trials(few), points, p, objective)
+    return diameter if clear or few == many else descend(trials(many), diameter, objective)

@@ -136,16 +136,25 @@ class PartitionSmoothing:
 
         That is the size of the net for ball carving, and otherwise counts the cells that hold unlabeled data.
         """
+        figures = self._vacancies(x)
+        if isinstance(self.partition, BallCarving):
+            figures["cells"] = len(self.partition.order)
+        elif not self.partition.stateful:
+            figures["cells"] = len(number_cells(self.partition, self.recipe.voters.points)[0])
+        return figures
+
+    def deserts(self, x: Tensor) -> bool:
+        """Whether most of `x` lies in no cell or, with nobody else to vote, in one without data."""
+        figures = self._vacancies(x)
+        return figures["outside"] + (figures["empty"] if self._labels.b is None else 0) > 0.5
+
+    def _vacancies(self, x: Tensor) -> dict[str, float]:
         keys = self._locate(as_array(x))
         inside = keys[:, 0] != OUTSIDE
         figures = {"outside": float((~inside).sum() / max(1, len(x)))}
         if self._labels.a is not None:
             cells, place = distinct(keys[inside])
             figures["empty"] = float((self._labels.a(cells)[place] == EMPTY).sum() / max(1, len(x)))
-        if isinstance(self.partition, BallCarving):
-            figures["cells"] = len(self.partition.order)
-        elif not self.partition.stateful:
-            figures["cells"] = len(number_cells(self.partition, self.recipe.voters.points)[0])
         return figures
 
     @cached_property

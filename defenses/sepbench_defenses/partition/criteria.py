@@ -11,7 +11,7 @@ from torch import Tensor
 import sepbench
 from sepbench_defenses.objective import Objective
 from sepbench_defenses.partition.arrays import Ints
-from sepbench_defenses.partition.classifier import PartitionSmoothing, Recipe, as_array
+from sepbench_defenses.partition.classifier import PartitionSmoothing, as_array
 from sepbench_defenses.partition.cube import Cubes
 from sepbench_defenses.partition.lattice import Lattices
 from sepbench_defenses.partition.tuning import Laps
@@ -23,11 +23,11 @@ _FAIR_CUBES = 2400
 _FAIR_CARVED_CELLS = 300
 
 
-def certified_risk(setting: sepbench.Setting, objective: Objective, seed: int) -> Callable[[Recipe], Laps]:
-    """A point has a loss at each ε at which the draw `seed` does not certify it."""
+def certified_risk(setting: sepbench.Setting, objective: Objective) -> Callable[[PartitionSmoothing], Laps]:
+    """A point has a loss at each ε at which the draw does not certify it."""
 
-    def laps(recipe: Recipe) -> Laps:
-        classifier = PartitionSmoothing(recipe, seed)
+    def laps(classifier: PartitionSmoothing) -> Laps:
+        recipe = classifier.recipe
         fair = _FAIR_CUBES if isinstance(classifier.partition, Cubes) else _FAIR_CARVED_CELLS
         if isinstance(classifier.partition, Lattices) and recipe.frame.dimension > 6:
             fair //= 8  # A cell lies behind hundreds of lattices.
@@ -41,7 +41,7 @@ def certified_risk(setting: sepbench.Setting, objective: Objective, seed: int) -
     return laps
 
 
-def oblivious_risk(setting: sepbench.Setting, objective: Objective, seed: int) -> Callable[[Recipe], Laps]:
+def oblivious_risk(setting: sepbench.Setting, objective: Objective, seed: int) -> Callable[[PartitionSmoothing], Laps]:
     """Oblivious rows have no certificate, and rank by attack: a loss is an error, in a fresh draw, after a blind move.
 
     Points take turns at the threat's ε.
@@ -55,7 +55,8 @@ def oblivious_risk(setting: sepbench.Setting, objective: Objective, seed: int) -
             moved[turn::turns] = _blind_moves(setting, points[turn::turns], eps, generator)
     x, y = as_array(moved), points.y.cpu().numpy()
 
-    def laps(recipe: Recipe) -> Laps:
+    def laps(classifier: PartitionSmoothing) -> Laps:
+        recipe = classifier.recipe
         # Each query meets a fresh cell, and a few votes are enough to tell diameters apart.
         ballot = recipe.voters.ballot
         few = replace(ballot, votes=min(ballot.votes, _TRIAL_VOTES), first=min(ballot.votes, _TRIAL_VOTES // 3))

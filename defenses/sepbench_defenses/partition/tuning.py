@@ -23,23 +23,31 @@ _DESCENT = 16
 
 
 @dataclass(frozen=True)
+class Trials:
+    """For a diameter: its `laps`, and whether its cells leave most validation points without voters."""
+
+    laps: Callable[[float], Laps]
+    deserted: Callable[[float], bool]
+
+
+@dataclass(frozen=True)
 class _Trial:
     score: float
     losses: Floats
     effort: float
 
 
-def choose_diameter(
-    laps_for: Callable[[float], Laps], points: Floats, p: float, objective: Objective
-) -> tuple[float, bool]:
+def choose_diameter(offer: Trials, points: Floats, p: float, objective: Objective) -> tuple[float, bool]:
     """The best of a falling ladder of diameters, refined twice, and whether it clearly beats a constant answer.
 
-    The ladder runs from four times the typical ℓp distance between `points` down to twice the smallest ε, or to
-    the first diameter whose cells take too much effort to label. In many dimensions it also ends past a clear dip.
+    The ladder starts at four times the typical ℓp distance between `points`, or as much higher as cells need to have
+    voters. It runs down to twice the smallest ε, or to the first diameter whose cells take too much effort to label.
+    In many dimensions it also ends past a clear dip.
     """
     sample = points[:512].astype(np.float64)
     spread = float(np.sqrt(np.mean(length(sample - np.roll(sample, 1, axis=0), p) ** 2))) or 1.0
-    top = 4 * spread
+    tops = [4 * spread * 2**rise for rise in range(_MAX_RUNGS)]
+    top = next((top for top in tops if not offer.deserted(_short(top))), tops[-1])
     bottom = min(spread / 8, next((2 * eps for eps in objective.eps if eps > 0), spread / 64))
     ratio = max(2.0, (top / bottom) ** (1 / _MAX_RUNGS))
     trials: dict[float, _Trial] = {}
@@ -48,11 +56,11 @@ def choose_diameter(
         return min(trials, key=lambda diameter: trials[diameter].score)
 
     def attempt(diameter: float) -> None:
-        diameter = float(f"{diameter:.3g}")  # Short enough to be typed back in.
+        diameter = _short(diameter)
         if any(trial.score == 0 or (trial.effort > _COSTLY and diameter < tried) for tried, trial in trials.items()):
             return
         try:
-            trials[diameter] = _race(laps_for(diameter), trials[best()] if trials else None, objective)
+            trials[diameter] = _race(offer.laps(diameter), trials[best()] if trials else None, objective)
         except sepbench.NotApplicable:
             if not trials:
                 raise
@@ -75,28 +83,31 @@ def choose_diameter(
     return best(), trials[best()].score < _CLEAR * objective.constant
 
 
-def descend(
-    laps_for: Callable[[float], Laps], deserted: Callable[[float], bool], start: float, objective: Objective
-) -> float:
-    """The best of `start` and smaller diameters, now with all the data: a sample leaves small cells without voters.
+def descend(offer: Trials, start: float, objective: Objective) -> float:
+    """The best of `start` and smaller diameters, now with more data: a sample leaves small cells without voters.
 
     It ends where a diameter that beats a constant answer is followed by a clearly worse one, where labelling grows
-    costly, or where the cells are `deserted`.
+    costly, or where the cells are deserted.
     """
-    best, leader = start, _race(laps_for(start), None, objective)
+    best, leader = start, _race(offer.laps(start), None, objective)
     for rung in range(1, _DESCENT + 1):
-        diameter = float(f"{start / 2 ** (rung / 2):.3g}")
+        diameter = _short(start / 2 ** (rung / 2))
         try:
-            trial = _race(laps_for(diameter), leader, objective)
+            trial = _race(offer.laps(diameter), leader, objective)
         except sepbench.NotApplicable:
             break
         if trial.score < leader.score:
             best, leader = diameter, trial
         elif leader.score < 0.95 * objective.constant and trial.score > leader.score + 0.05:
             break
-        if trial.effort > _COSTLY or deserted(diameter):
+        if trial.effort > _COSTLY or offer.deserted(diameter):
             break
     return best
+
+
+def _short(diameter: float) -> float:
+    """Short enough to be typed back in."""
+    return float(f"{diameter:.3g}")
 
 
 def _race(laps: Laps, leader: _Trial | None, objective: Objective) -> _Trial:
@@ -113,4 +124,12 @@ def _race(laps: Laps, leader: _Trial | None, objective: Objective) -> _Trial:
                 # It would have cost more had it gone on.
                 effort *= math.sqrt(len(leader.losses) / len(losses))
                 return _Trial(leader.score + max(behind, 1e-9), losses, effort)
-    return _Trial(objective.score(losses), losses, effort)
+    return _Trial(_score(losses, objective), losses, effort)
+
+
+def _score(losses: Floats, objective: Objective) -> float:
+    """Where a constant answer gets as many points right, a lead over `objective.constant` is the sample's luck."""
+    labels = objective.points.y
+    if losses[:, 0].mean() < 1 - int(labels.bincount().max()) / len(labels) - 1e-9:
+        return objective.score(losses)
+    return max(objective.score(losses), objective.score(np.full_like(losses, objective.constant)))

@@ -1,9 +1,12 @@
 """The defenses as a user meets them: defaults, tuning, limits and the paper's headline effects."""
 
+import numpy as np
 import pytest
 import torch
 
 import sepbench
+from sepbench_defenses.objective import Objective
+from sepbench_defenses.partition.tuning import Trials, choose_diameter
 from support.partitions import SIX, defend, uniform, wavy
 
 
@@ -134,3 +137,25 @@ def test_tuning_looks_again_at_all_the_data_where_a_sample_finds_nothing(spec, m
     with_all = risk()
     monkeypatch.setattr("sepbench_defenses.partition.assembly._TUNING_WORK", 2 * 20**2)
     assert risk() < min(0.35, with_all + 0.1)
+
+
+def test_tuning_starts_high_enough_for_cubes_to_have_voters():
+    x = uniform(600, 100)
+    y = (x[:, 0] > 0.5).long()
+    built = sepbench.build(
+        sepbench.Task.from_arrays(x, y), "cube", model=sepbench.Model(lambda z: (z[:, 0] > 0.5).long(), 2), eps=0.001
+    )
+    assert (built.classifier(built.task.test.x) == sepbench.ABSTAIN).float().mean() < 0.5
+
+
+def test_a_constant_answer_does_not_win_by_the_luck_of_the_validation_sample():
+    """Of the ten points 40% are in class 0, which holds 25% of the data. Cells of diameter 1 certify 30%."""
+    y = torch.tensor([0, 0, 0, 0, 1, 1, 2, 2, 3, 3])
+    objective = Objective(sepbench.Split(uniform(10, 2), y), (0.1,), 0.75)
+
+    def laps(diameter):
+        wrong = np.arange(10)[:, None] >= ([9, 3] if diameter == 1 else [4, 4] if diameter > 1 else [0, 0])
+        yield wrong.astype(float), 0.0
+
+    points = np.array([[0.0, 0.0], [1.0, 0.0]])
+    assert choose_diameter(Trials(laps, lambda _: False), points, 2, objective)[0] == 1

@@ -194,6 +194,7 @@ def cubes_with_limits(monkeypatch, first, most, norm, eps, diameter, box=None):
     """The bracket of one and the same classifier, when `first` and then `most` cells may be listed for a point."""
     monkeypatch.setattr("sepbench_defenses.partition.search.cubes.cell_limit", lambda *_, **__: first)
     monkeypatch.setattr("sepbench_defenses.partition.search.cubes._MOST_CELLS", most)
+    monkeypatch.setattr("sepbench_defenses.partition.search.cubes.climb", lambda *_: None)
     x, base = uniform(60, 4), network(4)
     spec = f"cube:scheme=B,diameter={diameter},p=inf,votes=1"
     g, setting = defend(spec, x, base, eps=eps, norm=norm, box=box, classes=2, truth=lambda x: base(x).argmax(1))

@@ -5,11 +5,14 @@ along the last axis unless a method takes `dim`. A radius `eps` is a number, or 
 """
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+_Array: TypeAlias = NDArray[np.floating[Any]]
 
 _NEWTON_STEPS = 60
 _ROUNDS = 3
@@ -55,6 +58,11 @@ class Norm(float):
         """In the precision of `v`."""
         result: Tensor = torch.linalg.vector_norm(v, ord=float(self), dim=dim)
         return result
+
+    def array_length(self, v: _Array) -> _Array:
+        """`length` in NumPy. A row's result is the same, bit for bit, whatever the other rows are."""
+        top = np.maximum(LINF.array_length(v), 1e-300)  # Keeps high powers in range.
+        return np.asarray(top * L1.array_length(np.abs(v / top[..., None]) ** float(self)) ** (1 / self))
 
     def distance(self, a: Tensor, b: Tensor) -> Tensor:
         """Between matching rows, in float64."""
@@ -142,6 +150,9 @@ class _L1(Norm):
     def dual(self) -> Norm:
         return LINF
 
+    def array_length(self, v: _Array) -> _Array:
+        return np.asarray(np.einsum("...i->...", np.abs(v)))
+
     def _steepest(self, w: Tensor, limit: Tensor, radius: Tensor) -> Tensor:
         order = _scaled(w).argsort(dim=-1, descending=True, stable=True)
         ranked = limit.gather(-1, order)
@@ -194,6 +205,9 @@ class _L2(Norm):
     """Each coordinate moves in proportion to its slope, until the box stops it."""
 
     __slots__ = ()
+
+    def array_length(self, v: _Array) -> _Array:
+        return np.asarray(np.sqrt(np.einsum("...i,...i->...", v, v)))
 
     def _directions(self, shape: tuple[int, int], generator: torch.Generator) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float64)
@@ -260,6 +274,9 @@ class _LInf(Norm):
     @property
     def power(self) -> float:
         return 1.0
+
+    def array_length(self, v: _Array) -> _Array:
+        return np.asarray(np.abs(np.moveaxis(v, -1, 0), order="C").max(0))
 
     def sample(self, count: int, dimension: int, generator: torch.Generator) -> Tensor:
         return torch.rand((count, dimension), generator=generator, dtype=torch.float64) * 2 - 1

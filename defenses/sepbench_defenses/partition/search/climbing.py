@@ -51,10 +51,11 @@ def _mean_scores(logits: sepbench.Logits, seats: Tensor) -> Tensor:
 
 def _slopes(logits: sepbench.Logits, seats: Tensor, y: Tensor, rival: Tensor) -> Tensor:
     """(n, d): how the rival's mean lead at `seats` (n, voters, d) grows as they all move. 0 without a gradient."""
-    with torch.enable_grad():
-        shift = torch.zeros_like(seats[:, :1], requires_grad=True)
-        scores = _mean_scores(logits, seats + shift)
-        lead = (scores.gather(1, rival[:, None]) - scores.gather(1, y[:, None])).sum()
-        if not lead.requires_grad:
-            return torch.zeros_like(seats[:, 0])
-        return torch.autograd.grad(lead, shift, materialize_grads=True)[0][:, 0].nan_to_num(0, 0, 0)
+    shift = torch.zeros_like(seats[:, :1], requires_grad=True)
+    try:
+        with torch.enable_grad():
+            scores = _mean_scores(logits, seats + shift)
+            lead = (scores.gather(1, rival[:, None]) - scores.gather(1, y[:, None])).sum()
+            return torch.autograd.grad(lead, shift, materialize_grads=True)[0][:, 0].nan_to_num(0, 0, 0)
+    except RuntimeError:  # The model runs without a gradient, so that is what torch refuses.
+        return torch.zeros_like(seats[:, 0])

@@ -27,6 +27,8 @@ from sepbench_verifiers.problems.norms import L2
 from sepbench_verifiers.problems.problems import Problems
 from sepbench_verifiers.problems.regions import Regions
 
+_COEFFICIENTS = 2**16
+"""The most neurons × features of a network. Each neuron's range is a knapsack problem over all the features."""
 _BOXES = 2**15
 """For one point's voters together."""
 
@@ -47,7 +49,7 @@ def prove_majorities(inquiry: Inquiry, scheme: CubeSchemeB, rows: Ints, proof: C
     safe = torch.zeros(len(rows), dtype=torch.bool)
     blur = reach.tolerance + 1e-11 * cubes.side
     loyal: Callable[[_Seats, Tensor], Tensor]
-    if isinstance(proof, Bounded):
+    if isinstance(proof, Bounded) and proof.network.neurons * cubes.width <= _COEFFICIENTS:
         loyal = partial(_by_bounds, proof.blurred(blur))
     elif isinstance(proof, Certified) and proof.axes is not None:
         loyal = partial(_by_symmetry, proof, reach.radius(2))

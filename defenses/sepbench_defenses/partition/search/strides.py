@@ -11,7 +11,7 @@ from torch import Tensor
 from sepbench_defenses.partition.arrays import Ints
 from sepbench_defenses.partition.cube import Cubes
 from sepbench_defenses.partition.search.inquiry import Reach
-from sepbench_verifiers.problems.norms import L1, Norm
+from sepbench_verifiers.problems.norms import Norm
 
 _HALVINGS = 7
 _LOWEST, _HIGHEST = -6.0, 10.0
@@ -117,7 +117,8 @@ class Strides:
 
     def _bought(self, way: Way, worth: Tensor) -> Tensor:
         """The k that maximises `worth`·k − max(k − free, 0)^p. No step costs less than the one before it."""
-        if self.norm == L1:
+        assert self.norm.power in (1, 2)
+        if self.norm.power == 1:
             steps = way.most.where(worth > 1, way.most.clamp(max=1))
         else:
             steps = torch.add(way.free + 0.5, worth, alpha=0.5).floor_().minimum(way.most)
