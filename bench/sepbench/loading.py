@@ -9,7 +9,7 @@ from sepbench.contracts.errors import InputError, ambiguous
 from sepbench.contracts.geometry import Threat, parse_norm
 from sepbench.keeping.built import Built
 from sepbench.keeping.recipes import Recipe
-from sepbench.plugins.building import as_tuned
+from sepbench.plugins.former import stored_defense
 from sepbench.plugins.registry import Registry
 
 if TYPE_CHECKING:
@@ -69,7 +69,9 @@ def _from_run(folder: Path, wanted: dict[str, Any], plugins: list[Path], *, trus
         who.dataset,
         task,
         registry.bind("model", spec_of(job.model)),
-        as_tuned(registry.bind("defense", spec_of(job.defense)), score.chosen, registry),
+        stored_defense(
+            registry.bind("defense", spec_of(job.defense)), score.chosen, record.header.written_as, registry
+        ),
         Threat.of(who.norm, job.eps, oblivious=who.oblivious, rejection=who.rejection),
         who.seed,
         store.load_weights(job.model_key),

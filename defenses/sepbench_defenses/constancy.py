@@ -101,11 +101,11 @@ class Certified:
 
     @property
     def axes(self) -> int | None:
-        """Set if the model sees the features after so many only by their ℓ2 length, which may be given in their place."""
+        """Set if the model sees the features after so many only by their ℓ2 length, which may stand for them."""
         return getattr(self.base.source, "axes", None)
 
     def holds_folded(self, low: Tensor, high: Tensor, y: Tensor, limit: int) -> Tensor:
-        """(n,) the boxes (n, `axes` + 1) of such inputs on which it answers `y`, by halving each up to `limit` times."""
+        """(n,) the boxes (n, `axes` + 1) of such inputs on which it answers `y`. Each may be cut `limit` times."""
         assert self.base.certify is not None
         assert not self.blur
         held, spent = torch.ones_like(y, dtype=torch.bool), torch.zeros_like(y)

@@ -1,4 +1,4 @@
-"""Reads a dataset as the release that stored a record read it. `results.migration` does the same for the record."""
+"""Reads a dataset or a defense as the release that stored a record did. `results.migration` reads the record."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,9 +11,10 @@ from sepbench.contracts.domain import BOUNDS_IMAGES
 from sepbench.contracts.errors import Ambiguous, InputError
 from sepbench.contracts.schema import Schema
 from sepbench.contracts.task import Split, Task, digest_of
-from sepbench.plugins.building import build_task
+from sepbench.plugins.building import as_tuned, build_task
+from sepbench.plugins.origin import is_built_in
 from sepbench.plugins.registry import Registry
-from sepbench.plugins.specs import Spec
+from sepbench.plugins.specs import Bound, Spec
 
 _LAST_FORMER = 2
 """The last record format whose release read data otherwise than this one."""
@@ -38,6 +39,14 @@ def stored_task(registry: Registry, spec: Spec, written_as: int, points: int, di
         return first if fits(first) else next(filter(fits, tasks), first)
     finally:
         BOUNDS_IMAGES.reset(token)
+
+
+def stored_defense(defense: Bound, chosen: str, written_as: int, registry: Registry) -> Bound:
+    """The defense of a record in the format `written_as`, with the values `chosen` for it and the defaults of then."""
+    defense = as_tuned(defense, chosen, registry)
+    if written_as <= _LAST_FORMER and defense.plugin.name == "cube" and is_built_in(defense.plugin.factory):
+        return replace(defense, values=defense.values | {"seats": "own"})
+    return defense
 
 
 def _readings(registry: Registry, spec: Spec) -> Iterator[Task]:

@@ -13,9 +13,8 @@ from sepbench.contracts.model import Model
 from sepbench.contracts.randomness import global_seed, seed_of
 from sepbench.contracts.task import Task, digest_of
 from sepbench.host.trust import is_trusted
-from sepbench.plugins.building import as_tuned
 from sepbench.plugins.digests import bytes_digest, file_digest
-from sepbench.plugins.former import stored_task
+from sepbench.plugins.former import stored_defense, stored_task
 from sepbench.plugins.loading import PluginFile
 from sepbench.plugins.models import build_model
 from sepbench.plugins.registry import Registry, describe
@@ -102,7 +101,7 @@ class Rebuilder:
         if job.identity.threat != (in_words(task) if current else ""):
             yield "its row names another threat model than it was made with"
         if not current:
-            defense = as_tuned(defense, score.chosen, registry)
+            defense = stored_defense(defense, score.chosen, header.written_as, registry)
         base = self._load_model(job, registry, task, header.written_as)
         contestant = Contestant.build(job, task, base, defense, self._fitted(job))
         if not contestant.built_in:

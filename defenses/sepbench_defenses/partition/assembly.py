@@ -37,6 +37,7 @@ class Options:
     votes: int | Literal["auto"]
     unlabeled: int | None
     fallback: bool
+    shared_seats: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ def gather(setting: sepbench.Setting, options: Options) -> Electorate:
         Ballot.hoeffding(cells, setting.classes)
         if options.votes == "auto"
         else Ballot(options.votes, options.votes, setting.classes),
+        options.shared_seats,
     )
     return Electorate(frame, voters, seed, {"votes": voters.ballot.votes} if options.votes == "auto" else {})
 

@@ -43,13 +43,15 @@ class Voters:
     labels: Ints | None
     ask: Callable[[Floats], Ints] | None
     ballot: Ballot
+    shared_seats: bool = False
+    """Whether Scheme B's voters have the same places in all cubes."""
 
     def labelling(self, partition: Partition, seed: int) -> CellLabels:
         """The labels that these voters give to the cells of `partition`."""
         a = None if self.labels is None else SchemeA(partition, self.points, self.labels, self.ballot)
         if self.ask is None:
             return CellLabels(partition, a, None)
-        if isinstance(partition, Cubes):
+        if self.shared_seats and isinstance(partition, Cubes):
             return CellLabels(partition, a, CubeSchemeB(partition, self.ask, self.ballot, seed))
         return CellLabels(partition, a, SchemeB(partition, self.ask, self.ballot, seed))
 

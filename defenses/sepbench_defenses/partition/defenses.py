@@ -52,6 +52,7 @@ def cube(
     unlabeled: Count | None = None,
     fallback: bool = False,
     p: Order = "auto",
+    seats: Literal["shared", "own"] = "shared",
 ) -> sepbench.Classifier:
     """Partition smoothing: the base model's plurality over each cell of a randomly shifted grid."""
     order, chosen = _order(p, setting, project)
@@ -59,7 +60,8 @@ def cube(
     def family_for(size: float, points: Floats) -> Family:
         return partial(Cubes.draw, points.shape[1], size, order)
 
-    return assemble(setting, Options(scheme, diameter, project, votes, unlabeled, fallback), family_for, order, chosen)
+    options = Options(scheme, diameter, project, votes, unlabeled, fallback, shared_seats=seats == "shared")
+    return assemble(setting, options, family_for, order, chosen)
 
 
 @sepbench.defense("ball-carving", check=_check)

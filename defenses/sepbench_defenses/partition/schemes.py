@@ -121,7 +121,7 @@ class SchemeB:
 class CubeSchemeB(SchemeB):
     """All cubes seat their voters alike. Each still has independent uniform ones, as the `Ballot` needs.
 
-    So an adversary cannot shop among countless cubes for an unlucky sample, and a proof can follow a voter through them.
+    So a proof can follow a voter through countless cubes, which could not each be asked for a sample of their own.
     """
 
     partition: Cubes

@@ -70,7 +70,12 @@ def network(curved):
 def contest(kind, norm, eps, votes):
     """A classifier, its setting, and points all over its classes."""
     if kind in ("relu", "tanh"):
-        base, x, box, side = network(kind == "tanh"), uniform(24, 4), sepbench.Box(0, 1), 0.12
+        base, x, box, side = (
+            network(kind == "tanh"),
+            uniform(24, 4),
+            sepbench.Box(0, 1),
+            0.12 if kind == "relu" else 0.05,
+        )
     else:
         base, box, side = OwnModel(2, kind), None, 0.25 if kind == "nearest" else 0.004
         x = uniform(24, 4) * torch.tensor([2.0, 2, 2, 2]) + torch.tensor([1.7, -1, -1, -1])

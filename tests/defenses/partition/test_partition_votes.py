@@ -16,11 +16,13 @@ from support.partitions import SIX, defend, uniform, wavy
 
 def speckled(x):
     """Close votes in every cell, so that any change of voters shows."""
-    return (x.sum(1) * 997).floor().long() % 3
+    return (x.square().sum(1) * 997).floor().long() % 3
 
 
 @pytest.mark.parametrize("extra", ["", ",project=2"])
-@pytest.mark.parametrize("spec", [*SIX, "cube:fallback=true", "ball-carving:scheme=B,sampler=hit-and-run,votes=5"])
+@pytest.mark.parametrize(
+    "spec", [*SIX, "cube:scheme=B,seats=own", "cube:fallback=true", "ball-carving:scheme=B,sampler=hit-and-run,votes=5"]
+)
 def test_one_label_per_cell_whatever_the_batch_or_order(spec, extra):
     data, x = uniform(3000, 3), uniform(150, 3, seed=1) * 1.2
     first, second = (defend(f"{spec},diameter=0.9{extra}", data, speckled)[0] for _ in range(2))

@@ -46,7 +46,7 @@ def climb(inquiry: Inquiry, scheme: CubeSchemeB, rows: Ints, logits: sepbench.Lo
 
 
 def _mean_scores(logits: sepbench.Logits, seats: Tensor) -> Tensor:
-    return logits(seats.flatten(0, 1).float()).unflatten(0, seats.shape[:2]).mean(1)
+    return logits(seats.flatten(0, 1).float()).reshape(*seats.shape[:2], -1).mean(1)
 
 
 def _slopes(logits: sepbench.Logits, seats: Tensor, y: Tensor, rival: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ _BOXES = 2**15
 
 @dataclass(frozen=True)
 class _Seats:
-    """Voter j of point i sits at `voters[j]` + `side`·(own key + steps), for steps in `strides[i]`, to within `blur`."""
+    """For point i, voter j sits within `blur` of `voters[j]` + `side`·(own key + steps in `strides[i]`)."""
 
     strides: Strides
     voters: Tensor
