@@ -7,6 +7,9 @@ centre's cell j, sⱼ ≤ sᵢ for all i. So for weights w ≥ 0 and μ ≥ 0, e
 
 where wⱼ = Σ wᵢ for nearest centres. That is a sum of parabolas, one for each feature. For each cell of a wrong label,
 the proof halves the region into cases, and gives weights whose least sum is positive in each.
+
+Nearest centres may have a `window`, to which each feature of x is clamped in sᵢ. The squares of x then cancel, so a
+feature adds its cost to a term that is linear inside the window and constant outside.
 """
 
 from collections.abc import Callable
@@ -22,14 +25,16 @@ from sepbench_checker.rounding import MAX_TERMS, SLACK, TINY, Array
 def read(data: bytes) -> Callable[[Region, int, int | None, dict[str, Any]], None]:
     model = document(data)
     labels, balls, radius = model["labels"], model["radius"] is not None, float(model["radius"] or 0)
+    window = model.get("window", np.array([-np.inf, np.inf]))
     require(len(labels) == len(model["centres"]) > 0 and radius >= 0, "its model is malformed")
+    require(window.shape == (2,) and window[0] < window[1] and not (balls and "window" in model), "a bad window")
 
     def check(region: Region, label: int, target: int | None, part: dict[str, Any]) -> None:
         """The cell after the last is what no ball holds. It has no label."""
         require(len(region.least) == model["centres"].shape[1], "its claim does not fit the cells")
         x, unit = region.centre[:, 0], region.unit[:, 0]
         centres, (low, high) = (
-            model["centres"] - x,
+            model["centres"] - x.clip(*window),
             ((end[:, 0] - x) * (1 + 2.0**-51) for end in (region.least, region.most)),
         )
         apart, reach = np.linalg.norm(centres, axis=1), float(np.linalg.norm(np.maximum(-low, high)))
@@ -66,13 +71,13 @@ def read(data: bytes) -> Callable[[Region, int, int | None, dict[str, Any]], Non
                     cases.append((signed, used, float(part["ball"][case]), least, most))
                 case += 1
                 if len(cases) == 256:
-                    _bound(region, radius, cases)
-        _bound(region, radius, cases)
+                    _bound(region, radius, window, cases)
+        _bound(region, radius, window, cases)
 
     return check
 
 
-def _bound(region: Region, radius: float, cases: list[tuple[Array, Array, float, Array, Array]]) -> None:
+def _bound(region: Region, radius: float, window: Array, cases: list[tuple[Array, Array, float, Array, Array]]) -> None:
     """Requires Σ signed·s + μ·(cost − ε^p) > 0 on each case's box of moves, and empties the list."""
     if not cases:
         return
@@ -88,9 +93,13 @@ def _bound(region: Region, radius: float, cases: list[tuple[Array, Array, float,
     # On each side of 0, a parabola is least at an end or at its vertex; among whole numbers, next to that.
     with np.errstate(over="ignore"):
         vertex = (-np.sign(slope) * (abs(slope) - kink).clip(0) / np.where(bend > 0, 2 * bend, 1)).clip(low, high)
-    beside = [np.where(whole, way(vertex), vertex) for way in (np.floor, np.ceil)]
+    # Outside the window only the cost changes, which is least at 0 or at an edge.
+    edges = window[:, None] - region.centre[:, 0]
+    turns = [vertex, *(edge + 0 * low for edge in edges if np.isfinite(edge).all())]
+    beside = [np.where(whole, way(turn), turn) for turn in turns for way in (np.floor, np.ceil)]
     moves = np.clip([low, high, 0 * low, *beside], low, high)
-    least = ((slope + bend * moves) * moves + kink * abs(moves)).min(0).sum(1) + constant - mu * limit
+    seen = moves.clip(*edges) - np.clip(0, *edges)
+    least = (slope * seen + bend * moves**2 + kink * abs(moves)).min(0).sum(1) + constant - mu * limit
     # No move that matters costs more than the ball allows, and |2c·δ| ≤ ‖c‖² + ‖δ‖².
     farthest = np.maximum(-low, high)
     size = 2 * size + total * (radius**2 + 2 * (farthest**2).sum(1)) + 2 * mu * limit

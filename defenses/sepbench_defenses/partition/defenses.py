@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 import sepbench
 from sepbench import Auto, Count, Positive
+from sepbench_defenses.neighbours.window import Window
 from sepbench_defenses.objective import require_data
 from sepbench_defenses.partition.arrays import Floats
 from sepbench_defenses.partition.assembly import Options, assemble, gather
@@ -17,8 +18,9 @@ from sepbench_defenses.partition.classifier import Family
 from sepbench_defenses.partition.cube import Cubes
 from sepbench_defenses.partition.lattice import MAX_LATTICES, Lattices, lattices_needed
 from sepbench_defenses.partition.lazy import LazyBalls
-from sepbench_defenses.partition.learned import CELLS, EPOCHS, Margin, VoronoiSmoothing, learn_cells
+from sepbench_defenses.partition.learned import CELLS, EPOCHS, Margin, learn_cells
 from sepbench_defenses.partition.lookup import Indexer, Lookup
+from sepbench_defenses.partition.nearest import voted
 from sepbench_defenses.partition.net import Net, greedy_net, patience_for
 from sepbench_defenses.partition.sampling import Sampler
 from sepbench_verifiers.problems.norms import L2
@@ -141,6 +143,15 @@ def lipschitz(
 def _check_margin(threat: sepbench.Threat, dimension: int, **params: Any) -> None:
     if params["margin"] == "polyhedron" and (threat.norm != L2 or (params["radius"] == "auto" and not any(threat.eps))):
         raise sepbench.NotApplicable("margin=polyhedron learns for a positive radius in ℓ2. Use margin=bisector.")
+    window = _window(params["low"], params["high"])
+    if not window.open and params["margin"] != "polyhedron":
+        raise sepbench.InputError("low and high are learned for in ℓ2 alone. Use margin=polyhedron with them.")
+    if window.low >= window.high:
+        raise sepbench.InputError(f"low={window.low:g} is not below high={window.high:g}. Use a wider window.")
+
+
+def _window(low: float | None, high: float | None) -> Window:
+    return Window(-math.inf if low is None else low, math.inf if high is None else high)
 
 
 @sepbench.defense("voronoi", check=_check_margin)
@@ -156,15 +167,17 @@ def voronoi(
     unlabeled: Count | None = None,
     margin: Margin = "bisector",
     warp: Annotated[float, Field(ge=0, le=8)] = 0.0,
+    low: FiniteFloat | None = None,
+    high: FiniteFloat | None = None,
 ) -> sepbench.Classifier:
     """Partition smoothing: the base model's plurality over the Voronoi cells of sites learned from its answers."""
-    _check_margin(setting.threat, setting.dimension, margin=margin, radius=radius)
+    _check_margin(setting.threat, setting.dimension, margin=margin, radius=radius, low=low, high=high)
     if votes == "auto" and scheme == "A":
         # A sample of votes can turn a close cell, which then cuts the margins of all the points around it.
         votes = max(1, len(setting.unlabeled))
     electorate = gather(setting, Options(scheme, "auto", None, votes, unlabeled, fallback=False))
-    partition = learn_cells(setting, electorate, cells, epochs, radius, jitter, warp, margin)
-    return VoronoiSmoothing.voted(partition, electorate, setting)
+    partition = learn_cells(setting, electorate, cells, epochs, radius, jitter, warp, margin, _window(low, high))
+    return voted(partition, electorate, setting)
 
 
 def _order(p: Order, setting: sepbench.Setting, project: int | None) -> tuple[float, dict[str, float | int | str]]:

@@ -13,6 +13,7 @@ from torch.nn.functional import embedding_bag
 
 import sepbench
 from sepbench_defenses.models.precision import quick_dtype
+from sepbench_defenses.neighbours.window import Window, best_moves
 from sepbench_defenses.partition import prototypes
 
 BATCH = 512
@@ -33,8 +34,12 @@ def learn_shields(
     radius: float,
     box: sepbench.Box | None,
     epochs: int,
+    window: Window,
 ) -> Tensor:
-    """(m, d) sites that raise a smoothed share of `data` with a margin above `radius`. They start as k-means."""
+    """(m, d) sites that raise a smoothed share of `data` with a margin above `radius`. They start as k-means.
+
+    `sites` and `data` are as seen through the `window`, and `batches` are not.
+    """
     centre, spread = data.x.mean(0), float(data.x[:4096].var(0, correction=0).mean().sqrt()) or 1.0
     labels, moving = sites.y.unique(), _clustered(sites, data) - centre
     members = torch.nn.utils.rnn.pad_sequence([(sites.y == label).nonzero()[:, 0] for label in labels], True, -1)
@@ -47,18 +52,17 @@ def learn_shields(
         softness = min(SOFTNESS * spread, radius / 2) * (1 - progress / 2)
         if step % _REFRESH == 0:
             apart = torch.cdist(moving, moving).clamp_(min=1e-3 * spread)
-        x, halves = batch.x - centre, moving.norm(dim=1).square() / 2
+        x, halves = window(batch.x) - centre, moving.norm(dim=1).square() / 2
         scores = (x.to(dtype) @ moving.to(dtype).T).float().sub_(halves)
         own = members[torch.searchsorted(labels, batch.y)]
         rows, chosen, shares = _contests(scores, own, apart, radius + 2.5 * softness)
         if not len(rows):
             continue
         x, inputs = x[rows, None], batch.x[rows, None]
-        low, high = (end - inputs for end in sepbench.limits(inputs, box))
         normals = embedding_bag(chosen.flatten(0, 1), moving, per_sample_weights=shares.flatten(0, 1), mode="sum")
         normals = normals.view(len(rows), -1, len(centre))
         gaps = (halves[chosen] * shares).sum(2) - torch.linalg.vecdot(normals, x)
-        margins, moves, slopes = box_margins(normals, gaps, low, high, radius)
+        margins, moves, slopes = margins_near(radius, normals, gaps, inputs, box, window)
         # The loss is a sigmoid of the soft least margin. A score's gradient in its site is the input less the site.
         nearness = -2 * margins / softness
         lost = (radius / softness + nearness.logsumexp(1, keepdim=True) / 2).sigmoid()
@@ -118,19 +122,20 @@ def best_mixture(products: Tensor, gaps: Tensor) -> tuple[Tensor, Tensor]:
     return weights, (weights * gaps).sum(0) / ((products * weights).sum(1) * weights).sum(0).clamp(min=1e-20).sqrt()
 
 
-def box_margins(
-    normals: Tensor, gaps: Tensor, low: Tensor, high: Tensor, radius: float
+def margins_near(
+    radius: float, normals: Tensor, gaps: Tensor, x: Tensor, box: sepbench.Box | None, window: Window
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The distance to each face normal·δ ≥ gap within `low` ≤ δ ≤ `high`, by a tangent taken near `radius`.
+    """The distance from `x` to each face normal·v ≥ gap, by a tangent taken near `radius`. v is the move that is seen.
 
-    With it come the steepest step of about that length, and what a unit more of length would add to normal·δ.
+    With it come the v of the steepest step of about that length, and what a unit more of length would add to normal·v.
     """
-    scale = 1.2 * radius / normals.norm(dim=-1, keepdim=True).clamp(min=1e-9)
-    moves = (normals * scale).clamp_(low, high)
-    scale *= (radius / moves.norm(dim=-1, keepdim=True).clamp(min=radius / 10)) ** 1.1
-    lengths = torch.mul(normals, scale, out=moves).clamp_(low, high).norm(dim=-1)
-    slopes = lengths.clamp(min=radius / 10) / scale[..., 0]
-    return lengths + (gaps - torch.linalg.vecdot(normals, moves)) / slopes, moves, slopes
+    places = (x, *map(window, (x, *sepbench.limits(x, box))))
+    scale = 1.5 * radius / normals.norm(dim=-1, keepdim=True).clamp(min=1e-9)
+    lengths = best_moves(normals * scale, *places)[1].sqrt()
+    scale *= radius / lengths.clamp(min=radius / 3)[..., None]
+    moves, costs = best_moves(normals * scale, *places)
+    slopes = costs.sqrt().clamp(min=radius / 10) / scale[..., 0]
+    return costs.sqrt() + (gaps - torch.linalg.vecdot(normals, moves)) / slopes, moves, slopes
 
 
 def _towards(inputs: Tensor, sites: Tensor, chosen: Tensor, pulls: Tensor) -> Tensor:

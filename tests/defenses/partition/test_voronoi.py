@@ -10,6 +10,7 @@ from scipy.optimize import Bounds, LinearConstraint, linprog, minimize
 
 import sepbench
 from sepbench.plugins.weights import fitter
+from sepbench_defenses.neighbours.window import OPEN
 from sepbench_defenses.partition import polyhedra, prototypes
 from support.baselines import NORMS, blobs, correct_points, nearest_errors, share_undecided, witness_distances
 from support.partitions import REGISTRY, defend, uniform, wavy
@@ -109,7 +110,8 @@ def test_a_margin_near_the_radius_counts_the_walls_of_the_box():
     x, normals = (uniform(20, 100) * 3 - 1).clamp(0, 1), uniform(40, 100)[20:] - 0.5
     gaps = (normals * sepbench.steepest(x, normals, 1.1, 2, sepbench.Box(0, 1))).sum(1)
     assert (gaps / normals.norm(dim=1) < 1).all()
-    assert polyhedra.box_margins(normals, gaps, -x, 1 - x, 1.0)[0] == pytest.approx(torch.full((20,), 1.1), abs=0.01)
+    margins = polyhedra.margins_near(1.0, normals, gaps, x, sepbench.Box(0, 1), OPEN)[0]
+    assert margins == pytest.approx(torch.full((20,), 1.1), abs=0.01)
 
 
 def test_a_warp_moves_a_corner_of_its_grid_by_that_many_pixels():
