@@ -178,3 +178,12 @@ LEVELS = np.random.default_rng(0).integers(256, size=(40, 64))
 )
 def test_flat_rows_are_images_only_if_they_show_8_bit_pixels(x, top):
     assert Task.from_arrays(x, np.arange(40) % 2).box == (top and Box(0, top))
+
+
+@pytest.mark.parametrize("classes", [2, 10, 300])
+def test_the_scored_rows_are_a_fair_sample_of_a_file_that_joins_two_sorted_ones(classes):
+    y, x = np.tile(np.arange(1500) * classes // 1500, 2), np.arange(3000.0)
+    assert Task.from_arrays(x_test=x, y_test=y).test.y[:500].double().mean() == pytest.approx(y.mean(), rel=0.15)
+    for seed in range(5):
+        mixed = Task.from_arrays(x_test=x, y_test=np.random.default_rng(seed).permutation(y))
+        assert torch.equal(mixed.index, torch.arange(3000))

@@ -46,7 +46,7 @@ class Division:
     ) -> "Division":
         """Labels may be numbers or text, and are numbered in sorted order.
 
-        Given test rows keep their order, unless they are sorted by class and a run would score only the first.
+        Given test rows keep their order, unless the first, which a run scores, are no fair sample of their classes.
         Without `y_test`, `test_share` of each class is held out for testing. A fifth of the rest is for validation.
         Without `y`, or at a share of 1, every row is a test row, and a single class will do.
         """
@@ -63,8 +63,7 @@ class Division:
         else:
             rest, test = np.split(rows, [len(rows) - len(parts[-1])])
             index = rng.permutation(len(test))
-            runs = 1 + np.count_nonzero(np.diff(labels[test]))
-            index = index if len(test) > _SCORED and 1 < runs == len(np.unique(labels[test])) else np.sort(index)
+            index = index if _starts_unfairly(labels[test]) else np.sort(index)
             test = test[index]
         train, validation = _hold_out(rest, labels, VALIDATION_SHARE, rng)
         return cls(tuple(map(str, classes)), labels, train, validation, test, index, classes, y_test is None, seed)
@@ -110,6 +109,21 @@ def number_labels(labels: NDArray[Any], least: int = 2) -> tuple[tuple[Any, ...]
     if len(values) > MAX_CLASSES:
         raise InputError(f"labels: {len(values)} classes, and the limit is {MAX_CLASSES}. Are these the labels?")
     return tuple(values.tolist()), np.searchsorted(values, labels).astype(np.int64)
+
+
+def _starts_unfairly(labels: NDArray[np.int64]) -> bool:
+    """Whether there are more than a run scores, sorted by class or starting with clearly other shares of them."""
+    if len(labels) <= _SCORED:
+        return False
+    counts = np.bincount(labels)
+    first, share, free = (
+        np.bincount(labels[:_SCORED], minlength=len(counts)),
+        _SCORED / len(labels),
+        np.count_nonzero(counts) - 1,
+    )
+    # In a random order, this is at most about chi-squared. The 1 keeps a rare class from deciding.
+    misfit = ((first - share * counts) ** 2 / (share * (1 - share) * counts + 1)).sum()
+    return bool(0 < np.count_nonzero(np.diff(labels)) == free or misfit > free + 5 * np.sqrt(2 * free) + 10)
 
 
 def _hold_out(

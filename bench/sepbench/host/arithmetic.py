@@ -44,6 +44,9 @@ def with_cudnn() -> Iterator[None]:
 class PresentSettings(TorchDispatchMode):
     """Meanwhile, a traced TorchScript convolution obeys torch's settings, and not those that its trace recorded."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket is torch.ops.aten._convolution:
             return torch.ops.aten.convolution(*args[:9])
