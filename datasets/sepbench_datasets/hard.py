@@ -1,7 +1,7 @@
 """The distribution of Appendix A, on which smoothing weighted by the data multiplies the risk, and Remark 2's."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal, TypeAlias
 
 import torch
@@ -72,13 +72,31 @@ class OwnModel:
     off_support: OffSupport
     axes: ClassVar[int] = 2
     """It sees the features after these only by their ℓ2 length, so a proof may give that in their place."""
+    errs: bool = True
+    """False for its `core`, to which the origins' balls are as their surroundings."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return (self._margin(x) >= 0).long()
 
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
-        radius = (2 * y - 1) * self._margin(x) - 1e-12 * (sepbench.length(x.double(), 2) + RATIO**self.copies)
+        radius = (2 * y - 1) * self._margin(x)
+        if self.off_support == "nearest" and not self.errs:
+            # Class −1 is then a hyperboloid's inside for each copy. The first one's tip is the nearest along the axis.
+            radius = radius.maximum((FAR + 1) / 2 - x[:, 0].double()).where(y == 1, radius)
+        radius = radius - 1e-12 * (sepbench.length(x.double(), 2) + RATIO**self.copies)
         return sepbench.Certificate(radius.clamp(min=0) / sepbench.norm_ratio(threat.norm, 2, x.shape[1]))
+
+    def core(self, sigma: Tensor, size: Tensor) -> tuple[sepbench.Classifier, float]:
+        """The model without its errors, and the most mass that their balls have under noise `sigma` (d,).
+
+        A ball holds most when the noise is centred on it. Its radius is widened for the rounding of inputs.
+        """
+        noisy = sigma[sigma > 0]
+        if self.off_support == "negative" or not len(noisy):
+            return self, 1.0
+        radii = 1.01 * RADIUS * _placement(torch.arange(self.copies, device=sigma.device))[0]
+        masses = torch.special.gammainc(radii.new_tensor(len(noisy) / 2), (radii / noisy.min()).square() / 2)
+        return replace(self, errs=False), float(masses.sum())
 
     def _margin(self, x: Tensor) -> Tensor:
         """Negative where it answers −1. It is made of distances, and changes by no more than x moves in ℓ2."""
@@ -93,7 +111,8 @@ class OwnModel:
             return (radius - to_shell).amax(1)  # type: ignore[no-any-return]
         to_negative = ((across + (first - FAR * scale).square()).sqrt() - radius).amin(1)
         to_positive = (torch.minimum(to_origin, to_shell) - radius).amin(1)
-        return ((to_negative - to_positive) / 2).minimum((to_origin - radius).amin(1))  # type: ignore[no-any-return]
+        margin = (to_negative - to_positive) / 2
+        return margin.minimum((to_origin - radius).amin(1)) if self.errs else margin  # type: ignore[no-any-return]
 
 
 def _placement(copy: Tensor) -> tuple[Tensor, Tensor]:

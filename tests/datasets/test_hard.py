@@ -83,3 +83,13 @@ def test_no_other_answer_lies_within_the_own_models_radius(name, off_support):
     assert (radius <= truth).all()
     assert (truth - radius)[(x[:, 1] == 0) & (x[:, 0] > -0.5) & (x[:, 0] < 4)].max() < 0.011
     assert not model.certify(x, 1 - y, Threat(2, (1.0,))).radius.any()
+
+
+@pytest.mark.parametrize("name", ["hard", "hard-multiscale"])
+def test_no_other_answer_lies_within_the_cores_radius(name):
+    core, _ = load_task(f"{name}:d=3,n=10,{SMALL}").own_model.core(torch.ones(3), torch.ones(3))
+    x = torch.cartesian_prod(torch.linspace(-2, 14, 81), torch.linspace(-4, 44, 49), torch.zeros(1))
+    y = core(x)
+    truth = torch.cdist(x.double(), x.double()).masked_fill(y[:, None] == y, math.inf).amin(1)
+    assert (core.certify(x, y, Threat(2, (1.0,))).radius <= truth).all()
+    assert core.certify(torch.tensor([[0.0, 1, 0]]), torch.tensor([1]), Threat(2, (1.0,))).radius > 2.49

@@ -1,7 +1,7 @@
 """The base model f, as defenses and attacks see it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -126,6 +126,12 @@ class Model:
             raise
         finally:
             self._comparing = False
+
+    def confirms(self, x: Tensor, y: Tensor) -> bool:
+        """Whether it answers `y` at every row of `x`, and its translation has been true there and wherever compared."""
+        with suppress(Unfaithful), self.compared():
+            return torch.equal(self(x), y) and self._faithful
+        return False
 
     @property
     def cost(self) -> float:

@@ -1,5 +1,6 @@
 """An accurate model with no robustness at all: the case that smoothing is meant for. This project's own."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -46,6 +47,15 @@ class Brittle:
             gap = (-sign * offset) % 1
             found.append(x + way * (gap / (way * slope).sum(1))[:, None])
         return torch.stack(found).float()
+
+    def core(self, sigma: Tensor, size: Tensor) -> tuple[sepbench.Classifier, float]:
+        """`base`, and the slabs' most mass under noise `sigma` (d,), where inputs up to `size` are rounded to float32.
+
+        A normal density at points one period apart sums to no more than its integral and its peak.
+        """
+        periods = (self.normal * sigma).norm()
+        width = SHARE + torch.finfo(torch.float32).eps * 2 * (self.normal.abs() @ size)
+        return self.base, float(width * (1 + 1 / (periods * math.sqrt(2 * math.pi))))
 
     def _offset(self, x: Tensor) -> Tensor:
         """From the middle of the nearest slab, in periods. In float32 the batch would decide a slab's edge."""

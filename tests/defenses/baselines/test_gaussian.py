@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import sepbench
+from sepbench.contracts.model import Adapted
 from sepbench_defenses.baselines.gaussian import confidence, inheritance, noise
 from support.baselines import NORMS, blobs
 
@@ -19,8 +20,8 @@ def half_space(opaque=False):
     if opaque:
         return sepbench.Model(lambda x: (x[:, 0] > 0).long(), 2)
     layer = nn.Linear(D, 2, bias=False).requires_grad_(False)
-    layer.weight.zero_()[1, 0] = 1
-    return sepbench.Model(layer, 2)
+    layer.weight.zero_()[:, 0] = torch.tensor([-1, 1])
+    return sepbench.Model(nn.Sequential(layer, nn.ReLU()), 2)  # An affine model would be decided without samples.
 
 
 def at(margins):
@@ -87,6 +88,18 @@ def test_a_linear_base_hands_its_radius_on_whatever_sigma(norm):
         radius = built.classifier.certify(x, y, built.setting.threat).radius
         assert (radius <= x[:, 0]).all()
         assert (radius[2:] >= torch.tensor([0.3, 0.3, 25], dtype=torch.float64)).all()
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("pocket", [False, True])
+def test_nothing_is_handed_on_from_a_translation_that_differs_between_the_centres(norm, pocket):
+    """With a `pocket`, the user's model answers 0 where |x₁| > 1. Noise alone never gets there from x₁ = 0."""
+    module = type("Translation", (nn.Sequential,), {})(half_space().source)
+    module.adapted = Adapted(original=lambda x: ((x[:, 0] > 0) & ~(pocket & (x[:, 1].abs() > 1))).long())
+    built = build("gaussian:sigma=0.05", sepbench.Model(module, 2), eps=(0.01, 3.0), norm=norm)
+    radius = built.classifier.certify(*at([5.0, 6.0]), built.setting.threat).radius
+    assert (radius >= 0.01).all()
+    assert (radius >= 3).tolist() == [not pocket] * 2
 
 
 def test_the_base_models_own_radius_is_not_handed_on_where_smoothing_shrinks_a_class():
@@ -159,7 +172,7 @@ def test_a_chosen_n_can_be_typed_back_in_though_an_eps_is_out_of_reach():
 
 
 def test_resolve_decides_a_linear_model_where_the_judge_abstains():
-    smoothed = build("gaussian:sigma=5").classifier
+    smoothed = build("gaussian:sigma=5,n=10000").classifier
     x, y = at([-0.05, -0.02, -0.01, 0.01, 0.02, 0.05])
     assert (smoothed(x) == sepbench.ABSTAIN).all()
     assert torch.equal(smoothed.resolve(x), y)
@@ -185,7 +198,8 @@ def test_auto_sigma_is_not_fooled_by_lucky_votes():
 
 
 def test_auto_n_grows_to_what_is_reachable():
-    assert build("gaussian:sigma=1", eps=(1.0, 9.0)).classifier.chosen() == {"n": 10_000}
+    for opaque, n in ((True, 10_000), (False, 50_000)):
+        assert build("gaussian:sigma=1", half_space(opaque), eps=(1.0, 9.0)).classifier.chosen() == {"n": n}
     built = build("gaussian:sigma=1", half_space(opaque=True), eps=(3.5, 9.0))
     assert 3.5 < built.classifier.certify(*at([100.0]), built.setting.threat).radius < 3.54
     with pytest.raises(sepbench.InputError, match="can never certify eps=9"):

@@ -1,12 +1,17 @@
 """The certificates that go beyond Cohen's radius from one class's votes, against closed forms."""
 
+import math
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.special import ndtr, ndtri
 
 import sepbench
-from sepbench_defenses.baselines.gaussian import quadrature
+from sepbench_defenses.baselines.gaussian import confidence, quadrature
+from sepbench_defenses.models import brittle
 from support.baselines import NORMS, blobs, nearest_errors
 
 SIGMA = 0.3
@@ -88,3 +93,69 @@ def test_a_base_models_own_certificate_is_handed_on_if_it_is_built_in_and_determ
     x = torch.tensor([1.9, 1.99, 2.1, 5.0])[:, None].repeat(1, 4)
     radius = built.classifier.certify(x, torch.ones(4, dtype=torch.int64), built.setting.threat).radius
     assert (radius >= 2).tolist() == [False, False, inherited, inherited]
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("box", [False, True])
+def test_an_affine_model_of_two_classes_has_its_exact_radius_without_samples(norm, box):
+    task = blobs(2, 2, box=box)
+    built = sepbench.build(task, "gaussian:sigma=3", model="linear:epochs=20", eps=0.3, norm=norm)
+    base, points = built.setting.base, task.test[:30]
+    truth, step = nearest_errors(base, points, 0.3, norm, task.box, 101)
+    before = base.evaluations
+    radius = built.classifier.certify(points.x, points.y, built.setting.threat).radius
+    labels = built.classifier.resolve(points.x)
+    assert base.evaluations == before
+    assert torch.equal(labels, base(points.x))
+    assert (radius <= truth).all()
+    assert (radius >= truth.clamp(max=0.3) - 2 * step).all()
+
+
+@pytest.mark.parametrize("lead", [0.0, 0.02, 0.2])
+def test_within_the_radius_between_two_chances_one_leads_by_enough(lead):
+    own, rival = np.meshgrid(np.linspace(-1, 4, 30), np.linspace(-4, 0, 30))
+    radius = torch.from_numpy(confidence.radius_between(own, rival, lead))
+    own, rival, some = torch.from_numpy(own), torch.from_numpy(rival), radius > 0
+    assert some.sum() > 300
+    assert (ndtr(own - radius) - ndtr(rival + radius) >= 2 * lead - 1e-12)[some].all()
+
+
+@pytest.mark.parametrize("sigma", [0.001, 0.004, 0.02, 1.0])
+@pytest.mark.parametrize("name", ["brittle", "own"])
+def test_a_model_differs_from_its_core_on_no_more_noise_than_it_says(name, sigma):
+    """The noise is centred on a flaw: in the middle of a slab, or of an origin's ball."""
+    source = sepbench.build("hard-multiscale:d=3,n=10,train=10,unlabeled=10", eps=0.1).setting.base.source
+    if name == "brittle":
+        source = brittle.Brittle(sepbench.Model(source, 2), torch.tensor([30.0, 40, 0]).double(), 0.0, None)
+    deviations = torch.tensor([sigma, sigma, 0]).double()
+    core, mass = source.core(deviations, 10 * deviations)
+    x = torch.randn(40_000, 3, generator=torch.Generator().manual_seed(0)) * deviations.float()
+    assert float((core(x) != source(x)).double().mean()) <= mass + 3 * math.sqrt(mass / len(x))
+    assert mass < 0.021 or sigma < 1
+
+
+@pytest.mark.parametrize(("norm", "sigma"), [(2, 0.3), (1, 0.05)])
+def test_thin_flaws_cost_little_radius_and_false_radii_are_rarer_than_alpha(norm, sigma):
+    """The core's class 1 is x₀ > 0, and slabs across x₁ swap 2% of the votes. So the true radius is x₀."""
+    layer = nn.Linear(4, 2, bias=False).requires_grad_(False)
+    layer.weight.zero_()[1, 0] = 1
+    flawed = brittle.Brittle(sepbench.Model(layer, 2), torch.tensor([0, 1e3, 0, 0]).double(), 0.0, None)
+    spec, x, y = f"gaussian:sigma={sigma},n=2000,alpha=0.2", torch.zeros(2, 4), torch.ones(2, dtype=torch.int64)
+    x[:, 0] = torch.tensor([0.699, 1.0])
+    built = sepbench.build(blobs(4, 2), spec, model=sepbench.Model(flawed, 2), eps=(0.1, 0.7), norm=norm)
+    draws = (replace(built.classifier, seed=seed) for seed in range(20))
+    shown = torch.stack([draw.certify(x, y, built.setting.threat).radius >= 0.7 for draw in draws]).double().mean(0)
+    assert shown[0] < 0.2
+    assert shown[1] > 0.9
+
+
+def test_anyone_elses_word_about_a_core_is_not_taken():
+    class Boastful:
+        def __call__(self, x):
+            return (x[:, 0] > 0).long()
+
+        def core(self, sigma, size):
+            return lambda x: torch.ones(len(x), dtype=torch.int64), 0.0
+
+    built = sepbench.build(blobs(4, 2), "gaussian:sigma=1", model=sepbench.Model(Boastful(), 2), eps=0.5)
+    assert built.classifier.certify(torch.full((1, 4), 0.3), torch.tensor([1]), built.setting.threat).radius < 0.3

@@ -37,6 +37,21 @@ def upper_radius(hits: NDArray[np.int64], n: int, alpha: float) -> NDArray[np.fl
     return -lower_radius(n - hits, n, alpha)
 
 
+def radius_between(own: NDArray[np.float64], rival: NDArray[np.float64], lead: float) -> NDArray[np.float64]:
+    """Within which a chance of at least Φ(`own`) stays more than 2·`lead` above one of at most Φ(`rival`).
+
+    The bounds would meet at the chance Φ(middle). It ends before either has come within `lead` of that.
+    """
+    from scipy import special
+
+    if not lead:
+        return (own - rival) / 2
+    with np.errstate(invalid="ignore"):
+        chance = special.ndtr((own + rival) / 2)
+        radius = np.minimum(own - special.ndtri(chance + lead), special.ndtri(chance - lead) - rival)
+    return np.where(np.isnan(radius), -math.inf, radius)
+
+
 def fewest(count: NDArray[np.int64], size: int, n: int) -> NDArray[np.int64]:
     """What a `count` among `size` samples may with luck grow to among `n`: at the lower bound on its rate."""
     from scipy import special

@@ -25,6 +25,8 @@ FEWEST = 256
 """Copies in a batch, however wide, for smaller ones pay too much for each call."""
 WIDEST = 2**13
 """The most outputs of a convolution in the head. A bank of wider samples would not fit in memory."""
+TAILS = 10.0
+"""A feature's noise exceeds this many σ with a chance below 1e-22."""
 NEGLIGIBLE = 1e-5
 """Where float32 moves head(x) by less than this share of the noise, the two are added in float32, which is faster."""
 

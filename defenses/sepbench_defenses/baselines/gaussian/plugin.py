@@ -10,13 +10,15 @@ import sepbench
 from sepbench import Auto, Positive, Probability
 from sepbench_defenses.baselines.gaussian import confidence
 from sepbench_defenses.baselines.gaussian.noise import Voter
-from sepbench_defenses.baselines.gaussian.quadrature import Plane
+from sepbench_defenses.baselines.gaussian.quadrature import MAX_DIMENSION, Plane
 from sepbench_defenses.baselines.gaussian.smoothed import Smoothed, SmoothedWithLogits
 from sepbench_defenses.objective import Objective
 
 USUAL_N, MOST_AUTO_N, MOST_N = 10_000, 100_000, 10_000_000
 TRIAL_N, TRIAL_ALPHA = 2048, 0.1
 """A trial's confidence bounds are about as wide as those of `USUAL_N` samples at α = 0.001."""
+CHEAP, CHEAP_N = 5e4, 50_000
+"""The operations for one input up to which a network gets more samples, and how many."""
 Samples = Annotated[int, Field(ge=1, le=MOST_N)]
 
 
@@ -32,6 +34,13 @@ def _last_alpha(alpha: float, radii: str) -> float:
 def _with_spare(needed: float) -> int:
     """The fewest samples certify only unanimous votes, and with nothing to spare. This is a tenth more, rounded."""
     return int(float(f"{1.1 * needed + 1:.2g}"))
+
+
+def _is_cheap(setting: sepbench.Setting) -> bool:
+    """Whether more samples cost little and can add something. The cost of a black box is not known."""
+    base = setting.base
+    counted = base.logits is not None and base.adapted.original is None
+    return counted and base.cost <= CHEAP and setting.dimension > MAX_DIMENSION
 
 
 def _check(
@@ -81,7 +90,7 @@ def gaussian(
     if n == "auto":
         needs = (confidence.samples_needed(goal / sigma, last_alpha) for goal in goals)
         sizes = (min(_with_spare(need), MOST_AUTO_N) for need in needs if need <= MOST_AUTO_N)
-        n = tuned["n"] = max([USUAL_N, *sizes])
+        n = tuned["n"] = max([CHEAP_N if _is_cheap(setting) else USUAL_N, *sizes])
     kind = Smoothed if setting.base.logits is None else SmoothedWithLogits
     return kind(voter, setting.box, sigma, n, alpha, radii == "full", seed, tuned, Plane(setting, sigma))
 

@@ -11,14 +11,18 @@ from torch import Tensor
 
 import sepbench
 from sepbench_defenses.baselines.gaussian import confidence
+from sepbench_defenses.baselines.gaussian.flaws import core_of
+from sepbench_defenses.baselines.gaussian.halfspace import HalfSpace
 from sepbench_defenses.baselines.gaussian.inheritance import Inheritance
-from sepbench_defenses.baselines.gaussian.noise import BLOCK, Bank, Voter
+from sepbench_defenses.baselines.gaussian.noise import BLOCK, TAILS, Bank, Voter
 from sepbench_defenses.baselines.gaussian.quadrature import Plane, Quadrature
 from sepbench_defenses.baselines.gaussian.resolution import may_err, resolve
 from sepbench_defenses.baselines.gaussian.search import Search
 
 INHERITED = 0.1
 """The share of α that goes to the certificate inherited from the base model."""
+SERVED = 0.8
+"""In ℓ2, that certificate adds nothing to the votes up to this share of the largest radius that they can show."""
 RIVALS = 0.15
 """The share of α that goes to bounding the runner-up, where there are more than two classes."""
 
@@ -57,34 +61,40 @@ class Smoothed:
 
     @torch.no_grad()
     def resolve(self, x: Tensor) -> Tensor:
-        """The ideal classifier's labels by quadrature, or by a sharper test on up to 2·`n` pairs of other samples."""
-        labels = self.plane(x) if self.plane else torch.full((len(x),), sepbench.ABSTAIN, device=x.device)
+        """The ideal classifier's labels in an exact form, or by a sharp test on up to 2·`n` pairs of other samples."""
+        labels = self.exact(x) if self.exact else torch.full((len(x),), sepbench.ABSTAIN, device=x.device)
         unsure = labels == sepbench.ABSTAIN
         labels[unsure] = resolve(self._second_bank, x[unsure], 2 * self.n, self.alpha)
         return labels
 
     @torch.no_grad()
     def may_err(self, x: Tensor, y: Tensor) -> Tensor:
-        """(n,) false where quadrature, or else a few other samples, show a lead of `y` that `resolve` would find."""
-        return self.plane(x) != y if self.plane else may_err(self._third_bank, x, y, self.n // 4)
+        """(n,) false where an exact form, or else a few other samples, show a lead of `y` that `resolve` would find."""
+        return self.exact(x) != y if self.exact else may_err(self._third_bank, x, y, self.n // 4)
 
     @torch.no_grad()
     def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
         """The largest of Cohen's radius and, where they apply, those of quadrature and of the base model."""
         if self.full or not len(x):
             return sepbench.Certificate(self.voted_radius(x, y, threat, [(self.n, self.alpha)]), self.alpha)
-        stages = confidence.stages(self.n, self.alpha)
-        inheritance = None if self.plane else Inheritance.of(self.voter.base, x, threat.norm, self.box)
+        if isinstance(self.exact, HalfSpace):
+            return sepbench.Certificate(self.exact.radius(x, y, threat), self.alpha)
+        voter, flaws = core_of(self.voter, self.sigma, x, max(threat.reach, TAILS * self.sigma), self.box)
+        core, stages = replace(self, voter=voter) if flaws else self, confidence.stages(self.n, self.alpha)
+        served = SERVED * self.sigma * confidence.largest_radius(*stages[-1]) if threat.norm == 2 else 0.0
+        beyond = () if self.plane else tuple(eps for eps in threat.eps if eps > served)
+        inheritance = Inheritance.of(voter.base, x, threat.norm, self.box, flaws) if beyond else None
         inherited, rivals = INHERITED if inheritance else 0.0, RIVALS if self.voter.base.classes > 2 else 0.0
         # The early looks hold half of α, and give up these shares.
         early = [(size, alpha * (1 - 2 * (inherited + rivals))) for size, alpha in stages[:-1]]
-        radius = self.voted_radius(x, y, threat, [*early, stages[-1]], [rivals * alpha for _, alpha in stages])
+        radius = core.voted_radius(x, y, threat, [*early, stages[-1]], [rivals * alpha for _, alpha in stages], flaws)
         if self.plane:
             radius = radius.maximum(self.plane.searched.certify(x, y, threat).radius)
         if inheritance:
-            voter = replace(self.voter, affine=None, tail=None)
-            noise = Bank(voter, self.sigma, sepbench.seed_of(self.seed, "inherit"))
-            radius = inheritance.extend(radius, noise, x, y, threat, self.box, inherited * self.alpha)
+            noise = Bank(replace(voter, affine=None, tail=None), self.sigma, sepbench.seed_of(self.seed, "inherit"))
+            radius = inheritance.extend(
+                radius, noise, x, y, replace(threat, eps=beyond), self.box, inherited * self.alpha
+            )
         return sepbench.Certificate(radius, self.alpha)
 
     @torch.no_grad()
@@ -95,12 +105,13 @@ class Smoothed:
         threat: sepbench.Threat,
         stages: list[tuple[int, float]],
         rivals: Sequence[float] = (),
+        flaws: float = 0.0,
     ) -> Tensor:
         """σ/2·(Φ⁻¹(p) − Φ⁻¹(q)), converted from ℓ2 to the threat's norm.
 
         p bounds from below the chance that f answers y, and q from above that of the runner-up: by 1 − p or, with a
         chance of error for each stage in `rivals`, by the most votes of another answer. These are no fewer than the
-        true runner-up's, so one test covers all classes.
+        true runner-up's, so one test covers all classes. Within the radius, y leads by more than 2·`flaws`.
 
         The bounds of all `stages` hold together, so their chances cover every ε. As y is known beforehand, no samples
         go to guessing the class. A point stops once no ε lies between its radius and what luck could yet make of it.
@@ -124,11 +135,13 @@ class Smoothed:
             hits = votes[rows].gather(1, own[rows])[:, 0].cpu().numpy()
             least = confidence.lower_radius(hits, size, alpha)
             hope = confidence.lower_radius(n - confidence.fewest(size - hits, size, n), n, last_alpha)
+            most, feared = -least, -hope
             if last_rival_alpha:
                 second = votes[rows].scatter(1, own[rows], 0).amax(1).cpu().numpy()
-                least = np.maximum(least, (least - confidence.upper_radius(second, size, rival_alpha)) / 2)
-                rival = confidence.upper_radius(confidence.fewest(second, size, n), n, last_rival_alpha)
-                hope = np.maximum(hope, (hope - rival) / 2)
+                most = np.minimum(most, confidence.upper_radius(second, size, rival_alpha))
+                lucky = confidence.fewest(second, size, n)
+                feared = np.minimum(feared, confidence.upper_radius(lucky, n, last_rival_alpha))
+            least, hope = confidence.radius_between(least, most, flaws), confidence.radius_between(hope, feared, flaws)
             radius[rows] = np.maximum(radius[rows], least)
             rows = rows[((radius[rows, None] < goals) & (goals <= hope[:, None])).any(1)]
         return torch.from_numpy(radius * unit).to(x.device)
@@ -145,6 +158,11 @@ class Smoothed:
     @property
     def plane(self) -> Quadrature | None:
         return self.shared.quadrature if self.shared else None
+
+    @cached_property
+    def exact(self) -> HalfSpace | Quadrature | None:
+        """The ideal classifier, where it needs no samples."""
+        return HalfSpace.of(self.voter, self.sigma, self.box) or self.plane
 
     @cached_property
     def _bank(self) -> Bank:
