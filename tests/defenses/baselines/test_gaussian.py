@@ -239,10 +239,14 @@ def test_a_glance_keeps_the_errors_and_drops_the_rest_for_few_samples():
     assert built.setting.base.evaluations < 1000 * 2 * len(x)
 
 
-def test_pushing_noise_through_a_convolution_changes_no_vote():
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_pushing_noise_through_a_convolution_changes_no_vote(order):
     with sepbench.global_seed(0):
         layers = [nn.Unflatten(1, (2, 3, 4)), nn.Conv2d(2, 5, 2, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(100, 3)]
-        base, x = sepbench.Model(nn.Sequential(*layers).requires_grad_(False), 3), torch.randn(7, 24)
+        base, x = (
+            sepbench.Model(nn.Sequential(*layers).to(memory_format=order).requires_grad_(False), 3),
+            torch.randn(7, 24),
+        )
     voter = noise.Voter.of(base, 0 * x[:1], None)
     whole = replace(voter, affine=None, tail=None)
     pushed, plain = (noise.Bank(each, 2.0, 0).votes(each.head(x), 0, 1500) for each in (voter, whole))

@@ -120,7 +120,7 @@ def test_within_the_radius_between_two_chances_one_leads_by_enough(lead):
     assert (ndtr(own - radius) - ndtr(rival + radius) >= 2 * lead - 1e-12)[some].all()
 
 
-@pytest.mark.parametrize("sigma", [0.001, 0.004, 0.02, 1.0])
+@pytest.mark.parametrize("sigma", [0.001, 0.004, 0.02, 5.0])
 @pytest.mark.parametrize("name", ["brittle", "own"])
 def test_a_model_differs_from_its_core_on_no_more_noise_than_it_says(name, sigma):
     """The noise is centred on a flaw: in the middle of a slab, or of an origin's ball."""
@@ -134,13 +134,13 @@ def test_a_model_differs_from_its_core_on_no_more_noise_than_it_says(name, sigma
     assert mass < 0.021 or sigma < 1
 
 
-@pytest.mark.parametrize(("norm", "sigma"), [(2, 0.3), (1, 0.05)])
+@pytest.mark.parametrize(("norm", "sigma"), [(2, 0.25), (1, 0.05)])
 def test_thin_flaws_cost_little_radius_and_false_radii_are_rarer_than_alpha(norm, sigma):
     """The core's class 1 is x₀ > 0, and slabs across x₁ swap 2% of the votes. So the true radius is x₀."""
     layer = nn.Linear(4, 2, bias=False).requires_grad_(False)
     layer.weight.zero_()[1, 0] = 1
     flawed = brittle.Brittle(sepbench.Model(layer, 2), torch.tensor([0, 1e3, 0, 0]).double(), 0.0, None)
-    spec, x, y = f"gaussian:sigma={sigma},n=2000,alpha=0.2", torch.zeros(2, 4), torch.ones(2, dtype=torch.int64)
+    spec, x, y = f"gaussian:sigma={sigma},alpha=0.2", torch.zeros(2, 4), torch.ones(2, dtype=torch.int64)
     x[:, 0] = torch.tensor([0.699, 1.0])
     built = sepbench.build(blobs(4, 2), spec, model=sepbench.Model(flawed, 2), eps=(0.1, 0.7), norm=norm)
     draws = (replace(built.classifier, seed=seed) for seed in range(20))

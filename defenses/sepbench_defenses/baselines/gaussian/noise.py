@@ -54,13 +54,16 @@ class Voter:
         head = list(takewhile(lambda part: is_plain(part, (Standardise, nn.Linear, nn.Conv2d, *RESHAPING)), parts))
         if not any(isinstance(part, nn.Linear | nn.Conv2d) for part in head):
             return cls(base, None, None, zero, fixed)
-        affine, tail = copy.deepcopy(nn.Sequential(*head)).double().requires_grad_(False), parts[len(head) :]
-        shape = affine(zero.double()).shape[1:]
-        if len(shape) > 1:
-            if shape.numel() > WIDEST:
-                return cls(base, None, None, zero, fixed)
-            affine, tail = affine.append(Pack()), [Unpack(shape), *tail]
-        return cls(base, affine, nn.Sequential(*tail), zero, fixed)
+        affine, tail = copy.deepcopy(nn.Sequential(*head)).requires_grad_(False), parts[len(head) :]
+        out = affine(zero.repeat(2, 1))
+        if out[0].numel() > WIDEST and any(isinstance(part, nn.Conv2d) for part in head):
+            return cls(base, None, None, zero, fixed)
+        if out.ndim > 2:
+            # The tail gets its images in the order in memory that it is used to.
+            shape, usual = out.shape[1:], out.is_contiguous()
+            affine.append(nn.Flatten() if usual else Pack())
+            tail.insert(0, nn.Unflatten(1, shape) if usual else Unpack(shape))
+        return cls(base, affine.double(), nn.Sequential(*tail), zero, fixed)
 
     @property
     def dimension(self) -> int:

@@ -21,8 +21,6 @@ from sepbench_defenses.baselines.gaussian.search import Search
 
 INHERITED = 0.1
 """The share of α that goes to the certificate inherited from the base model."""
-SERVED = 0.8
-"""In ℓ2, that certificate adds nothing to the votes up to this share of the largest radius that they can show."""
 RIVALS = 0.15
 """The share of α that goes to bounding the runner-up, where there are more than two classes."""
 
@@ -81,9 +79,7 @@ class Smoothed:
             return sepbench.Certificate(self.exact.radius(x, y, threat), self.alpha)
         voter, flaws = core_of(self.voter, self.sigma, x, max(threat.reach, TAILS * self.sigma), self.box)
         core, stages = replace(self, voter=voter) if flaws else self, confidence.stages(self.n, self.alpha)
-        served = SERVED * self.sigma * confidence.largest_radius(*stages[-1]) if threat.norm == 2 else 0.0
-        beyond = () if self.plane else tuple(eps for eps in threat.eps if eps > served)
-        inheritance = Inheritance.of(voter.base, x, threat.norm, self.box, flaws) if beyond else None
+        inheritance = None if self.plane else Inheritance.of(voter.base, x, threat.norm, self.box, flaws)
         inherited, rivals = INHERITED if inheritance else 0.0, RIVALS if self.voter.base.classes > 2 else 0.0
         # The early looks hold half of α, and give up these shares.
         early = [(size, alpha * (1 - 2 * (inherited + rivals))) for size, alpha in stages[:-1]]
@@ -92,9 +88,7 @@ class Smoothed:
             radius = radius.maximum(self.plane.searched.certify(x, y, threat).radius)
         if inheritance:
             noise = Bank(replace(voter, affine=None, tail=None), self.sigma, sepbench.seed_of(self.seed, "inherit"))
-            radius = inheritance.extend(
-                radius, noise, x, y, replace(threat, eps=beyond), self.box, inherited * self.alpha
-            )
+            radius = inheritance.extend(radius, noise, x, y, threat, self.box, inherited * self.alpha)
         return sepbench.Certificate(radius, self.alpha)
 
     @torch.no_grad()
