@@ -57,7 +57,8 @@ def fewest(count: NDArray[np.int64], size: int, n: int) -> NDArray[np.int64]:
     from scipy import special
 
     rate = special.ndtr(lower_radius(count, size, GIVE_UP))
-    return count + (rate * (n - size)).astype(np.int64)
+    grown: NDArray[np.int64] = count + (rate * (n - size)).astype(np.int64)
+    return grown
 
 
 def largest_radius(n: int, alpha: float) -> float:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 import sepbench
 from sepbench_defenses.baselines.gaussian.noise import Bank
+from sepbench_verifiers.problems.norms import L1
 
 
 class Round(NamedTuple):
@@ -126,19 +127,19 @@ class Search:
             noise = self._noise(each.pairs)
             rows = max(1, self.bank.voter.copies_at_once(noise) // len(noise))
             parts = zip(*(whole.split(rows) for whole in (x + move, y, rival, spread)), strict=True)
-            looks = [self._lead(*part, noise) for part in parts]
+            looks = [self._lead(noise, *part) for part in parts]
             lead, slope, votes, deviation = map(torch.cat, zip(*looks, strict=True))
             seen.append(torch.stack([lead, (slope * move).sum(1).abs(), *votes.T]))
             direction.lerp_(torch.nn.functional.normalize(slope, eps=1e-30), each.rate)
             spread.lerp_(deviation, each.rate)
             furthest = moves.steepest(direction, eps)
             # In ℓ1 that is a corner, and the best move may lie between several.
-            move = move.lerp(furthest, each.rate).where(move.any(1, keepdim=True), furthest) if norm == 1 else furthest
+            move = move.lerp(furthest, each.rate).where(move.any(1, keepdim=True), furthest) if norm == L1 else furthest
         runs.direction[chosen], runs.move[chosen], runs.spread[chosen] = direction, move, spread
         lead, gain, own, theirs = torch.stack(seen[len(seen) // 2 :]).mean(0)
         return lead, gain, (theirs / own).log().where(own + theirs > 0, lead)
 
-    def _lead(self, x: Tensor, y: Tensor, rival: Tensor, spread: Tensor, noise: Tensor) -> tuple[Tensor, ...]:
+    def _lead(self, noise: Tensor, x: Tensor, y: Tensor, rival: Tensor, spread: Tensor) -> tuple[Tensor, ...]:
         """The log ratio of the rival's soft votes to those of `y`, its gradient, both real votes, and the `spread`."""
         with torch.enable_grad():
             x = x.detach().requires_grad_()
