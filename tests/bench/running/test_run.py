@@ -231,7 +231,9 @@ def test_no_job_is_lost_to_a_task_or_a_model_that_does_not_survive_pickling(tmp_
 
 def test_a_refused_model_ends_the_command_before_any_job(tmp_path):
     (tmp_path / "net.py").write_text("import torch\n\ndef build():\n    return torch.nn.Linear(7, 3)")
-    outcome = sepbench("run", *SMALL, "--model", tmp_path / "net.py", "--eps", 0.1, "--out", tmp_path / "out")
+    outcome = sepbench(
+        "run", *SMALL, "--model", f"{tmp_path}/net.py:trained_on=train", "--eps", 0.1, "--out", tmp_path / "out"
+    )
     assert outcome.code == 2 and "net.py" in outcome.err.splitlines()[-1]
     assert not stamps(tmp_path / "out")
 
