@@ -126,5 +126,7 @@ def _tuned(
         )
 
     few, many = (min(len(points), isqrt(work // points.shape[1])) for work in (_TUNING_WORK, _DESCENT_WORK))
-    diameter, clear = choose_diameter(trials(few), points, p, objective)
-    return diameter if clear or few == many else descend(trials(many), diameter, objective)
+    diameter, clear, effort = choose_diameter(trials(few), points, p, objective)
+    # More data makes cells costlier still. An oblivious trial's effort only counts its laps.
+    costly = effort > 1 and not setting.threat.oblivious
+    return diameter if clear or costly or few == many else descend(trials(many), diameter, objective)

@@ -37,8 +37,8 @@ class _Trial:
     effort: float
 
 
-def choose_diameter(offer: Trials, points: Floats, p: float, objective: Objective) -> tuple[float, bool]:
-    """The best of a falling ladder of diameters, refined twice, and whether it clearly beats a constant answer.
+def choose_diameter(offer: Trials, points: Floats, p: float, objective: Objective) -> tuple[float, bool, float]:
+    """The best of a falling ladder of diameters, refined twice; whether it clearly beats a constant; its effort.
 
     The ladder starts at four times the typical ℓp distance between `points`, or as much higher as cells need to have
     voters. It runs down to twice the smallest ε, or to the first diameter whose cells take too much effort to label.
@@ -80,7 +80,8 @@ def choose_diameter(offer: Trials, points: Floats, p: float, objective: Objectiv
         middle = best()
         attempt(middle * factor)
         attempt(middle / factor)
-    return best(), trials[best()].score < _CLEAR * objective.constant
+    leader = trials[best()]
+    return best(), leader.score < _CLEAR * objective.constant, leader.effort
 
 
 def descend(offer: Trials, start: float, objective: Objective) -> float:
