@@ -190,3 +190,14 @@ def test_the_false_proofs_of_a_faulty_prover_are_rejected(subject, fault, monkey
             with pytest.raises(Rejected):
                 model.replay(proof, false)
     assert written
+
+
+@pytest.mark.parametrize(
+    "flaw", [{"centres": np.array([[0.0], [np.nan], [1.0]])}, {"labels": np.array([[0], [0], [1]])}]
+)
+def test_a_malformed_model_does_not_hide_the_cell_of_a_wrong_label(flaw):
+    stored = {"centres": np.array([[0.0], [9.0], [1.0]]), "labels": np.array([0, 0, 1]), "radius": None}
+    part = {"cells": np.zeros(0, int), "shields": np.zeros(0, int)}
+    with pytest.raises(Rejected, match="model is malformed"):
+        model = Model("cells", packed(stored | flaw))
+        model.replay(proof_file(model.digest, "", [part]), {"x": [0.0], "label": 0, "norm": 2, "eps": 2})

@@ -26,7 +26,8 @@ def read(data: bytes) -> Callable[[Region, int, int | None, dict[str, Any]], Non
     model = document(data)
     labels, balls, radius = model["labels"], model["radius"] is not None, float(model["radius"] or 0)
     window = model.get("window", np.array([-np.inf, np.inf]))
-    require(len(labels) == len(model["centres"]) > 0 and radius >= 0, "its model is malformed")
+    shaped = labels.ndim == 1 and len(labels) > 0 and model["centres"].shape[:-1] == labels.shape
+    require(shaped and np.isfinite(model["centres"]).all() and radius >= 0, "its model is malformed")
     require(window.shape == (2,) and window[0] < window[1] and not (balls and "window" in model), "a bad window")
 
     def check(region: Region, label: int, target: int | None, part: dict[str, Any]) -> None:
