@@ -132,6 +132,27 @@ def test_a_proven_voter_gives_the_label_in_every_cube(kind, norm, eps, monkeypat
     assert not (certified & ~safe).any()
 
 
+@pytest.mark.parametrize("width", [3, 4])
+def test_a_voter_is_proven_through_a_convolution_as_through_its_matrix(width):
+    """A patch of 3×3 has as many entries as the smaller image, but in other places."""
+    d, nn, x = width**2, torch.nn, uniform(40, width**2)
+    with sepbench.global_seed(0):
+        image = nn.Sequential(nn.Unflatten(1, (1, width, width)), nn.Conv2d(1, 2, 3, padding=1), nn.Flatten())
+        matrix, last = nn.Linear(d, 2 * d).requires_grad_(False), nn.Linear(2 * d, 2).requires_grad_(False)
+    matrix.bias.copy_(image.requires_grad_(False)(torch.zeros(1, d))[0])
+    matrix.weight.copy_((image(torch.eye(d)) - matrix.bias).T)
+    last.bias -= last(image(x).relu()).mean(0)
+    proven = []
+    for first in (image, matrix):
+        spec, module = "cube:scheme=B,diameter=0.1,p=inf,votes=30", nn.Sequential(first, nn.ReLU(), last)
+        g, setting = defend(spec, x, module, eps=0.05, classes=2, truth=sepbench.Model(module, 2))
+        strides = Strides.of(Reach(setting.moves(x), 0.05, Frame(d)), np.arange(len(x)), g.partition, 0.0)
+        seats = majority._Seats(strides, torch.from_numpy(g._labels.b.voters), g.partition.side, 0.0)
+        proven.append(majority._by_bounds(g._constancy.blurred(0.0), seats, g(x)))
+    assert 0.1 < proven[1].double().mean() < 0.9
+    assert torch.equal(*proven)
+
+
 def test_loyal_voters_carry_a_cell_however_the_others_vote():
     ballot = Ballot(6, 2, 2)
     for loyal in itertools.product([False, True], repeat=6):

@@ -77,7 +77,10 @@ def pick(values: Tensor, support: Support, owner: Tensor | None) -> Tensor:
 
 
 def filled(columns: Tensor, support: Support, size: int) -> Tensor:
-    """`columns` with the zeros outside `support` written out."""
+    """`columns` with the zeros outside `support` written out. It may be one for each group, as in `pick`."""
+    if support is not None and support.ndim == 2:
+        places = support.where(support >= 0, size)[..., None].expand_as(columns)
+        return columns.new_zeros(size + 1, *columns.shape[1:]).scatter_add_(0, places, columns)[:size]
     return columns if support is None else _grouped(spread(_flat(columns), support, size), columns)
 
 
