@@ -10,6 +10,7 @@ from torch import nn
 from torch.special import ndtr, ndtri
 
 import sepbench
+from sepbench.contracts.model import Adapted
 from sepbench_defenses.baselines.gaussian import confidence, quadrature
 from sepbench_defenses.models import brittle
 from support.baselines import NORMS, blobs, nearest_errors
@@ -147,6 +148,32 @@ def test_thin_flaws_cost_little_radius_and_false_radii_are_rarer_than_alpha(norm
     shown = torch.stack([draw.certify(x, y, built.setting.threat).radius >= 0.7 for draw in draws]).double().mean(0)
     assert shown[0] < 0.2
     assert shown[1] > 0.9
+
+
+@pytest.mark.parametrize("translated", [False, True])
+def test_the_core_is_asked_as_the_flawed_model_asks_it(translated):
+    """In exact arithmetic the module answers 1 where x₀ > 0. The model that is asked does so only where x₀ > 2."""
+    first, second = nn.Linear(4, 2).requires_grad_(False), nn.Linear(2, 2).requires_grad_(False)
+    first.weight.zero_()[1, 0] = 1
+    second.weight.copy_(torch.eye(2))
+    second.bias.copy_(-first.bias.fill_(0 if translated else 2**25))
+    module = nn.Sequential(first, second)
+    module.adapted = Adapted(original=(lambda x: (x[:, 0] > 2).long()) if translated else None)
+    flawed = brittle.Brittle(sepbench.Model(module, 2), torch.tensor([0, 1e3, 0, 0]).double(), 0.0, None)
+    built = sepbench.build(blobs(4, 2), "gaussian:sigma=1,n=2000", model=sepbench.Model(flawed, 2), eps=(0.5, 1.5))
+    x = torch.tensor([[3.0, 0, 0, 0], [1.5, 0, 0, 0]])
+    assert built.classifier(x).tolist() == [1, 0]
+    assert 0.5 <= built.classifier.certify(x[:1], torch.tensor([1]), built.setting.threat).radius < 1
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e20])
+def test_an_affine_model_has_no_radius_where_its_scores_tie_in_float32(scale):
+    layer = nn.Linear(4, 2, bias=False).requires_grad_(False)
+    layer.weight.zero_()[:, 0] = torch.tensor([scale, 2 * scale])
+    spec, x = f"gaussian:sigma={scale / 10}", torch.full((1, 4), scale)
+    built = sepbench.build(blobs(4, 2), spec, model=sepbench.Model(layer, 2), eps=0.0)
+    assert built.classifier(x) == built.classifier.resolve(x) == 0
+    assert built.classifier.certify(x, torch.tensor([1]), built.setting.threat).radius == 0
 
 
 def test_anyone_elses_word_about_a_core_is_not_taken():

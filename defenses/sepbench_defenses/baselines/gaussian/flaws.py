@@ -6,6 +6,7 @@ this of the model itself: for all they know, its flaws lie together, just where 
 """
 
 import math
+from dataclasses import replace
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -29,7 +30,7 @@ class Flawed(Protocol):
         """
 
 
-def core_of(voter: Voter, sigma: float, x: Tensor, reach: float, box: sepbench.Box | None) -> tuple[Voter, float]:
+def core_of(voter: Voter, sigma: float, x: Tensor, reach: float) -> tuple[Voter, float]:
     """The core's voter, and m for centres within `reach` of the rows of `x`. Any model is its own core, with m = 0."""
     base = voter.base
     if not (isinstance(base.source, Flawed) and type(base.source).__module__.startswith(OURS)):
@@ -40,5 +41,6 @@ def core_of(voter: Voter, sigma: float, x: Tensor, reach: float, box: sepbench.B
     if not mass < MOST_MASS:
         return voter, 0.0
     model = core if isinstance(core, sepbench.Model) else sepbench.Model(core, base.classes)
+    # It is asked whole, as the flawed model asks it: a head in float64 or a translation may answer otherwise.
     # Rounding up pays for the noise beyond the tails.
-    return Voter.of(model, voter.zero, box), math.ceil(1000 * mass + 1e-6) / 1000
+    return replace(voter, base=model, affine=None, tail=None), math.ceil(1000 * mass + 1e-6) / 1000

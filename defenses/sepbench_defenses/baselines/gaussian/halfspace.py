@@ -53,4 +53,7 @@ class HalfSpace:
         return x.double() @ self.weight.T + self.bias
 
     def _rounding(self, scores: Tensor, reach: float | Tensor) -> Tensor:
-        return ROUNDING * (scores.abs().sum(1) + (reach + TAILS * self.sigma) * self.weight.abs().sum())
+        """Scores that underflow or overflow in float32 tie."""
+        size = scores.abs().sum(1) + (reach + TAILS * self.sigma) * self.weight.abs().sum()
+        single = torch.finfo(torch.float32)
+        return (ROUNDING * size + single.tiny).where(size < single.max, torch.inf)

@@ -77,7 +77,7 @@ class Smoothed:
             return sepbench.Certificate(self.voted_radius(x, y, threat, [(self.n, self.alpha)]), self.alpha)
         if isinstance(self.exact, HalfSpace):
             return sepbench.Certificate(self.exact.radius(x, y, threat), self.alpha)
-        voter, flaws = core_of(self.voter, self.sigma, x, max(threat.reach, TAILS * self.sigma), self.box)
+        voter, flaws = core_of(self.voter, self.sigma, x, max(threat.reach, TAILS * self.sigma))
         core, stages = replace(self, voter=voter) if flaws else self, confidence.stages(self.n, self.alpha)
         inheritance = None if self.plane else Inheritance.of(voter.base, x, threat.norm, self.box, flaws)
         inherited, rivals = INHERITED if inheritance else 0.0, RIVALS if self.voter.base.classes > 2 else 0.0
