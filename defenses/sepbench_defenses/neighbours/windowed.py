@@ -130,15 +130,15 @@ class Windowed:
             free = (x == seen) | (best_moves(boost * pull, *places)[0] != 0)
             origin = x.where(free, seen)
             sites = (self.sites.x[own] - origin).cpu().numpy()
-            ends = ((end - origin).where(free, 0).cpu().numpy() for end in (low, high))
+            down, up = ((end - origin).where(free, 0).cpu().numpy() for end in (low, high))
             toward = (self.sites.x[rival] - origin).cpu().numpy()
-            region = Polyhedron(toward, sites, np.einsum("ij,ij->i", sites, sites), *ends)
+            region = Polyhedron(toward, sites, np.einsum("ij,ij->i", sites, sites), down, up)
             for _ in range(PATIENCE):
                 if not region.tighten():
                     break
             step = region.inside(2.0**-22 * float((x.abs() + least).norm()))
             if step is not None:
-                error = origin + torch.from_numpy(step).to(x.device)
+                error: Tensor = origin + torch.from_numpy(step).to(x.device)
                 return error.where(free & (error != seen), x)
         return None
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field, FiniteFloat
+from pydantic import Field
 
 import sepbench
 from sepbench import Auto, Count, Positive
@@ -27,6 +27,7 @@ from sepbench_verifiers.problems.norms import L2
 
 Order: TypeAlias = Annotated[float, Field(ge=1)] | Literal["inf", "auto"]
 Spacing: TypeAlias = Annotated[float, Field(ge=2)] | Auto
+Edge: TypeAlias = Annotated[float, Field(ge=-1e30, le=1e30)]
 Votes: TypeAlias = Annotated[int, Field(ge=1, le=100_000)] | Auto
 
 _EXACT_SPACING = 4.0
@@ -167,8 +168,8 @@ def voronoi(
     unlabeled: Count | None = None,
     margin: Margin = "bisector",
     warp: Annotated[float, Field(ge=0, le=8)] = 0.0,
-    low: FiniteFloat | None = None,
-    high: FiniteFloat | None = None,
+    low: Edge | None = None,
+    high: Edge | None = None,
 ) -> sepbench.Classifier:
     """Partition smoothing: the base model's plurality over the Voronoi cells of sites learned from its answers."""
     _check_margin(setting.threat, setting.dimension, margin=margin, radius=radius, low=low, high=high)
