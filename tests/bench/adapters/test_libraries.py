@@ -112,7 +112,7 @@ def test_a_hugging_face_model_sees_its_own_processors_pixels(tmp_path, kind, opt
         ("MobileViT", {"size": {"shortest_edge": 9}, "crop_size": {"height": 8, "width": 8}}),
     ],
 )
-def test_photographs_are_framed_by_the_models_own_processor_and_only_once(tmp_path, kind, options):
+def test_a_hugging_face_models_own_processor_frames_photographs_and_only_once(tmp_path, kind, options):
     transformers = pytest.importorskip("transformers")
     processor = getattr(transformers, f"{kind}ImageProcessor")(**options)
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic", num_labels=2)
