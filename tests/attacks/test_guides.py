@@ -53,6 +53,7 @@ EPS, POINTS = 0.08, 40
 def attacked(defense, model, **options):
     task, _ = small_network()
     options |= {"attacks": "apgd:budget=600", "verifiers": "none", "points": POINTS, "registry": registry()}
+    options["trained_on"] = "train"
     row = sepbench.benchmark(task, defense, model=model, eps=EPS, norm=math.inf, **options).iloc[0]
     assert not row["flags"].replace("timing-contended", "")
     return row.adv_risk

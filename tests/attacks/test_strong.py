@@ -20,7 +20,7 @@ def shortfall(task, truth, classifier, base, eps, norm, attack="strong"):
         return classifier
 
     options = {"attacks": [attack], "verifiers": "none", "points": POINTS, "registry": registry()}
-    rows = sepbench.benchmark(task, disguised, model=base, eps=eps, norm=norm, **options)
+    rows = sepbench.benchmark(task, disguised, model=base, eps=eps, norm=norm, trained_on="train", **options)
     points = task.test[:POINTS]
     true = [float(truth.breakable(points.x, points.y, each, norm, task.box).double().mean()) for each in eps]
     assert any(rows.risk[0] + 0.05 < share < 0.95 for share in true)
