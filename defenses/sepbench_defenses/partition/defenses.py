@@ -20,7 +20,7 @@ from sepbench_defenses.partition.lattice import MAX_LATTICES, Lattices, lattices
 from sepbench_defenses.partition.lazy import LazyBalls
 from sepbench_defenses.partition.learned import CELLS, EPOCHS, Margin, learn_cells
 from sepbench_defenses.partition.lookup import Indexer, Lookup
-from sepbench_defenses.partition.nearest import voted
+from sepbench_defenses.partition.nearest import CommitteeSmoothing, voted
 from sepbench_defenses.partition.net import Net, greedy_net, patience_for
 from sepbench_defenses.partition.sampling import Sampler
 from sepbench_verifiers.problems.norms import L2
@@ -145,8 +145,8 @@ def _check_margin(threat: sepbench.Threat, dimension: int, **params: Any) -> Non
     if params["margin"] == "polyhedron" and (threat.norm != L2 or (params["radius"] == "auto" and not any(threat.eps))):
         raise sepbench.NotApplicable("margin=polyhedron learns for a positive radius in ℓ2. Use margin=bisector.")
     window = _window(params["low"], params["high"])
-    if not window.open and params["margin"] != "polyhedron":
-        raise sepbench.InputError("low and high are learned for in ℓ2 alone. Use margin=polyhedron with them.")
+    if (not window.open or params["members"] > 1) and params["margin"] != "polyhedron":
+        raise sepbench.InputError("low, high and members serve ℓ2 alone. Use margin=polyhedron with them.")
     if window.low >= window.high:
         raise sepbench.InputError(f"low={window.low:g} is not below high={window.high:g}. Use a wider window.")
 
@@ -170,15 +170,19 @@ def voronoi(
     warp: Annotated[float, Field(ge=0, le=8)] = 0.0,
     low: Edge | None = None,
     high: Edge | None = None,
+    members: Annotated[int, Field(ge=1, le=8)] = 1,
 ) -> sepbench.Classifier:
     """Partition smoothing: the base model's plurality over the Voronoi cells of sites learned from its answers."""
-    _check_margin(setting.threat, setting.dimension, margin=margin, radius=radius, low=low, high=high)
+    _check_margin(setting.threat, setting.dimension, margin=margin, radius=radius, low=low, high=high, members=members)
     if votes == "auto" and scheme == "A":
         # A sample of votes can turn a close cell, which then cuts the margins of all the points around it.
         votes = max(1, len(setting.unlabeled))
     electorate = gather(setting, Options(scheme, "auto", None, votes, unlabeled, fallback=False))
-    partition = learn_cells(setting, electorate, cells, epochs, radius, jitter, warp, margin, _window(low, high))
-    return voted(partition, electorate, setting)
+    window, smoothings = _window(low, high), []
+    for own in (replace(electorate, seed=electorate.seed + member) for member in range(members)):
+        partition = learn_cells(setting, own, cells, epochs, radius, jitter, warp, margin, window)
+        smoothings.append(voted(partition, own, setting))
+    return smoothings[0] if members == 1 else CommitteeSmoothing.of(smoothings)
 
 
 def _order(p: Order, setting: sepbench.Setting, project: int | None) -> tuple[float, dict[str, float | int | str]]:

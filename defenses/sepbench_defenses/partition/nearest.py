@@ -1,7 +1,7 @@
-"""The classifier of `voronoi`. Its cells are few, so all vote at once, which leaves a nearest-site rule."""
+"""The classifiers of `voronoi`. Its cells are few, so all vote at once, which leaves a nearest-site rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 import sepbench
 from sepbench_defenses.bracket import Searched
+from sepbench_defenses.neighbours.committee import Committee
 from sepbench_defenses.neighbours.other_norms import search_sites
 from sepbench_defenses.neighbours.sites import Sites
 from sepbench_defenses.neighbours.windowed import Windowed
@@ -51,9 +52,8 @@ class VoronoiSmoothing(ABC):
     def cells(self, x: Tensor) -> Tensor:
         """An input that holds a NaN or an infinity is in no cell."""
         finite = x.isfinite().all(1)
-        return self.sites.nearest(self.partition.window(x.detach().where(finite[:, None], 0).double())).where(
-            finite, -1
-        )
+        seen = self.partition.window(x.detach().where(finite[:, None], 0).double())
+        return self.sites.nearest(seen).where(finite, -1)
 
     def padding(self, x: Tensor, norm: float) -> Tensor:
         return torch.from_numpy(self.partition.padding(as_array(x), Frame(x.shape[1]), norm)).to(x.device)
@@ -100,3 +100,33 @@ class WindowedSmoothing(VoronoiSmoothing):
     @cached_property
     def _searched(self) -> Searched:
         return Searched(self._rule.search, self.box)
+
+
+@dataclass(frozen=True)
+class CommitteeSmoothing:
+    """Several partitions, each with the votes of its own cells, that answer as a `Committee`."""
+
+    committee: Committee
+    searched: Searched
+    tuned: Mapping[str, float | int | str]
+
+    @classmethod
+    def of(cls, members: Sequence[VoronoiSmoothing]) -> "CommitteeSmoothing":
+        committee = Committee.of([member.sites for member in members], members[0].partition.window)
+        return cls(committee, Searched(committee.search, members[0].box), members[0].tuned)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        finite = x.isfinite().all(1)
+        return self.committee(x.detach().where(finite[:, None], 0)).where(finite, sepbench.ABSTAIN)
+
+    def certify(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> sepbench.Certificate:
+        return self.searched.certify(x, y, threat)
+
+    def candidates(self, x: Tensor, y: Tensor, threat: sepbench.Threat) -> Tensor:
+        return self.searched.candidates(x, y, threat)
+
+    def chosen(self) -> Mapping[str, float | int | str]:
+        return self.tuned
+
+    def statistics(self, x: Tensor) -> Mapping[str, float]:
+        return {"cells": int(self.committee.filled.sum())}

@@ -1,0 +1,112 @@
+"""Several sets of labelled sites that answer together. This project's own.
+
+Each *member* scores a label by its nearest site of that label, and the label with the least sum of squared distances
+wins. One member alone is the nearest-site rule. Members that were learned apart err in different ways, so the sum has
+a smoother boundary than any of them.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+import sepbench
+from sepbench_defenses.bracket import Bracket
+from sepbench_defenses.neighbours.contest import ABSENT, Contest
+from sepbench_defenses.neighbours.sites import Sites
+from sepbench_defenses.neighbours.window import Window
+from sepbench_verifiers.problems.norms import L2
+
+_ROUNDING = 1e-11
+"""Of a product of two lengths. float64 loses far less, here and where the rule answers."""
+
+
+@dataclass(frozen=True)
+class Committee:
+    """`sites` is (labels, members, k, d) float64. A member with fewer than k of a label has places not `filled`."""
+
+    labels: Tensor
+    sites: Tensor
+    filled: Tensor
+    window: Window
+
+    @classmethod
+    def of(cls, members: Sequence[Sites], window: Window) -> "Committee":
+        """A label that some member lacks is infinitely far. If that leaves none, the first member answers alone."""
+        labels = [each for each in members[0].y.unique() if all((member.y == each).any() for member in members)]
+        if not labels:
+            return cls.of(members[:1], window)
+        groups = [member.x[member.y == label] for label in labels for member in members]
+        places = torch.arange(max(map(len, groups)), device=groups[0].device)
+        sites = torch.stack([group[places % len(group)] for group in groups])
+        filled = torch.stack([places < len(group) for group in groups])
+        shape = (len(labels), len(members))
+        return cls(torch.stack(labels), sites.unflatten(0, shape), filled.unflatten(0, shape), window)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        totals = [self._scores(part).amax(3).sum(2) for part in x.split(self._flat.rows_at_once)]
+        return self.labels[torch.cat(totals).argmax(1)]
+
+    def search(self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
+        """For a plain ball, at the threat's radii alone. Another norm's ball is put in one of ℓ2, which is loose."""
+        found, ratio = Bracket.empty(moves.x), threat.norm.ratio(L2, moves.x.shape[1])
+        x, longest = moves.x.double(), self._flat.x.norm(dim=1).max()
+        places = torch.stack([x, *(self.window(each.double()).expand_as(x) for each in (x, *moves.limits))], 1)
+        for own, label in enumerate(self.labels):
+            for rows in filter(len, (y == label).nonzero()[:, 0].split(self._flat.rows_at_once)):
+                scores = self._scores(x[rows])
+                best, nearest = scores[:, own].max(2)
+                gaps, apart = best[:, None, :, None] - scores, self._apart(own, nearest)
+                gaps[:, own] = math.inf
+                for at, row in enumerate(rows.tolist()):
+                    sepbench.checkpoint()
+                    safe = True
+                    for eps in filter(None, threat.eps):
+                        radius, size = eps * ratio, longest + places[row, 1].norm()
+                        rounding = float(_ROUNDING * self.sites.shape[1] * (size + radius) ** 2)
+                        leads = gaps[at] - radius * apart[at]
+                        proved, move = self._at(places[row], own, scores[at], leads, radius, rounding)
+                        if safe := safe and proved:
+                            found.radius[row] = eps
+                        if move is not None:
+                            found.candidate[row] = move
+                            if self(move[None]) != label:
+                                break
+        return found
+
+    def _at(
+        self, places: Tensor, own: int, scores: Tensor, leads: Tensor, radius: float, rounding: float
+    ) -> tuple[bool, Tensor | None]:
+        """Whether no other label can win within `radius`; and if one may, the likeliest error."""
+        least, rivals = leads.amin(2).sum(1).sort()
+        doubt = None
+        for rival in rivals[~(least > rounding)].tolist():
+            contest = Contest.between(self.sites, scores, own, rival, places, radius, rounding)
+            if (suspect := contest.suspect(leads[rival])) is not None:
+                doubt = suspect
+                if self(doubt[None]) != self.labels[own]:
+                    break
+        return doubt is None, doubt
+
+    def _scores(self, x: Tensor) -> Tensor:
+        """(n, labels, members, k): minus half of each squared distance."""
+        halves = self._flat.distances(self.window(x.double())).square_().div_(-2)
+        return halves.view(len(x), *self.filled.shape).masked_fill_(~self.filled, ABSENT)
+
+    def _apart(self, own: int, chosen: Tensor) -> Tensor:
+        """(n, labels, members, k): at least the distance from each site to its member's `chosen` (n, members) one."""
+        members = torch.arange(self.sites.shape[1], device=chosen.device)
+        products = torch.stack([self.sites[own, members, chosen].transpose(0, 1) @ each.mT for each in self.sites])
+        sums = self._squares[own, members, chosen][:, None, :, None] + self._squares
+        return (sums * (1 + _ROUNDING) - 2 * products.permute(2, 0, 1, 3)).sqrt_()
+
+    @cached_property
+    def _squares(self) -> Tensor:
+        return torch.linalg.vecdot(self.sites, self.sites)
+
+    @cached_property
+    def _flat(self) -> Sites:
+        return Sites(self.sites.flatten(0, 2), self.labels.repeat_interleave(self.filled[0].numel()), 2.0)
