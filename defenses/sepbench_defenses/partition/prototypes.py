@@ -93,7 +93,10 @@ def learn_sites(
     usual_step = spread * reach / d ** (1 / threat.norm)
     moving = ((sites.x - centre) / spread).requires_grad_()
     optimiser = torch.optim.Adam([moving], fused=True)
-    steps = max(LEAST_STEPS, epochs * len(data) // BATCH) if len(sites.y.unique()) > 1 else 0
+    labels = sites.y.unique()
+    # Adding a row of infinities is many times as fast as masking.
+    own, foreign = (torch.where(mask, math.inf, 0) for mask in (sites.y == labels[:, None], sites.y != labels[:, None]))
+    steps = max(LEAST_STEPS, epochs * len(data) // BATCH) if len(labels) > 1 else 0
     for step, batch in zip(range(steps), batches, strict=False):
         sepbench.checkpoint()
         progress = (step + 0.5) / steps
@@ -103,10 +106,10 @@ def learn_sites(
             if step % _REFRESH == 0:
                 apart = torch.cdist(moving, moving, p=dual).clamp(min=1e-6)
             scores = torch.addmm(moving.square().sum(1) / 2, x, moving.T, alpha=-1)
-            own = sites.y == batch.y[:, None]
-            least, nearest = scores.where(own, math.inf).min(1, keepdim=True)
-            margins = ((scores - least) / apart[nearest[:, 0]]).masked_fill_(own, math.inf)
-            first, rivals = margins.topk(min(RIVALS, len(sites)), largest=False)
+            kinds = torch.searchsorted(labels, batch.y)
+            least, nearest = _least(foreign.index_select(0, kinds).add_(scores), 1)
+            margins = scores.sub_(least).div_(apart.index_select(0, nearest[:, 0])).add_(own.index_select(0, kinds))
+            first, rivals = _least(margins, min(RIVALS, len(sites)))
         with torch.enable_grad():
             near = moving.index_select(0, nearest[:, 0])[:, None]
             normals = moving.index_select(0, rivals.flatten()).view(*rivals.shape, d) - near
@@ -119,3 +122,15 @@ def learn_sites(
             ((radii - margin) / (SOFTNESS * reach)).sigmoid().mean().backward()
         optimiser.step()
     return moving.detach() * spread + centre
+
+
+def _least(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The `count` least of each row, and their columns. It spoils `values`. On a CPU, NumPy finds them far sooner."""
+    if not values.is_cpu:
+        return values.topk(count, largest=False)
+    least, columns = [], []
+    for _ in range(count):
+        columns.append(torch.from_numpy(values.numpy().argmin(1, keepdims=True)))
+        least.append(values.gather(1, columns[-1]))
+        values.scatter_(1, columns[-1], math.inf)
+    return torch.cat(least, 1), torch.cat(columns, 1)
