@@ -137,9 +137,11 @@ class Kernel:
 
 
 def _log_sum(exponents: Tensor) -> Tensor:
-    """logsumexp along rows."""
-    top = exponents.amax(1, keepdim=True)
-    return (exponents - top).clamp_(min=FLOOR).exp_().sum(1).log() + top[:, 0]
+    """logsumexp along rows. Neither the shift nor the floor changes the gradient, so it skips both."""
+    top = exponents.detach().amax(1, keepdim=True)
+    shifted = exponents - top
+    shifted.detach().clamp_(min=FLOOR)
+    return shifted.exp_().sum(1).log() + top[:, 0]
 
 
 def _last_safe(share: Tensor, growth: Tensor) -> Tensor:
