@@ -92,7 +92,7 @@ def result_rows(record: Record) -> Iterator[Row]:
         **score.timing.model_dump(),
         **_rate("risk", _errors(record, score, None), n),
         **proof_of(record, score),
-        "grid": "+".join(f"{eps!r}".removesuffix(".0") for eps in header.job.eps),
+        "grid": "+".join(f"{eps!r}".removesuffix(".0").replace("e+", "e") for eps in header.job.eps),
         "draws": score.draws,
         "adversary_version": header.job.adversary_version,
         "curve": header.job.curve,

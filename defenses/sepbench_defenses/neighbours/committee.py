@@ -35,16 +35,16 @@ class Committee:
 
     @classmethod
     def of(cls, members: Sequence[Sites], window: Window) -> "Committee":
-        """A label that some member lacks is infinitely far. If that leaves none, the first member answers alone."""
-        labels = [each for each in members[0].y.unique() if all((member.y == each).any() for member in members)]
-        if not labels:
-            return cls.of(members[:1], window)
-        groups = [member.x[member.y == label] for label in labels for member in members]
+        """A member that lacks a label borrows the sites of the first that has it."""
+        labels, groups = torch.cat([member.y for member in members]).unique(), []
+        for label in labels:
+            own = [member.x[member.y == label] for member in members]
+            groups += [each if len(each) else next(filter(len, own)) for each in own]
         places = torch.arange(max(map(len, groups)), device=groups[0].device)
         sites = torch.stack([group[places % len(group)] for group in groups])
         filled = torch.stack([places < len(group) for group in groups])
         shape = (len(labels), len(members))
-        return cls(torch.stack(labels), sites.unflatten(0, shape), filled.unflatten(0, shape), window)
+        return cls(labels, sites.unflatten(0, shape), filled.unflatten(0, shape), window)
 
     def __call__(self, x: Tensor) -> Tensor:
         totals = [self._scores(part).amax(3).sum(2) for part in x.split(self._flat.rows_at_once)]
@@ -52,44 +52,38 @@ class Committee:
 
     def search(self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
         """For a plain ball, at the threat's radii alone. Another norm's ball is put in one of ℓ2, which is loose."""
-        found, ratio = Bracket.empty(moves.x), threat.norm.ratio(L2, moves.x.shape[1])
-        x, longest = moves.x.double(), self._flat.x.norm(dim=1).max()
+        found, x, finite = Bracket.empty(moves.x), moves.x.double(), moves.x.isfinite().all(1)
         places = torch.stack([x, *(self.window(each.double()).expand_as(x) for each in (x, *moves.limits))], 1)
         for own, label in enumerate(self.labels):
-            for rows in filter(len, (y == label).nonzero()[:, 0].split(self._flat.rows_at_once)):
+            for rows in filter(len, (finite & (y == label)).nonzero()[:, 0].split(self._flat.rows_at_once)):
                 scores = self._scores(x[rows])
                 best, nearest = scores[:, own].max(2)
                 gaps, apart = best[:, None, :, None] - scores, self._apart(own, nearest)
                 gaps[:, own] = math.inf
-                for at, row in enumerate(rows.tolist()):
+                for row, *each in zip(rows, scores, gaps, apart, strict=True):
                     sepbench.checkpoint()
-                    safe = True
-                    for eps in filter(None, threat.eps):
-                        radius, size = eps * ratio, longest + places[row, 1].norm()
-                        rounding = float(_ROUNDING * self.sites.shape[1] * (size + radius) ** 2)
-                        leads = gaps[at] - radius * apart[at]
-                        proved, move = self._at(places[row], own, scores[at], leads, radius, rounding)
-                        if safe := safe and proved:
-                            found.radius[row] = eps
-                        if move is not None:
-                            found.candidate[row] = move
-                            if self(move[None]) != label:
-                                break
+                    found.radius[row], found.candidate[row] = self._ascend(places[row], own, threat, *each)
         return found
 
-    def _at(
-        self, places: Tensor, own: int, scores: Tensor, leads: Tensor, radius: float, rounding: float
-    ) -> tuple[bool, Tensor | None]:
-        """Whether no other label can win within `radius`; and if one may, the likeliest error."""
-        least, rivals = leads.amin(2).sum(1).sort()
-        doubt = None
-        for rival in rivals[~(least > rounding)].tolist():
-            contest = Contest.between(self.sites, scores, own, rival, places, radius, rounding)
-            if (suspect := contest.suspect(leads[rival])) is not None:
-                doubt = suspect
-                if self(doubt[None]) != self.labels[own]:
-                    break
-        return doubt is None, doubt
+    def _ascend(
+        self, places: Tensor, own: int, threat: sepbench.Threat, scores: Tensor, gaps: Tensor, apart: Tensor
+    ) -> tuple[float, Tensor]:
+        """One point's bracket. It goes up the radii until it meets an error."""
+        proved, safe, doubt = 0.0, True, torch.full_like(places[0], math.nan)
+        size = self._squares.max().sqrt() + places[1].norm()
+        for eps in filter(None, threat.eps):
+            radius = eps * threat.norm.ratio(L2, places.shape[1])
+            rounding = float(_ROUNDING * self.sites.shape[1] * (size + radius) ** 2)
+            leads = gaps - radius * apart
+            least, rivals = leads.amin(2).sum(1).sort()
+            for rival in rivals[~(least > rounding)].tolist():
+                contest = Contest.between(self.sites, scores, own, rival, places, radius, rounding)
+                if (suspect := contest.suspect(leads[rival])) is not None:
+                    safe, doubt = False, suspect
+                    if self(doubt[None]) != self.labels[own]:
+                        return proved, doubt
+            proved = eps if safe else proved
+        return proved, doubt
 
     def _scores(self, x: Tensor) -> Tensor:
         """(n, labels, members, k): minus half of each squared distance."""

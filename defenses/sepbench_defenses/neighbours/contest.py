@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+import sepbench
 from sepbench_defenses.neighbours.window import best_moves
 
 ABSENT = -1e300
@@ -28,6 +29,8 @@ SHIELDS, STEPS = 32, 30
 TEAMS = 2000
 """The most that are kept at once. A point that needs more is not proved."""
 _DIVES = 3
+_LONGEST = 100
+"""Of a trial step, in radii. The allowance for rounding covers no longer one."""
 
 
 @dataclass(frozen=True)
@@ -120,14 +123,15 @@ class Contest:
         best, moves = torch.full_like(against, -math.inf), torch.zeros_like(toward)
         live, stretch = torch.arange(len(teams), device=teams.device), torch.full_like(against, 1.5)
         for step in range(steps):
+            sepbench.checkpoint()
             normals = torch.addmm(toward, weights.flatten(1), shields, alpha=-1)
             scale = stretch * self.radius / normals.norm(dim=1).clamp_(min=1e-30)
             seen, costs = best_moves(normals.mul_(scale[:, None]), *self.places)
             scores = (seen @ shields.T).view(weights.shape) + self.shield_scores
             lead = (weights * scores).sum((1, 2)) - against - torch.linalg.vecdot(toward, seen)
-            lead -= (self.radius**2 - costs) / (2 * scale)
-            best[live], moves[live] = best[live].fmax(lead), seen
-            stretch = stretch * (self.radius / costs.sqrt().clamp_(min=self.radius / 2))
+            lead = (lead - (self.radius * self.radius - costs) / (2 * scale)).nan_to_num(*3 * [-math.inf])
+            best[live], moves[live] = best[live].maximum(lead), seen
+            stretch = (stretch * self.radius / costs.sqrt().clamp_(min=self.radius / 2)).clamp_(max=_LONGEST)
             high, taker = scores.max(2, keepdim=True)
             low, giver = scores.masked_fill_(weights <= 0, math.inf).min(2, keepdim=True)
             curvature = squares[members[:, None], taker, giver] * scale[:, None, None]

@@ -76,9 +76,16 @@ def test_the_answer_is_the_label_with_the_least_sum_of_squared_distances():
     assert torch.equal(Committee.of(members, WINDOW)(x), torch.stack(sums).argmin(0))
 
 
-def test_a_label_that_one_member_lacks_never_wins():
+def test_a_label_that_one_member_lacks_can_still_win():
     members = [*members_of([9], 2, 3), *members_of([8], 2, 2)]
-    assert Committee.of(members, OPEN)(uniform(300, 2)).unique().tolist() == [0, 1]
+    assert Committee.of(members, OPEN)(uniform(300, 2)).unique().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("eps", [1.001, 1e30, 1e154, 1e308])
+def test_no_radius_beyond_the_true_one_is_proved_by_overflow(eps):
+    member = Sites(torch.tensor([[0.0], [1.0]]).double().repeat(1, 4), torch.arange(2), 2.0)
+    moves, threat = sepbench.Moves(torch.zeros(1, 4), L2, None), sepbench.Threat(2, (0.999, eps))
+    assert Committee.of([member] * 3, OPEN).search(moves, torch.zeros(1).long(), threat).radius == 0.999
 
 
 def test_the_bracket_is_tight_around_the_exact_distance(exact):
@@ -118,10 +125,12 @@ def test_a_built_defense_is_sound_in_every_norm(norm, window):
 
 
 def test_members_are_learned_apart_and_a_blank_gets_no_answer():
-    g, _ = defend(SPEC, uniform(400, 2), eps=0.1, box=BOX)
+    g, _ = defend(f"{SPEC},low=0,high=1", uniform(400, 2), eps=0.1, box=BOX)
     first, second, _ = g.committee.sites.unbind(1)
     assert not torch.equal(first, second)
-    assert g(torch.tensor([[math.nan, 0.5], [0.1, 0.5]])).tolist() == [sepbench.ABSTAIN, 0]
+    x = torch.tensor([[math.nan, 0.5], [-math.inf, 0.5], [0.1, 0.5]])
+    assert g(x).tolist() == [sepbench.ABSTAIN, sepbench.ABSTAIN, 0]
+    assert g.certify(x, torch.zeros(3).long(), sepbench.Threat(2, (0.01,))).radius.tolist() == [0, 0, 0.01]
 
 
 def test_members_need_the_euclidean_trainer():
