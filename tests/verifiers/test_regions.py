@@ -43,6 +43,17 @@ def test_the_lowest_value_is_that_of_a_fine_grid(norm):
     assert torch.allclose(columns, (normal[5] @ moves[5].T).amin(1), atol=1e-4)
 
 
+def test_a_whole_l1_ball_is_lowest_at_one_of_its_corners():
+    regions, _, normal = samples(L1)
+    reach = regions.eps[:, None, None]
+    corners = reach * torch.cat([torch.eye(3), -torch.eye(3)])
+    least = (normal @ corners.mT).amin(2)
+    for turn, dim in ((lambda each: each, -1), (lambda each: each.movedim(-1, 0), 0)):
+        bound, step = L1.lowest(turn(normal), turn(-reach), turn(reach), regions.eps[:, None], dim)
+        assert torch.equal(bound, least) and torch.equal((turn(normal) * step).sum(dim), least)
+        assert (step.abs().sum(dim) <= regions.eps[:, None]).all()
+
+
 @pytest.mark.parametrize("norm", NORMS)
 def test_the_step_into_a_half_space_is_that_of_a_fine_grid(norm):
     regions, moves, normal = samples(norm)

@@ -178,7 +178,13 @@ class _L1(Norm):
         self, normal: Tensor, low: Tensor, high: Tensor, eps: float | Tensor, dim: int = -1
     ) -> tuple[Tensor, Tensor]:
         """The multiplier is the slope at which the budget runs out."""
-        radius, start, way = _column(eps, normal, dim), torch.zeros_like(low).clamp(low, high), -normal.sign()
+        radius = _column(eps, normal, dim)
+        if ((low <= -radius) & (high >= radius)).all():  # The box holds the ball, so one coordinate takes it all.
+            steep, first = normal.abs().max(dim, keepdim=True)
+            bound, move = -radius * steep, -radius * normal.gather(dim, first).sign()
+            step = move.new_zeros(torch.broadcast_shapes(normal.shape, move.shape))
+            return bound.squeeze(dim), step.scatter_(dim, first.expand_as(move), move)
+        start, way = torch.zeros_like(low).clamp(low, high), -normal.sign()
         budget = (radius - start.abs().sum(dim, keepdim=True)).clamp(min=0)
         room = (way.clamp(min=0) * (high - start)).addcmul_(way.clamp(max=0), low - start)
         slope = normal.abs().mul_(room.sign())
