@@ -19,7 +19,7 @@ BLOCK = 1024
 """The most samples drawn from one seed."""
 KEPT = 2**25
 """Numbers of a bank that stay in memory. Later blocks are drawn again each time."""
-BATCH = 2**18
+BATCH = 2**17
 """Numbers in one batch of noisy copies, so that it stays in the processor's cache."""
 FEWEST = 256
 """Copies in a batch, however wide, for smaller ones pay too much for each call."""

@@ -137,11 +137,9 @@ class Kernel:
 
 
 def _log_sum(exponents: Tensor) -> Tensor:
-    """logsumexp along rows. Neither the shift nor the floor changes the gradient, so it skips both."""
+    """logsumexp along rows. `threshold` is a clamp whose gradient takes far less time."""
     top = exponents.detach().amax(1, keepdim=True)
-    shifted = exponents - top
-    shifted.detach().clamp_(min=FLOOR)
-    return shifted.exp_().sum(1).log() + top[:, 0]
+    return torch.threshold(exponents - top, FLOOR, FLOOR).exp_().sum(1).log() + top[:, 0]
 
 
 def _last_safe(share: Tensor, growth: Tensor) -> Tensor:
