@@ -116,3 +116,10 @@ def test_a_run_does_not_replace_someone_elses_readme(tmp_path):
 def test_help_does_not_import_torch():
     code = "import sys, sepbench.cli.app; sys.exit('torch' in sys.modules or 'pandas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_huge_eps_is_no_bad_input(tmp_path):
+    """Its exponent has a plus sign, which also joins the values of a grid."""
+    outcome = sepbench("run", *flags(eps="1e16", model="linear", attack="none"), "--out", tmp_path)
+    assert outcome.code == 0
+    assert "1e16" in (tmp_path / "results.csv").read_text()
