@@ -99,7 +99,8 @@ class Committee:
 
     @cached_property
     def _squares(self) -> Tensor:
-        return torch.linalg.vecdot(self.sites, self.sites)
+        squares: Tensor = torch.linalg.vecdot(self.sites, self.sites)
+        return squares
 
     @cached_property
     def _flat(self) -> Sites:

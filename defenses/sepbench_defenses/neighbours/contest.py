@@ -150,4 +150,5 @@ class Contest:
         """The input within the radius that comes nearest to being seen as moved by `seen`."""
         x, here = self.places[:2]
         step = (here + seen - x).where(seen != 0, 0)
-        return (x + step * (self.radius / step.norm()).clamp(max=1)).float()
+        moved: Tensor = x + step * (self.radius / step.norm()).clamp(max=1)
+        return moved.float()
