@@ -138,7 +138,7 @@ class Kernel:
 
 def _log_sum(exponents: Tensor) -> Tensor:
     """logsumexp along rows. `threshold` is a clamp whose gradient takes far less time."""
-    top = exponents.detach().amax(1, keepdim=True)
+    top = exponents.amax(1, keepdim=True)
     return torch.threshold(exponents - top, FLOOR, FLOOR).exp_().sum(1).log() + top[:, 0]
 
 
