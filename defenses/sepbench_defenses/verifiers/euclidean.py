@@ -68,7 +68,7 @@ def semidefinite_bounds(target: sepbench.Target, query: sepbench.Query) -> sepbe
     if not (network.nonlinear and network.is_piecewise_linear):
         raise sepbench.NotApplicable("it serves networks of ReLUs and other piecewise linear activations only")
     query = in_proportion(network, query)
-    if not affords_semidefinite(network, query.budget):
+    if not semidefinite.affordable(network.neurons // 8, network.graph.dimension, 1, query.budget):
         raise sepbench.NotApplicable(TOO_LARGE)
     stretch = _stretch(target, network.graph, query)
 
@@ -77,11 +77,6 @@ def semidefinite_bounds(target: sepbench.Target, query: sepbench.Query) -> sepbe
         return semidefinite.semidefinite_bounds(stretch, network, problems, oracle, left)
 
     return _ascending(network, query, prove)
-
-
-def affords_semidefinite(network: Network, budget: float) -> bool:
-    """Whether the program is worth a try: if only an eighth of the neurons are undecided, `budget` suffices."""
-    return semidefinite.affordable(network.neurons // 8, network.graph.dimension, 1, budget)
 
 
 def _stretch(target: sepbench.Target, graph: Graph, query: sepbench.Query) -> Stretch:

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 import sepbench
-from sepbench_defenses.verifiers.euclidean import affords_semidefinite
 from sepbench_defenses.verifiers.reading import check_size, in_proportion, network_of, oracle_of, problems_of
 from sepbench_verifiers.methods.hinges.integer import solve_integer
 from sepbench_verifiers.methods.margins import Margins, first_least, margins, regions_at_once, safe_radii
 from sepbench_verifiers.methods.network import Network
 from sepbench_verifiers.methods.proofs import Proof
 from sepbench_verifiers.methods.propagation import propagate
-from sepbench_verifiers.methods.verifier import Searcher, Verifier
+from sepbench_verifiers.methods.verifier import SMALL, Searcher, Verifier
 from sepbench_verifiers.methods.work import finish
 from sepbench_verifiers.operators.base import UNIT
 from sepbench_verifiers.problems.norms import L2
@@ -63,10 +62,9 @@ def linear_bounds(target: sepbench.Target, query: sepbench.Query) -> sepbench.Ev
 
 def branch_and_bound(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evidence:
     network = network_of(target, query)
-    budget = in_proportion(network, query).budget
     # In ℓ2 an easy point costs a tenth of a semidefinite program here, and a hard one more than one.
-    relieved = query.norm == L2 and network.is_piecewise_linear and affords_semidefinite(network, budget)
-    return _searched(target, query, budget / 5 if relieved else budget)
+    share = 1 / 5 if query.norm == L2 and network.neurons <= SMALL and network.is_piecewise_linear else 1
+    return _searched(target, query, share * in_proportion(network, query).budget)
 
 
 def mixed_integer(target: sepbench.Target, query: sepbench.Query) -> sepbench.Evidence:
