@@ -17,11 +17,8 @@ import sepbench
 from sepbench_defenses.bracket import Bracket
 from sepbench_defenses.neighbours.contest import ABSENT, Contest
 from sepbench_defenses.neighbours.sites import Sites
-from sepbench_defenses.neighbours.window import Window
+from sepbench_defenses.neighbours.window import ROUNDING, Window
 from sepbench_verifiers.problems.norms import L2
-
-_ROUNDING = 1e-11
-"""Of a product of two lengths. float64 loses far less, here and where the rule answers."""
 
 
 @dataclass(frozen=True)
@@ -52,17 +49,16 @@ class Committee:
 
     def search(self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
         """For a plain ball, at the threat's radii alone. Another norm's ball is put in one of ℓ2, which is loose."""
-        found, x, finite = Bracket.empty(moves.x), moves.x.double(), moves.x.isfinite().all(1)
-        places = torch.stack([x, *(self.window(each.double()).expand_as(x) for each in (x, *moves.limits))], 1)
+        found, places, finite = Bracket.empty(moves.x), self.window.places(moves), moves.x.isfinite().all(1)
         for own, label in enumerate(self.labels):
             for rows in filter(len, (finite & (y == label)).nonzero()[:, 0].split(self._flat.rows_at_once)):
-                scores = self._scores(x[rows])
+                scores = self._scores(moves.x[rows])
                 best, nearest = scores[:, own].max(2)
                 gaps, apart = best[:, None, :, None] - scores, self._apart(own, nearest)
                 gaps[:, own] = math.inf
                 for row, *each in zip(rows, scores, gaps, apart, strict=True):
                     sepbench.checkpoint()
-                    found.radius[row], found.candidate[row] = self._ascend(places[row], own, threat, *each)
+                    found.radius[row], found.candidate[row] = self._ascend(places[:, row], own, threat, *each)
         return found
 
     def _ascend(
@@ -73,7 +69,7 @@ class Committee:
         size = self._squares.max().sqrt() + places[1].norm()
         for eps in filter(None, threat.eps):
             radius = eps * threat.norm.ratio(L2, places.shape[1])
-            rounding = float(_ROUNDING * self.sites.shape[1] * (size + radius) ** 2)
+            rounding = float(ROUNDING * self.sites.shape[1] * (size + radius) ** 2)
             leads = gaps - radius * apart
             least, rivals = leads.amin(2).sum(1).sort()
             for rival in rivals[~(least > rounding)].tolist():
@@ -95,7 +91,7 @@ class Committee:
         members = torch.arange(self.sites.shape[1], device=chosen.device)
         products = torch.stack([self.sites[own, members, chosen].transpose(0, 1) @ each.mT for each in self.sites])
         sums = self._squares[own, members, chosen][:, None, :, None] + self._squares
-        return (sums * (1 + _ROUNDING) - 2 * products.permute(2, 0, 1, 3)).sqrt_()
+        return (sums * (1 + ROUNDING) - 2 * products.permute(2, 0, 1, 3)).sqrt_()
 
     @cached_property
     def _squares(self) -> Tensor:

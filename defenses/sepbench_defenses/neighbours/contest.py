@@ -14,6 +14,7 @@ other members' single sites add up to more than 0.
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -117,7 +118,6 @@ class Contest:
         flat = chosen + members * self.rivals.shape[1]
         toward = embedding_bag(flat, self.rivals.flatten(0, 1), per_sample_weights=present, mode="sum")
         against = (self.rival_scores[members, chosen] * present).sum(1)
-        squares = torch.cdist(self.shields, self.shields).square_()
         weights = present.new_zeros(len(teams), *self.shield_scores.shape)
         weights[..., 0] = present
         best, moves = torch.full_like(against, -math.inf), torch.zeros_like(toward)
@@ -134,7 +134,7 @@ class Contest:
             stretch = (stretch * self.radius / costs.sqrt().clamp_(min=self.radius / 2)).clamp_(max=_LONGEST)
             high, taker = scores.max(2, keepdim=True)
             low, giver = scores.masked_fill_(weights <= 0, math.inf).min(2, keepdim=True)
-            curvature = squares[members[:, None], taker, giver] * scale[:, None, None]
+            curvature = self._squares[members[:, None], taker, giver] * scale[:, None, None]
             shift = ((high - low) / (curvature + 1e-300) * (2 - 1.5 * step / steps)).clamp_(min=0)
             shift = shift.minimum(weights.gather(2, giver))
             weights.scatter_add_(2, giver, -shift).scatter_add_(2, taker, shift)
@@ -145,6 +145,10 @@ class Contest:
                 if not len(live):
                     break
         return best, moves
+
+    @cached_property
+    def _squares(self) -> Tensor:
+        return torch.cdist(self.shields, self.shields).square_()
 
     def _input(self, seen: Tensor) -> Tensor:
         """The input within the radius that comes nearest to being seen as moved by `seen`."""

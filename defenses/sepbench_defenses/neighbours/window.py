@@ -10,6 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+import sepbench
+
+ROUNDING = 1e-11
+"""Of a product of two lengths. float64 loses far less, in a proof and where the rule answers."""
+
 
 @dataclass(frozen=True)
 class Window:
@@ -19,6 +24,11 @@ class Window:
     def __call__(self, x: Tensor) -> Tensor:
         """What the rule sees. It lengthens no feature's move, and so no distance in any norm."""
         return x.clamp(self.low, self.high)
+
+    def places(self, moves: sepbench.Moves) -> Tensor:
+        """(4, n, d) float64: the points and then, through the window, the points and their limits."""
+        x = moves.x.double()
+        return torch.stack([x, *(self(each.double()).expand_as(x) for each in (x, *moves.limits))])
 
     @property
     def open(self) -> bool:

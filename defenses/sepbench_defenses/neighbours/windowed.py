@@ -24,7 +24,7 @@ from sepbench_defenses.neighbours.euclidean import Voronoi
 from sepbench_defenses.neighbours.other_norms import search_sites
 from sepbench_defenses.neighbours.polyhedron import PATIENCE, Polyhedron
 from sepbench_defenses.neighbours.sites import Sites
-from sepbench_defenses.neighbours.window import Window, best_moves
+from sepbench_defenses.neighbours.window import ROUNDING, Window, best_moves
 from sepbench_verifiers.problems.norms import L2
 
 SHIELDS, STEPS = 12, 40
@@ -32,8 +32,6 @@ SHIELDS, STEPS = 12, 40
 TRIED = 3
 """For one point: the rivals in whose cells an error is looked for."""
 _POINTS, _NUMBERS = 128, 2**17
-_ROUNDING = 1e-11
-"""Of a product of two lengths. float64 loses far less, here and where the rule answers."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ class Windowed:
 
     def shield(self, moves: sepbench.Moves, own: Tensor, rows: Tensor, rivals: Tensor, enough: Tensor) -> Shielded:
         """Sets the sites `own` against each of `rivals` at the point in `rows`, until it proves more than `enough`."""
-        places, count = self._places(moves), min(SHIELDS, len(own))
+        places, count = self.window.places(moves), min(SHIELDS, len(own))
         halves = self.sites.distances(places[1]).square_() / 2
         nearest = halves[:, own].topk(count, largest=False).indices
         defenders, size = self.sites.x[own], self.sites.x.norm(dim=1).max() + places[1].norm(dim=1)
@@ -83,9 +81,9 @@ class Windowed:
                 pull = _pull(toward, defenders, shields[part], weights[part])
                 seen, costs[part] = best_moves(pull, *places[:, at[part]])
                 gaps[part] += seen @ defenders.T - torch.linalg.vecdot(toward, seen)[:, None]
-            rounding = _ROUNDING * size[at] * (size[at] + costs.sqrt())
+            rounding = ROUNDING * size[at] * (size[at] + costs.sqrt())
             squares = 2 * (weights * (gaps.gather(1, shields) - rounding[:, None])).sum(1) + costs
-            radius = squares.nan_to_num(0, 0, 0).clamp(min=0).sqrt() * (1 - _ROUNDING)
+            radius = squares.nan_to_num(0, 0, 0).clamp(min=0).sqrt() * (1 - ROUNDING)
             up = radius > best.radius[live]
             best.radius[live[up]], best.shields[live[up]], best.weights[live[up]] = radius[up], shields[up], weights[up]
             going = radius <= enough[at]
@@ -113,7 +111,7 @@ class Windowed:
                 for k in (proved <= radius[rows]).nonzero()[:, 0].tolist():
                     near.append((float(proved[k]), int(rows[k]), int(rivals[k]), found.shields[k], found.weights[k]))
                 radius = radius.scatter_reduce(0, rows, proved, "amin")
-        places, upper, tried = self._places(moves), [math.inf] * len(y), [0] * len(y)
+        places, upper, tried = self.window.places(moves), [math.inf] * len(y), [0] * len(y)
         for least, row, rival, shields, weights in sorted(near, key=lambda each: each[:3]):
             if least < upper[row] and tried[row] < TRIED:
                 tried[row] += 1
@@ -154,15 +152,10 @@ class Windowed:
         return weights.T.clamp(min=0).contiguous()
 
     def _without_tolls(self, moves: sepbench.Moves, y: Tensor, threat: sepbench.Threat) -> Bracket:
-        x, seen, low, high = self._places(moves)
+        x, seen, low, high = self.window.places(moves)
         inner = sepbench.Moves(seen, moves.norm, bounds=torch.stack([low, high], 1))
         found = search_sites(self.sites, inner, y, threat)
         return Bracket(found.radius, found.candidate.where(found.candidate != seen.float(), x.float()))
-
-    def _places(self, moves: sepbench.Moves) -> Tensor:
-        """(4, n, d): the points and then, through the window, the points and their limits."""
-        x = moves.x.double()
-        return torch.stack([x, *(self.window(each.double()).expand_as(x) for each in (x, *moves.limits))])
 
     @cached_property
     def _squares(self) -> Tensor:
