@@ -121,12 +121,12 @@ def lipschitz(
     """Partition smoothing: the base model's plurality over cells carved by balls placed uniformly in space."""
     order, chosen = _order(p, setting, project)
     dimension = project or setting.dimension
+    cheap = lattices_needed(dimension, order, _EXACT_SPACING) <= _CHEAP_LATTICES
     if construction == "auto":
-        chosen["construction"] = construction = "lazy" if setting.threat.oblivious else "lattice"
+        chosen["construction"] = construction = "lazy" if setting.threat.oblivious and not cheap else "lattice"
     if construction == "lazy":
         _require_lazy(setting.threat, sampler)
     elif spacing == "auto":
-        cheap = lattices_needed(dimension, order, _EXACT_SPACING) <= _CHEAP_LATTICES
         chosen["spacing"] = spacing = _EXACT_SPACING if cheap else 2.0
     if construction == "lattice":
         _require_lattices(dimension, order, float(spacing))

@@ -73,7 +73,7 @@ def test_every_protocol_takes_odd_batches(spec):
         ("lipschitz", 784, False, "project=k"),
         ("lipschitz:construction=lattice", 11, True, "project=k"),
         ("lipschitz:construction=lazy", 2, False, "--attack oblivious"),
-        ("lipschitz:sampler=hit-and-run", 2, True, "sampler=rejection"),
+        ("lipschitz:sampler=hit-and-run", 5, True, "sampler=rejection"),
         ("cube:project=3", 2, False, "fewer"),
     ],
 )
@@ -86,6 +86,12 @@ def test_what_cannot_work_is_refused_with_advice(spec, dimension, oblivious, adv
 def test_bad_parameters_are_refused(spec):
     with pytest.raises(sepbench.InputError):
         defend(spec, uniform(20, 2))
+
+
+@pytest.mark.parametrize(("dimension", "construction"), [(2, "lattice"), (4, "lattice"), (5, "lazy")])
+def test_the_oblivious_adversary_meets_lattices_only_where_they_separate_as_uniform_centres_do(dimension, construction):
+    chosen = defend("lipschitz:scheme=B,diameter=0.5", uniform(50, dimension), oblivious=True)[0].chosen()
+    assert (chosen["construction"], chosen.get("spacing", 4)) == (construction, 4)
 
 
 def test_the_lazy_partition_serves_the_oblivious_adversary_in_any_dimension(monkeypatch):
