@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from sepbench_verifiers.problems.norms import L1, L2, LINF, Norm
+from sepbench_verifiers.problems.ranking import greatest
 from sepbench_verifiers.problems.regions import Regions
 
 NORMS = [L1, L2, LINF]
@@ -77,3 +78,15 @@ def test_a_plain_box_is_covered_whole():
     box = Regions.boxes(least, most)
     assert ((box.x + box.low <= least) & (box.x + box.high >= most)).all()
     assert box.low[0, 2] == box.high[0, 2] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("size", "count"), [(1, 1), (16, 16), (64, 20), (784, 20)])
+@pytest.mark.parametrize("dim", [0, -1])
+def test_the_greatest_entries_are_those_of_a_full_sort(dtype, size, count, dim):
+    draws = torch.randn(size, 7, size, generator=torch.Generator().manual_seed(size), dtype=dtype)
+    values = draws.mul(20).exp() * (draws > 0)
+    values[0, 0, 0], values[-1, -1, -1] = -0.0, math.inf
+    found, places = greatest(values, count, dim)
+    assert torch.equal(found, values.sort(dim, descending=True).values.narrow(dim, 0, count))
+    assert (places.sort(dim).values.diff(dim=dim) > 0).all()

@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sepbench_verifiers.problems.ranking import greatest
+
 _Array: TypeAlias = NDArray[np.floating[Any]]
 
 _NEWTON_STEPS = 60
@@ -189,7 +191,7 @@ class _L1(Norm):
         room = (way.clamp(min=0) * (high - start)).addcmul_(way.clamp(max=0), low - start)
         slope = normal.abs().mul_(room.sign())
         movers = (radius.mean() / (high - low).amax(dim).mean()).nan_to_num(0.0).clamp(max=1e6)
-        steep, order = slope.topk(min(slope.shape[dim], 16 + math.ceil(4 * float(movers))), dim)
+        steep, order = greatest(slope, min(slope.shape[dim], 16 + math.ceil(4 * float(movers))), dim)
         ranked = room.gather(dim, order)
         before = ranked.cumsum(dim) - ranked
         price = (steep * (before + ranked >= budget)).amax(dim, keepdim=True)
