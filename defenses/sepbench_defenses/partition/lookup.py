@@ -19,7 +19,7 @@ _AUTO_TREE_CENTRES = 512
 def within(z: Floats, rows: Ints, centres: Floats, columns: Ints, radius: float) -> Mask:
     """Whether z[rows] is within `radius` of centres[columns]: in float64, and the same in any batch."""
     inside = np.empty(len(rows), dtype=bool)
-    for part in blocks(len(rows), z.shape[1]):
+    for part in blocks(len(rows), 16 * z.shape[1]):  # Small enough for the processor's cache.
         gaps = np.subtract(z.take(rows[part], axis=0), centres.take(columns[part], axis=0), dtype=np.float64)
         inside[part] = length(gaps, 2) <= radius
     return inside
