@@ -42,6 +42,7 @@ def flags(**changes):
         ({"eps": "-0.1"}, ["eps", "negative"]),
         ({"eps": "nan"}, ["eps"]),
         ({"eps": "1e-12"}, ["float32"]),
+        ({"eps": "1e154"}, ["eps=1e+154", "at most 1e+30"]),
         ({"norm": "3"}, ["norm"]),
         ({"points": "0"}, ["points"]),
         ({"seeds": "0"}, ["seeds"]),

@@ -17,7 +17,7 @@ from sepbench.plugins.registry import Registry, describe
 from sepbench.plugins.specs import FOLDERS, Bound, Spec, parameters
 from sepbench.results.header import FileNote, Job, StoredSpec
 from sepbench.running.keys import EFFORT, Keys
-from sepbench.scoring.grid import least_eps, natural_grid
+from sepbench.scoring.grid import MOST_EPS, least_eps, natural_grid
 from sepbench.scoring.identity import adversaries, identify, version_of
 from sepbench.separation.graph import refuse_if_dense
 from sepbench.separation.points import Points
@@ -189,6 +189,8 @@ def check_task(task: Task, threats: Sequence[Threat], points: int) -> None:
 
 
 def check_eps(task: Task, threat: Threat, points: int) -> None:
+    if threat.reach > MOST_EPS:
+        raise InputError(f"eps={threat.reach:g} would overflow float32. Use at most {MOST_EPS:g}.")
     least, feature, value = least_eps(Moves.of(task.test[:points], replace(threat, rules=task.rules), task.box))
     if (eps := next(filter(None, threat.eps), math.inf)) < least:
         raise InputError(

@@ -1,4 +1,4 @@
-"""The grid of ε for a job that names none, and the least ε that float32 inputs can bear."""
+"""The grid of ε for a job that names none, and the range of ε that float32 inputs can bear."""
 
 import math
 from dataclasses import replace
@@ -10,6 +10,7 @@ from sepbench.contracts.moves import Moves
 from sepbench.contracts.task import Task
 from sepbench.host.mapped import blocks
 
+MOST_EPS = 1e30
 _LEVELS = 5
 _NEAR = 0.05
 """The share of pairs that count as near."""
