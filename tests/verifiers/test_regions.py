@@ -90,3 +90,9 @@ def test_the_greatest_entries_are_those_of_a_full_sort(dtype, size, count, dim):
     found, places = greatest(values, count, dim)
     assert torch.equal(found, values.sort(dim, descending=True).values.narrow(dim, 0, count))
     assert (places.sort(dim).values.diff(dim=dim) > 0).all()
+
+
+def test_the_gradient_of_the_lowest_value_in_l1_is_the_step():
+    normal, half = torch.tensor([[1.0, -2, 3]], requires_grad=True), torch.full((1, 3), 0.4)
+    L1.lowest(normal, -half, half, 1.0)[0].sum().backward()
+    assert normal.grad[0].tolist() == pytest.approx([-0.2, 0.4, -0.4])

@@ -123,7 +123,9 @@ def lipschitz(
     dimension = project or setting.dimension
     cheap = lattices_needed(dimension, order, _EXACT_SPACING) <= _CHEAP_LATTICES
     if construction == "auto":
-        chosen["construction"] = construction = "lazy" if setting.threat.oblivious and not cheap else "lattice"
+        # Such lattices give a cell the law that it has in the lazy partition, and are faster.
+        alike = cheap and spacing == "auto"
+        chosen["construction"] = construction = "lazy" if setting.threat.oblivious and not alike else "lattice"
     if construction == "lazy":
         _require_lazy(setting.threat, sampler)
     elif spacing == "auto":

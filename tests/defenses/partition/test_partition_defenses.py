@@ -88,9 +88,13 @@ def test_bad_parameters_are_refused(spec):
         defend(spec, uniform(20, 2))
 
 
-@pytest.mark.parametrize(("dimension", "construction"), [(2, "lattice"), (4, "lattice"), (5, "lazy")])
-def test_the_oblivious_adversary_meets_lattices_only_where_they_separate_as_uniform_centres_do(dimension, construction):
-    chosen = defend("lipschitz:scheme=B,diameter=0.5", uniform(50, dimension), oblivious=True)[0].chosen()
+@pytest.mark.parametrize(
+    ("dimension", "spacing", "construction"),
+    [(2, "auto", "lattice"), (4, "auto", "lattice"), (5, "auto", "lazy"), (2, 2, "lazy"), (4, 10, "lazy")],
+)
+def test_the_oblivious_adversary_meets_lattices_only_if_they_are_cheap_and_alike(dimension, spacing, construction):
+    spec = f"lipschitz:scheme=B,diameter=0.5,spacing={spacing}"
+    chosen = defend(spec, uniform(50, dimension), oblivious=True)[0].chosen()
     assert (chosen["construction"], chosen.get("spacing", 4)) == (construction, 4)
 
 

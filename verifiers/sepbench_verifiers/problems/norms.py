@@ -198,7 +198,7 @@ class _L1(Norm):
         if steep.shape[dim] < slope.shape[dim]:
             price = price.maximum(steep.narrow(dim, -1, 1))
         step = torch.zeros_like(room).scatter_(dim, order, (budget - before).clamp(min=0).minimum(ranked))
-        bound = (normal * start).sum(dim) - slope.sub_(price).clamp_(min=0).mul_(room).sum(dim)
+        bound = (normal * start).sum(dim) - (slope - price).clamp_(min=0).mul_(room).sum(dim)
         return bound - (price * budget).squeeze(dim), step.mul_(way).add_(start)
 
     def _gaining(self, slope: Tensor, room: Tensor, needed: Tensor, start: Tensor) -> Tensor:
