@@ -28,6 +28,7 @@ def flags(**changes):
     ("change", "words"),
     [
         ({"dataset": "digitz"}, ["dataset", "'digits'"]),
+        ({"dataset": "fashion-mnist:classes=0..6"}, ["classes=0..6", "with +"]),
         ({"defense": "ball-craving"}, ["defense", "'ball-carving'"]),
         ({"model": "mpl"}, ["model", "'mlp'"]),
         ({"model": "brittle:base=linaer"}, ["'linear'"]),

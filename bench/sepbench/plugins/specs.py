@@ -77,6 +77,10 @@ class Parameter:
     def names_a_model(self) -> bool:
         return NAMES_A_MODEL in getattr(self.annotation, "__metadata__", ())
 
+    @property
+    def takes_several(self) -> bool:
+        return any((typing.get_origin(option) or option) in (tuple, list) for option in _alternatives(self.annotation))
+
     def read(self, text: str) -> Any:
         """The value that `text` stands for. Raises pydantic's `ValidationError`."""
         options = _alternatives(self.annotation)
@@ -87,9 +91,8 @@ class Parameter:
                 for choice in typing.get_args(option):
                     if format_value(choice) == text:
                         return choice
-        many = any((typing.get_origin(option) or option) in (tuple, list) for option in options)
         adapter: TypeAdapter[Any] = TypeAdapter(self.annotation, config=_RULES)
-        return adapter.validate_python(text.split("+") if many else text)
+        return adapter.validate_python(text.split("+") if self.takes_several else text)
 
 
 def _alternatives(annotation: Any) -> list[Any]:
@@ -162,7 +165,8 @@ def bind(plugin: Plugin, params: Mapping[str, str], label: str, locate: Callable
             values[name] = known[name].read(text)
         except ValidationError as error:
             reasons = dict.fromkeys(item["msg"].removeprefix("Input ") for item in error.errors())
-            raise InputError(f"{who}: {name}={text} is not valid: {'; or '.join(reasons)}.") from None
+            hint = f" Join several values with +, as in {name}=0+1." if known[name].takes_several else ""
+            raise InputError(f"{who}: {name}={text} is not valid: {'; or '.join(reasons)}.{hint}") from None
     files, takes_folders = {}, FOLDERS in plugin.suffixes or not plugin.suffixes
     for name, value in values.items():
         if value is inspect.Parameter.empty:
